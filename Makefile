@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv/oldest
+
+.PHONY: bench test test-all lint
+
+bench: .venv/run.ok
+	$(BIN)/mixkern bench $(ARGS)
+
+test: .venv/dev.ok
+	$(BIN)/pytest -n auto --maxprocesses 16 $(ARGS)
+
+lint: .venv/dev.ok
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Every shipped configuration for every GPU, then all of it again on the oldest dependencies.
+test-all: test $(OLDEST).ok
+	$(BIN)/python -m tests.builds --all
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -n auto --maxprocesses 16
+	PYTHONPATH=$(OLDEST) $(BIN)/python -m tests.builds --all
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/run.ok: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/dev.ok: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@ .venv/run.ok
+
+# Triton 3.6's interpreter fails on NumPy 2.4.
+$(OLDEST).ok: Makefile | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --target $(OLDEST) 'triton==3.6.*' 'transformers==5.17.*' 'numpy<2.4'
+	touch $@

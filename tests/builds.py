@@ -1,0 +1,78 @@
+"""Check that the kernels compile and fit in shared memory, with no GPU.
+
+Each family lists calls in tests/ops/<family>/builds.py, as (label, function) pairs: `once()`
+reaches each kernel on sm_90, and `every()` reaches every shipped configuration.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import pkgutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+FAMILIES = sorted(path.parent.name for path in Path(__file__).parent.glob("ops/*/builds.py"))
+
+
+def calls(family, everything):
+    module = importlib.import_module(f"tests.ops.{family}.builds")
+    return list(module.every() if everything else module.once())
+
+
+def kernels_of(family):
+    """By convention a kernel's name ends in `_kernel`, and a device function's does not."""
+    import triton
+
+    package = importlib.import_module(f"mixkern.ops.{family}.kernels")
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        for name, value in vars(importlib.import_module(found.name)).items():
+            if isinstance(value, triton.JITFunction) and name.endswith("_kernel"):
+                yield f"{value.fn.__module__}.{name}"
+
+
+def build(family, everything, index, capability):
+    """Compile one call. Returns the names of its kernels, and whether all of them fit."""
+    from tests.no_gpu import GPUS, compiling_for
+
+    label, call = calls(family, everything)[index]
+    try:
+        with compiling_for(capability) as builds:
+            call()
+    except Exception as error:  # Triton's errors do not survive pickling
+        print(f"sm_{capability} {label}: FAILED: {error}\n{error.__cause__ or ''}", flush=True)
+        return set(), False
+    fits = [b.shared_bytes <= GPUS[capability].shared_bytes for b in builds]
+    for one, fit in zip(builds, fits, strict=True):
+        print(f"sm_{capability} {label}: {one}{'' if fit else ': FAILED to fit'}", flush=True)
+    return {b.name for b in builds}, all(fits)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=FAMILIES)
+    parser.add_argument("--all", action="store_true", help="every configuration, for every GPU")
+    parser.add_argument("--sm", type=int, nargs="+", help="only these, such as 89 90")
+    parser.add_argument("--jobs", type=int)
+    args = parser.parse_args()
+    os.environ["TRITON_INTERPRET"] = "0"
+    capabilities = args.sm or ((80, 89, 90, 100) if args.all else (90,))
+    jobs = [
+        (family, args.all, index, capability)
+        for family in args.families
+        for index in range(len(calls(family, args.all)))
+        for capability in capabilities
+    ]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        names, passed = zip(*pool.map(build, *zip(*jobs, strict=True)), strict=True)
+    shipped = {name for family in args.families for name in kernels_of(family)}
+    missed = shipped.difference(*names) if 90 in capabilities else set()
+    for name in sorted(missed):
+        print(f"FAILED: no call reaches {name}")
+    print(f"{sum(passed)} of {len(passed)} calls built")
+    sys.exit(bool(missed) or not all(passed))
+
+
+if __name__ == "__main__":
+    main()

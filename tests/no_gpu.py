@@ -1,0 +1,84 @@
+"""Compile the kernels that a call would launch, for a GPU that this machine need not have.
+
+with compiling_for(90) as builds:
+    mixkern.ssd(*cpu_tensors, backend="triton")  # returns unwritten buffers
+print(*builds, sep="\\n")
+"""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from mixkern._core import backends, gpu
+
+# A100, RTX 4090, H100 and B200.
+GPUS = {
+    80: gpu.Gpu(80, 108, 166912),
+    89: gpu.Gpu(89, 128, 101376),
+    90: gpu.Gpu(90, 132, 232448),
+    100: gpu.Gpu(100, 148, 232448),
+}
+
+
+class Build(NamedTuple):
+    name: str
+    kernel: CompiledKernel
+
+    @property
+    def shared_bytes(self):
+        return self.kernel.metadata.shared
+
+    def __str__(self):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(self.kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+            usage = subprocess.check_output(command, text=True)
+        registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+        return (
+            f"{self.name}: {registers} registers, {stack} B spilled, {self.shared_bytes} B shared"
+        )
+
+
+class _AbsentDriver(NamedTuple):
+    capability: int
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability  # Triton caches per device, so each target poses as its own.
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_active_torch_device(self):
+        return torch.device("cpu")
+
+
+@contextlib.contextmanager
+def compiling_for(capability):
+    """Inside, a launch compiles its kernel, adds it to the yielded list and runs nothing."""
+    builds = []
+    run = triton.JITFunction.run
+
+    def compile_only(function, *args, warmup, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        builds.append(Build(f"{function.fn.__module__}.{function.fn.__name__}", kernel))
+        return kernel
+
+    triton.runtime.driver.set_active(_AbsentDriver(capability))
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backends, "missing_kernels", return_value=None),
+        mock.patch.object(gpu, "_describe", return_value=GPUS[capability]),
+    ):
+        yield builds
