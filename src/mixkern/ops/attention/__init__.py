@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mixkern.ops.attention.api import attention
+
+__all__ = ["attention"]

@@ -1,0 +1,124 @@
+"""Dense softmax attention: the public call and its argument checks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._core.backends import Backend, check_backend
+from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
+from mixkern.ops.attention import reference
+from mixkern.ops.attention.dispatch import attend
+from mixkern.ops.attention.rule import FAR, UNLIMITED, Rule
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    smooth_softmax: bool = False,
+    softcap: float | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    kv_start: int | Tensor | None = None,
+    kv_end: int | Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Any:
+    """Softmax attention over logits of `softcap · tanh(scale · q·k / softcap) + bias`.
+
+    Query i sits at position p = `q_offset` + i. A row that sees no key gives zeros.
+
+    Args:
+        q: (B, Tq, Hq, D). Head h reads KV head `h // (Hq / Hkv)`.
+        k: (B, Tk, Hkv, D).
+        v: (B, Tk, Hkv, Dv).
+        causal: Hide keys j > p.
+        window: W shows keys with |p − j| < W. (left, right) shows −left ≤ j − p ≤ right, with −1
+            for no limit.
+        sinks: (Hq,). One more logit per head, neither scaled nor capped, that carries no value.
+        smooth_softmax: A sink of 0, unless `sinks` is given.
+        softcap: None or 0 is off.
+        scale: Defaults to D^-½.
+        bias: Broadcasts to (B, Hq, Tq, Tk). It may hold −inf.
+        kv_start: The first key, an int or (B,), clipped to 0..Tk.
+        kv_end: One past the last key, likewise. Nothing outside the two has any effect, even NaN.
+        q_offset: An int or (B,). Defaults to `kv_end` − Tq; a right-padded batch passes 0.
+        return_lse: Also return each row's log-sum-exp, sink included: float32 (B, Hq, Tq).
+        backend: "auto", "triton", "torch" or "reference".
+
+    Returns:
+        The output, (B, Tq, Hq, Dv) in q's dtype, or (output, lse).
+    """
+    check_backend(backend)
+    check_flag("smooth_softmax", smooth_softmax)
+    check_flag("return_lse", return_lse)
+    args = Arguments()
+    q = args.main("q", q, "B Tq Hq D")
+    k = args.main("k", k, "B Tk Hkv D")
+    v = args.main("v", v, "B Tk Hkv Dv")
+    args.small("sinks", sinks, "Hq")
+    args.small("bias", bias, None)
+    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    if Hkv == 0 or Hq % Hkv:
+        raise ValueError(f"k has {Hkv} heads; it needs a number that divides q's {Hq}")
+    if D == 0 or Dv == 0:
+        raise ValueError(f"q and v have head sizes {D} and {Dv}; each needs to be at least 1")
+    if bias is not None:
+        bias = _four_axes(bias, (B, Hq, Tq, Tk))
+
+    start = 0 if kv_start is None else _bound(args, "kv_start", kv_start, 0, Tk)
+    end = Tk if kv_end is None else _bound(args, "kv_end", kv_end, 0, Tk)
+    if q_offset is not None:
+        q_offset = _bound(args, "q_offset", q_offset, -FAR, FAR)
+    elif not isinstance(end, Tensor):
+        q_offset = end - Tq
+    left, right = _reach(causal, window)
+    scale = D**-0.5 if scale is None else check_float("scale", scale)
+    softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
+    rule = Rule(start, end, q_offset, left, right, scale, softcap)
+
+    if smooth_softmax and sinks is None:
+        sinks = q.new_zeros(Hq, dtype=torch.float32)
+    if backend == "reference":
+        out, lse = reference.attention(q, k, v, sinks, bias, *rule)
+        out, lse = out.to(q.dtype), lse.to(wide(q.dtype))
+    else:
+        out, lse = attend(q, k, v, sinks, bias, rule, backend)
+    return (out, lse) if return_lse else out
+
+
+def _four_axes(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:
+    shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
+    if bias.ndim > 4 or any(n != 1 and n != m for n, m in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}; it needs to broadcast to (B, Hq, Tq, Tk) = {full}"
+        )
+    return bias.view(shape)
+
+
+def _bound(args: Arguments, name: str, value: int | Tensor, least: int, most: int) -> int | Tensor:
+    if isinstance(value, Tensor):
+        args.index(name, value, "B")
+        return value
+    return min(max(check_int(name, value), least), most)
+
+
+def _reach(causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
+    """How many keys a query sees before its own position, and how many after."""
+    check_flag("causal", causal)
+    if window is None:
+        left = right = UNLIMITED
+    elif isinstance(window, (tuple, list)):
+        if len(window) != 2:
+            raise ValueError(f"window is {window!r}; it needs to be an int or (left, right)")
+        sides = [check_int("a side of window", side, least=-1) for side in window]
+        left, right = (UNLIMITED if side == -1 else min(side, UNLIMITED) for side in sides)
+    else:
+        left = right = min(check_int("window", window, least=1) - 1, UNLIMITED)
+    return left, 0 if causal else right

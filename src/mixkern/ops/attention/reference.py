@@ -1,0 +1,54 @@
+"""Attention by its definition, in float64."""
+
+import torch
+from torch import Tensor
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    kv_start: int | Tensor,
+    kv_end: int | Tensor,
+    q_offset: int | Tensor | None,
+    left: int,
+    right: int,
+    scale: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp. A query at p sees keys p − left to p + right."""
+    (_, Tq, Hq, _), (_, Tk, Hkv, _) = q.shape, k.shape
+
+    def per_batch(x: int | Tensor) -> Tensor:
+        return torch.as_tensor(x, device=q.device).long().reshape(-1, 1, 1, 1)
+
+    start, end = per_batch(kv_start).clamp(0, Tk), per_batch(kv_end).clamp(0, Tk)
+    offset = end - Tq if q_offset is None else per_batch(q_offset).clamp(-(2**60), 2**60)
+    p = offset + torch.arange(Tq, device=q.device)[:, None]
+    j = torch.arange(Tk, device=q.device)
+    present = (start <= j) & (j < end)
+    visible = present & (-left <= j - p) & (j - p <= right)
+
+    k, v = (
+        x.double().transpose(1, 2).where(present.mT, 0).repeat_interleave(Hq // Hkv, 1)
+        for x in (k, v)
+    )
+    logits = scale * q.double().transpose(1, 2) @ k.mT
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    if bias is not None:
+        logits = logits + bias.double()
+    sink = logits.new_full((Hq,), -torch.inf) if sinks is None else sinks.double()
+    sink = sink[:, None, None].expand(*logits.shape[:3], 1)
+    logits = torch.cat([logits.where(visible, -torch.inf), sink], -1)
+
+    # A softmax is undefined where its largest logit is infinite. Such a row is all sink.
+    peak = logits.detach().amax(-1, keepdim=True)
+    undefined = peak.isinf()
+    logits = (logits - peak).masked_fill(undefined, 0)
+    weights = logits.softmax(-1).masked_fill(undefined, 0)[..., :-1]
+    sink = sink.masked_fill(sink.isneginf(), -torch.inf)  # no sink, no gradient
+    lse = torch.where(undefined, sink, peak + logits.logsumexp(-1, keepdim=True))
+    return (weights @ v).transpose(1, 2).contiguous(), lse[..., 0]

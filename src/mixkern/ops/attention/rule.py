@@ -1,0 +1,24 @@
+"""How a call turns scores into logits, in the form that every backend takes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Offsets are clipped to ±FAR and a window's sides to UNLIMITED, so their sums fit in int64.
+FAR = 2**60
+UNLIMITED = 2**61
+
+
+class Rule(NamedTuple):
+    """Query i sits at p = q_offset + i. It sees keys p − left to p + right in kv_start..kv_end.
+
+    An int `kv_start` or `kv_end` is already clipped to the keys; a tensor's values are not.
+    """
+
+    kv_start: int | Tensor
+    kv_end: int | Tensor
+    q_offset: int | Tensor | None  # None is kv_end − Tq, and occurs only with a tensor kv_end
+    left: int
+    right: int
+    scale: float
+    softcap: float  # 0 is off
