@@ -1,0 +1,1 @@
+"""Validation, dispatch and autograd."""

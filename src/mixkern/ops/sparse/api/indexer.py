@@ -1,0 +1,129 @@
+"""The indexer: a cheap score for every pair of token and key."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._core.backends import Backend, check_backend, use_kernels
+from mixkern._core.checks import FLOATS, Arguments, check_float, wide
+from mixkern._core.registry import needs_grad, register
+from mixkern.ops.sparse import reference
+from mixkern.ops.sparse.portable import indexer as portable
+
+FP8 = torch.float8_e4m3fn
+MAX_KEYS = 1 << 30  # indices are int32, with room for a tile's overhang
+
+
+def indexer_scores(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None = None,
+    end: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    k_scale: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Score every key for every token: `scale · Σ_h weights[t, h] · relu(q[t, h] · k[s])`.
+
+    Args:
+        q: (T, H, D), float or FP8 E4M3. Fold an FP8 q's scale into `weights`.
+        k: (S, D), of q's dtype.
+        weights: (T, H), of any sign.
+        start, end: (T,). Token t sees keys `start[t] <= s < end[t]`, clipped to 0..S.
+        scale: defaults to (D · H)^-½.
+        k_scale: (S,), the positive scale of each quantized key. It multiplies that key's scores.
+        backend: "auto", "triton", "torch" or "reference".
+
+    Returns:
+        float32 (T, S), with −inf outside each window. FP8 inputs get no gradient.
+    """
+    q, k, scale = check_indexer(q, k, weights, start, end, scale, k_scale, backend)
+    if q.dtype == FP8:
+        q, k = q.detach(), k.detach()
+    if backend == "reference":
+        return reference.indexer_scores(q, k, weights, start, end, scale, k_scale).to(wide(q.dtype))
+    call = _IndexerScores.apply if needs_grad(q, k, weights, k_scale) else _scores
+    return call(q, k, weights, start, end, scale, k_scale, backend)
+
+
+def check_indexer(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    scale: float | None,
+    k_scale: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, float]:
+    """Validate an indexer call. Returns q and k as autocast casts them, and the scale."""
+    check_backend(backend)
+    args = Arguments()
+    q = args.main("q", q, "T H D", (*FLOATS, FP8))
+    k = args.main("k", k, "S D", (*FLOATS, FP8))
+    args.tensor("weights", weights, "T H", FLOATS)
+    args.index("start", start, "T")
+    args.index("end", end, "T")
+    args.small("k_scale", k_scale, "S")
+    check_keys("k", k.shape[0], MAX_KEYS)
+    _, heads, dim = q.shape
+    if heads == 0 or dim == 0:
+        raise ValueError(f"q has shape {tuple(q.shape)}; it needs H and D of at least 1")
+    return q, k, (heads * dim) ** -0.5 if scale is None else check_float("scale", scale)
+
+
+def check_keys(name: str, keys: int, most: int) -> None:
+    if keys > most:
+        raise ValueError(f"{name} has {keys} keys; it needs at most {most}")
+
+
+def kernel_limit(q: Tensor) -> str | None:
+    """Why the indexer's kernel cannot take q, if it cannot."""
+    return f"D is {q.shape[2]}; the kernels take at most 256" if q.shape[2] > 256 else None
+
+
+def _empty_scores(q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], k.shape[0], dtype=wide(q.dtype))
+
+
+@register("indexer_scores", fake=_empty_scores)
+def _scores(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    scale: float,
+    k_scale: Tensor | None,
+    backend: str,
+) -> Tensor:
+    if not use_kernels("indexer_scores", backend, q, "no kernel yet"):
+        return portable.scores(q, k, weights, start, end, scale, k_scale)
+    raise NotImplementedError
+
+
+def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *_: Any) -> Any:
+    return tuple(map(grad.new_empty, (q.shape, k.shape, weights.shape, k.shape[:1])))
+
+
+_backward = register("indexer_scores_backward", fake=_empty_gradients)(portable.backward)
+
+
+class _IndexerScores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        q, k, weights, start, end, ctx.scale, k_scale, _ = inputs
+        ctx.save_for_backward(q, k, weights, start, end, k_scale)
+        return _scores(*inputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, weights, start, end, k_scale = ctx.saved_tensors
+        dq, dk, dweights, dscale = _backward(grad, q, k, weights, start, end, ctx.scale, k_scale)
+        dq_dk = (None, None) if q.dtype == FP8 else (dq.to(q.dtype), dk.to(k.dtype))
+        dk_scale = None if k_scale is None else dscale.to(k_scale.dtype)
+        return *dq_dk, dweights.to(weights.dtype), None, None, None, dk_scale, None

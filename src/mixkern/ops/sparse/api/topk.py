@@ -1,0 +1,127 @@
+"""Picking each token's best keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._core.backends import Backend, check_backend, use_kernels
+from mixkern._core.checks import FLOATS, Arguments, check_int, wide
+from mixkern._core.registry import register
+from mixkern.ops.sparse import reference
+from mixkern.ops.sparse.api.indexer import MAX_KEYS, check_indexer, check_keys
+from mixkern.ops.sparse.portable import indexer as portable_indexer
+from mixkern.ops.sparse.portable import runs
+from mixkern.ops.sparse.portable import topk as portable_topk
+
+# Of indexer_topk's 512 MiB, the part that holds scores. Temporaries take the rest.
+_SCORE_BYTES = 1 << 28
+_MAX_FUSED_KEYS = 1 << 23  # one row's scores and temporaries must fit
+
+
+def select_topk(
+    scores: Tensor,
+    topk: int,
+    start: Tensor | None = None,
+    end: Tensor | None = None,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The indices of each row's `topk` largest scores. Exact and deterministic.
+
+    Ties go to the smaller index, −0 equals 0 and NaN ranks as −inf. A window of at most `topk`
+    keys gives all of them, whatever their scores.
+
+    Args:
+        scores: (T, S). Autocast leaves them alone.
+        topk: at least 1.
+        start, end: (T,). Row t chooses among `start[t] <= s < end[t]`, clipped to 0..S.
+        backend: "auto", "triton", "torch" or "reference".
+
+    Returns:
+        int32 (T, topk), in ascending order and padded with −1.
+    """
+    check_backend(backend)
+    args = Arguments()
+    args.tensor("scores", scores, "T S", FLOATS)
+    args.index("start", start, "T")
+    args.index("end", end, "T")
+    check_keys("scores", scores.shape[1], MAX_KEYS)
+    topk = _check_topk(topk)
+    if backend == "reference":
+        return reference.select_topk(scores, topk, start, end)
+    return _select(scores.detach(), topk, start, end, backend)
+
+
+def indexer_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    start: Tensor | None = None,
+    end: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    k_scale: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`select_topk` of `indexer_scores`, in at most 512 MiB beyond the result, however many tokens.
+
+    The arguments are those two functions', with at most 2²³ keys. Each backend is exact on its own
+    scores, so backends may differ on near-ties.
+
+    Returns:
+        int32 (T, topk), in ascending order and padded with −1.
+    """
+    q, k, scale = check_indexer(q, k, weights, start, end, scale, k_scale, backend)
+    check_keys("k", k.shape[0], _MAX_FUSED_KEYS)
+    topk = _check_topk(topk)
+    with torch.no_grad():
+        if backend == "reference":
+            scores = reference.indexer_scores(q, k, weights, start, end, scale, k_scale)
+            return reference.select_topk(scores, topk, start, end)
+        return _score_and_select(q, topk, k, weights, start, end, scale, k_scale, backend)
+
+
+def _check_topk(topk: int) -> int:
+    topk = check_int("topk", topk, least=1)
+    if topk > MAX_KEYS:
+        raise ValueError(f"topk is {topk}; it needs to be at most {MAX_KEYS}")
+    return topk
+
+
+def _empty_indices(rows: Tensor, topk: int, *_: Any) -> Tensor:
+    return rows.new_empty(rows.shape[0], topk, dtype=torch.int32)
+
+
+@register("select_topk", fake=_empty_indices)
+def _select(
+    scores: Tensor, topk: int, start: Tensor | None, end: Tensor | None, backend: str
+) -> Tensor:
+    out = _empty_indices(scores, topk)
+    use_kernels("select_topk", backend, scores, "no kernel yet")
+    portable_topk.select(scores, start, end, out)
+    return out
+
+
+@register("indexer_topk", fake=_empty_indices)
+def _score_and_select(
+    q: Tensor,
+    topk: int,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    scale: float,
+    k_scale: Tensor | None,
+    backend: str,
+) -> Tensor:
+    use_kernels("indexer_topk", backend, q, "no kernel yet")
+    score, select = portable_indexer.scores, portable_topk.select
+    out = _empty_indices(q, topk)
+    for rows in runs(0, len(q), _SCORE_BYTES // (max(len(k), 1) * wide(q.dtype).itemsize)):
+        first, last = (None if edge is None else edge[rows] for edge in (start, end))
+        select(
+            score(q[rows], k, weights[rows], first, last, scale, k_scale), first, last, out[rows]
+        )
+    return out
