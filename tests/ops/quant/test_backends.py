@@ -1,0 +1,95 @@
+"""Each backend against the reference, bit for bit."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mixkern.ops.quant import portable
+from tests.ops.quant.cases import MAIN, RECIPES, assert_same, check_group, varied
+from tests.support import DEVICE, misaligned, transposed
+
+BACKENDS = ["torch"]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+
+
+def check_values(group, expected, dtype):
+    for values, want in zip(group.dequantize(dtype), expected, strict=True):
+        assert_same(values, want.dequantize(dtype))
+
+
+def extremes(dtype, columns):
+    """Members at both ends of the dtype's range, across all of it, and with non-finite values."""
+    info = torch.finfo(dtype)
+    unit = torch.rand(4, columns, dtype=torch.float64) * 2 - 1
+    unit[0, 0] = 1
+    exponents = torch.arange(-150, 128, dtype=torch.float64)[:, None]
+    ladder = (unit[:1] * torch.exp2(exponents)).clamp(-info.max, info.max)
+    spoiled = varied(40, columns).cpu()
+    spoiled[0, 3], spoiled[2, -1], spoiled[35, 17] = torch.nan, torch.inf, -torch.inf
+    spoiled[5], spoiled[6, 0] = -torch.nan, 1e4
+    members = [unit * info.max, unit * info.tiny, unit * info.tiny * 300, unit * 0, unit / 0]
+    return [x.to(dtype).to(DEVICE) for x in (*members, ladder, spoiled)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", RECIPES)
+def test_aligned_group(name, backend):
+    shapes = [(130, 256), (0, 64), (3, 2880), (17, 48), (5, 0), (8, 48), (1, 16)]
+    tensors = [varied(*shape, torch.bfloat16) for shape in shapes]
+    tensors += [varied(70, 512, torch.bfloat16)[:, 64:208], *extremes(torch.bfloat16, 160)]
+    group, expected = check_group(RECIPES[name], backend, tensors)
+    if name in MAIN or name == "delayed-e5m2":
+        check_values(group, expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", RECIPES)
+def test_ragged_group_in_any_strides(name, backend):
+    odd = 0 if "fp4" in name else 1
+    tensors = [
+        varied(3, 6 + odd),
+        misaligned(varied(129, 130 + odd)),
+        transposed(varied(33, 260)),
+        varied(1, 40).expand(5, 40),
+        varied(64, 2),
+        varied(0, 0),
+        varied(6, 100)[::2, ::2],
+        *extremes(torch.float32, 34),
+    ]
+    group, expected = check_group(RECIPES[name], backend, tensors)
+    if name in ("current", "block-2d", "nvfp4") or backend == "torch":
+        check_values(group, expected, torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["block-1d", "mxfp4"])
+def test_float16(name, backend):
+    tensors = [varied(9, 384, torch.float16), *extremes(torch.float16, 64)]
+    check_values(*check_group(MAIN[name], backend, tensors), torch.float16)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_float64_is_rounded_to_float32_and_saturates(name):
+    x = varied(4, 64).double() * (1 + 1e-9)
+    x[0, 0] = -1e300
+    group, expected = check_group(MAIN[name], "torch", [x])
+    check_values(group, expected, torch.float64)
+    assert group.dequantize()[0].isfinite().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    name=st.sampled_from(list(MAIN)),
+    shapes=st.lists(st.tuples(st.integers(0, 140), st.integers(0, 140)), max_size=5),
+    layout=st.sampled_from([torch.clone, transposed]),
+)
+def test_any_shapes(backend, name, shapes, layout):
+    tensors = [layout(varied(rows, 2 * pairs)) for rows, pairs in [(1, 1), *shapes]]
+    check_group(MAIN[name], backend, tensors)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_torch_backend_in_several_bands(name, monkeypatch):
+    monkeypatch.setattr(portable, "BAND_ELEMENTS", 3000)
+    check_values(*check_group(MAIN[name], "torch", [varied(300, 130)]), torch.float32)
