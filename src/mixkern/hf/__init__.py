@@ -1,1 +1,6 @@
-__all__: list[str] = []
+"""Running transformers models on mixkern. transformers itself is imported on first use."""
+
+from mixkern.hf.api import patch, unpatch
+from mixkern.hf.report import PatchReport
+
+__all__ = ["PatchReport", "patch", "unpatch"]

@@ -1,0 +1,108 @@
+"""What `patch` and `unpatch` change, and what they leave alone."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, LlamaForCausalLM, LlamaForSequenceClassification
+
+import mixkern
+from tests.hf import tiny
+from tests.support import DEVICE
+
+
+def calls(model):
+    """How many layers call mixkern in a forward pass."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(tiny.batch(lengths=(5,))[0])
+    return sum(event.name == "mixkern::attention" for event in profile.events())
+
+
+def test_report():
+    report = mixkern.patch(tiny.build("gpt_oss"))
+    assert [x.name for x in report.replaced] == [f"model.layers.{i}.self_attn" for i in range(3)]
+    assert "GptOssForCausalLM" in str(report)
+    assert "3 x GptOssAttention -> mixkern.attention" in str(report)
+
+
+def test_parameters_stay():
+    model = tiny.build("gpt_oss")
+    before = model.state_dict(keep_vars=True)
+    mixkern.patch(model)
+    after = model.state_dict(keep_vars=True)
+    assert list(before) == list(after)
+    assert all(before[key] is after[key] for key in before)
+
+
+def test_a_model_that_shares_the_config_is_untouched():
+    model = tiny.build("llama")
+    twin = LlamaForCausalLM(model.config).to(DEVICE)
+    assert twin.config is model.config
+    mixkern.patch(model)
+    assert (calls(model), calls(twin)) == (3, 0)
+    assert twin.config._attn_implementation == "eager"
+    assert model.config is model.model.layers[0].self_attn.config
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_unpatch_undoes_any_number_of_patches(implementation):
+    model = tiny.build("llama")
+    model.set_attn_implementation(implementation)
+    ids, mask = tiny.batch()
+    before = tiny.logits(model, ids, mask)
+    assert mixkern.patch(model) == mixkern.patch(model)
+    assert calls(model) == 3
+    for _ in range(2):
+        mixkern.unpatch(model)
+        assert model.config._attn_implementation == implementation
+        assert not model.model._forward_pre_hooks
+        assert torch.equal(tiny.logits(model, ids, mask), before)
+
+
+def test_unpatch_keeps_changes_to_the_config():
+    model = tiny.patched(tiny.build("llama"))
+    model.resize_token_embeddings(100, mean_resizing=False)
+    mixkern.unpatch(model)
+    assert model.config.vocab_size == 100
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_patched_and_independent(clone):
+    model = tiny.patched(tiny.build("llama"))
+    twin = clone(model)
+    assert calls(twin) == 3
+    mixkern.unpatch(twin)
+    assert (calls(model), calls(twin)) == (3, 0)
+    assert model.model._forward_pre_hooks and not twin.model._forward_pre_hooks
+
+
+def test_choosing_another_attention_lifts_the_limits():
+    model = tiny.patched(tiny.build("llama"))
+    model.set_attn_implementation("eager")
+    assert len(model(tiny.batch()[0], output_attentions=True).attentions) == 3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        AutoModel.from_config,
+        LlamaForSequenceClassification,
+        lambda config: torch.nn.Sequential(LlamaForCausalLM(config)),
+    ],
+    ids=["bare", "classifier", "wrapped"],
+)
+def test_other_heads_and_wrappers(make):
+    model = make(tiny.build("llama").config).to(DEVICE)
+    mixkern.patch(model)
+    assert calls(model) == 3
+    mixkern.unpatch(model)
+    assert calls(model) == 0
+
+
+def test_importing_mixkern_does_not_import_transformers():
+    code = "import sys, mixkern; mixkern.patch; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(mixkern.__file__).parents[1])

@@ -1,0 +1,135 @@
+"""What a patched model cannot get right is refused, and nothing is lost."""
+
+import pytest
+import torch
+from transformers import AutoModel, DynamicCache, LlamaModel, masking_utils
+
+import mixkern
+from tests.hf import tiny
+from tests.hf.survey import small_config
+from tests.support import DEVICE
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        *[
+            (name, {}, "not among the supported")
+            for name in (
+                *("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "mamba2", "bamba"),
+                *("bert", "t5", "bloom", "llama4_text", "doge"),
+            )
+        ],
+        ("llama", dict(is_causal=False), "not causal"),
+        ("llama", dict(output_attentions=True), "output_attentions"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "not causal"),
+        ("gpt2", dict(add_cross_attention=True), "cross-attention"),
+        ("falcon", dict(alibi=True), "ALiBi"),
+    ],
+)
+def test_other_models_are_refused_by_name(name, settings, reason):
+    config = small_config(name, **settings)
+    model = AutoModel.from_config(config)
+    before = config._attn_implementation
+    with pytest.raises(ValueError, match=f"{type(model).__name__}: {name} .*{reason}"):
+        mixkern.patch(model)
+    assert model.config is config and config._attn_implementation == before
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_what_is_not_one_transformers_decoder_is_refused():
+    class Custom(LlamaModel):
+        def forward(self, ids):
+            return ids
+
+    model = tiny.build("llama")
+    for other, reason in [
+        (torch.nn.Linear(1, 1), "Linear: it is not a transformers model"),
+        (torch.nn.ModuleList([model, tiny.build("gemma2")]), "several models"),
+        (Custom(model.config), "Custom: .* outside transformers"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            mixkern.patch(other)
+    for function in (mixkern.patch, mixkern.unpatch):
+        with pytest.raises(TypeError, match="model is of type str"):
+            function("llama")
+
+
+def tensor(*rows):
+    return torch.tensor(rows, device=DEVICE)
+
+
+HOLE = tensor([1] * 5 + [0] + [1] * 10)
+RESTART = tensor([*range(6), *range(10)])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        (dict(output_attentions=True), "output_attentions"),
+        (dict(is_causal=False), "is_causal"),
+        (dict(attention_mask=torch.zeros(1, 1, 16, 16)), "4-D attention_mask"),
+        (dict(attention_mask=HOLE), "padding between tokens under a sliding window"),
+        (dict(position_ids=RESTART), "packed"),
+        (dict(position_ids=RESTART, attention_mask=torch.ones_like(HOLE)), "packed"),
+        (dict(cu_seq_lens_q=tensor(0, 6, 16)), "packed"),
+        (dict(seq_idx=tensor([0] * 6 + [1] * 10)), "packed"),
+    ],
+)
+@pytest.mark.parametrize("cached", [False, True])
+def test_inputs_are_refused_before_the_cache_changes(inputs, reason, cached):
+    model = tiny.patched(tiny.build("gemma2"))
+    cache = DynamicCache(config=model.config)
+    options = {tiny.CACHE: cache} if cached else dict(use_cache=False)
+    with pytest.raises(ValueError, match=reason):
+        model(tiny.batch(lengths=(16,))[0], **inputs, **options)
+    assert cache.get_seq_length() == 0
+
+
+def test_positional_inputs_are_checked():
+    model = tiny.patched(tiny.build("llama"))
+    with pytest.raises(ValueError, match="packed"):
+        model.model(tiny.batch(lengths=(16,))[0], None, RESTART)
+
+
+def test_prepared_masks_are_refused():
+    masks = dict.fromkeys(["full_attention", "sliding_attention"], torch.zeros(1, 1, 16, 16))
+    with pytest.raises(ValueError, match="prepared elsewhere"):
+        tiny.patched(tiny.build("gemma2"))(tiny.batch(lengths=(16,))[0], attention_mask=masks)
+
+
+def test_dropout_is_refused_in_training_only():
+    stock = tiny.build("llama", attention_dropout=0.1)
+    model = tiny.patched(stock)
+    tiny.check_logits(model, stock, "left")
+    with pytest.raises(ValueError, match="attention dropout"):
+        model.train()(tiny.batch()[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("causal", dict(or_mask_function=lambda b, h, q, k: k < 4)),
+        ("causal", dict(block_sequence_ids=tensor([-1] * 5 + [0] * 4 + [-1] * 7))),
+        ("causal", dict(position_ids=RESTART)),
+        ("sliding_window_causal", dict(position_ids=RESTART)),
+        ("chunked_causal", {}),
+        ("bidirectional", {}),
+    ],
+)
+def test_overlays_are_refused(kind, options):
+    config = tiny.patched(tiny.build("gemma2", attention_chunk_size=6)).config
+    create = getattr(masking_utils, f"create_{kind}_mask")
+    with pytest.raises(ValueError, match="other than causal, sliding or padding"):
+        create(config, torch.zeros(1, 16, 1, device=DEVICE), None, **{tiny.CACHE: None}, **options)
+
+
+@pytest.mark.compiles
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the GPU")
+@pytest.mark.parametrize("inputs", [dict(attention_mask=HOLE), dict(position_ids=RESTART)])
+@torch.no_grad()
+def test_a_compiled_model_asserts(inputs):
+    model = tiny.patched(tiny.build("llama", num_hidden_layers=1))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"^a model patched by mixkern cannot take"):
+        compiled(tiny.batch(lengths=(16,))[0], **inputs)
