@@ -126,12 +126,8 @@ class GroupedTensor:
         if quantizer is None or not self.shape:
             return split(data.to(dtype, copy=True), self.shape)
         assert self.scale_inv is not None
-        rows, columns = [m for m, _ in self.shape], [k for _, k in self.shape]
-        buffers, recipe = (data, self.scale_inv, self.amax), quantizer.recipe
-        flat = dispatch.dequantize(
-            *buffers, rows, columns, dtype, quantizer.backend, *recipe.format
-        )
-        return split(flat, self.shape)
+        buffers = data, self.scale_inv, self.amax
+        return dispatch.dequantize(self.shape, quantizer.recipe, quantizer.backend, *buffers, dtype)
 
     def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:
         """`Float8Quantizer.update_scale` for each member, from that member's own history."""
@@ -230,12 +226,9 @@ class GroupedTensor:
         """A quick yes: the checks that explain a refusal take longer than the kernels do."""
         if not isinstance(tensors, (list, tuple)) or len(tensors) != len(self.shape):
             return False
-        for x, shape in zip(tensors, self.shape, strict=True):
-            if not isinstance(x, Tensor) or x.shape != shape or x.device != device:
-                return False
-            if x.dtype != tensors[0].dtype:
-                return False
-        return not tensors or tensors[0].dtype in FLOATS
+        found = [(x.shape, x.dtype, x.device) for x in tensors if isinstance(x, Tensor)]
+        dtype = found[0][1] if found else None
+        return dtype in FLOATS and found == [(shape, dtype, device) for shape in self.shape]
 
     def _check_members(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         if len(tensors) != len(self.shape):
@@ -251,16 +244,13 @@ class GroupedTensor:
     def _write(self, tensors: Sequence[Tensor]) -> None:
         if not tensors:
             return
-        with torch.no_grad():
-            if self.quantizer is None:
-                # Joined first, because the tensors may be this group's own views.
-                self._data().copy_(torch.cat([x.reshape(-1) for x in tensors]))
-                return
-            assert self.scale_inv is not None
-            recipe, backend = self.quantizer.recipe, self.quantizer.backend
-            dispatch.quantize(
-                self._data(), self.scale_inv, self.amax, self.scale, tensors, backend, *recipe
-            )
+        if self.quantizer is None:
+            # Joined first, because the tensors may be this group's own views.
+            self._data().copy_(torch.cat([x.detach().reshape(-1) for x in tensors]))
+            return
+        assert self.scale_inv is not None
+        buffers = self._data(), self.scale_inv, self.amax, self.scale
+        dispatch.quantize(tensors, self.quantizer.recipe, self.quantizer.backend, *buffers)
 
 
 def _total(shapes: Sequence[Sequence[int]]) -> int:

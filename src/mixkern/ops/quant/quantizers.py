@@ -38,8 +38,7 @@ class Quantizer:
         """Quantize x (M, K), in any strides. Autocast leaves x alone, and no gradient flows."""
         Arguments().tensor("x", x, "M K", FLOATS)
         self.recipe.check_columns("x", x.shape)
-        with torch.no_grad():
-            return self._quantize(x)
+        return self._quantize(x)
 
     def _quantize(self, x: Tensor, scale: Tensor | None = None) -> QuantizedTensor:
         recipe = self.recipe
@@ -47,7 +46,7 @@ class Quantizer:
         data = x.new_empty(size(data_shape), dtype=torch.uint8)
         scale_inv = x.new_empty(size(scale_shape), dtype=recipe.scale_dtype)
         amax = x.new_zeros(1, dtype=torch.float32) if recipe.has_amax else None
-        dispatch.quantize(data, scale_inv, amax, scale, [x], self.backend, *recipe)
+        dispatch.quantize([x], recipe, self.backend, data, scale_inv, amax, scale)
         return QuantizedTensor(
             data.view(data_shape), scale_inv.view(scale_shape), amax, recipe, self.backend
         )
@@ -92,7 +91,7 @@ class Float8Quantizer(Quantizer):
             )
         result = super()._quantize(x, self.scale.view(1))
         assert result.amax is not None
-        self.amax.clamp_(min=result.amax.view_as(self.amax))
+        self.amax.detach().clamp_(min=result.amax.view_as(self.amax))
         return result
 
     def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:

@@ -39,12 +39,8 @@ class QuantizedTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The (M, K) values, computed in float32 and saturated at the range of `dtype`."""
         check_dtype(dtype)
-        rows, columns = self.shape
         buffers = self.data.reshape(-1), self.scale_inv.reshape(-1), self.amax
-        flat = dispatch.dequantize(
-            *buffers, [rows], [columns], dtype, self.backend, *self.recipe.format
-        )
-        return flat.view(rows, columns)
+        return dispatch.dequantize([self.shape], self.recipe, self.backend, *buffers, dtype)[0]
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({tuple(self.shape)}, {self.recipe}, device='{self.device}')"

@@ -1,0 +1,26 @@
+"""Tile sizes. Every kernel here is bound by memory and needs almost no shared memory."""
+
+from typing import NamedTuple
+
+from mixkern.ops.quant.recipe import Recipe
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def quantize_tiles(recipe: Recipe, aligned: bool) -> Tiles:
+    """Both passes use these. A tile holds whole blocks."""
+    if recipe.block == (128, 128):
+        return Tiles(128, 128, 8 if aligned else 16)
+    if not aligned:  # every element takes an address, so a thread holds fewer
+        return Tiles(16, 128, 4)
+    if recipe.has_amax:  # each tile makes an atomic update, and they all queue on one line
+        return Tiles(64, 128, 8 if recipe.element == "e2m1" else 4)
+    return Tiles(32, 128, 4)
+
+
+def dequantize_tiles(recipe: Recipe, aligned: bool) -> Tiles:
+    return Tiles(32 if aligned else 16, 128, 4)
