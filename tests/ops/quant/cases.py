@@ -2,12 +2,15 @@
 
 import functools
 
+import pytest
 import torch
 
 import mixkern
 from tests.support import DEVICE
 
 E5M2 = torch.float8_e5m2
+# The interpreter computes with NumPy, which warns of every overflow and NaN.
+quiet_numpy = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
 def delayed(scale=37.5, device=DEVICE, **options):

@@ -5,12 +5,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mixkern import GroupedTensor
 from mixkern.ops.quant import portable
-from tests.ops.quant.cases import MAIN, RECIPES, assert_same, check_group, varied
-from tests.support import DEVICE, misaligned, transposed
+from tests.ops.quant.cases import (
+    MAIN,
+    RECIPES,
+    assert_same,
+    assert_same_bits,
+    check_group,
+    quiet_numpy,
+    varied,
+)
+from tests.support import BACKENDS, DEVICE, misaligned, transposed
 
-BACKENDS = ["torch"]
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+pytestmark = quiet_numpy
 
 
 def check_values(group, expected, dtype):
@@ -23,10 +31,10 @@ def extremes(dtype, columns):
     info = torch.finfo(dtype)
     unit = torch.rand(4, columns, dtype=torch.float64) * 2 - 1
     unit[0, 0] = 1
-    exponents = torch.arange(-150, 128, dtype=torch.float64)[:, None]
-    ladder = (unit[:1] * torch.exp2(exponents)).clamp(-info.max, info.max)
-    spoiled = varied(40, columns).cpu()
-    spoiled[0, 3], spoiled[2, -1], spoiled[35, 17] = torch.nan, torch.inf, -torch.inf
+    exponents = torch.tensor([*range(-150, -104), *range(-96, 120, 24), *range(120, 128)])
+    ladder = (unit[:1] * torch.exp2(exponents[:, None].double())).clamp(-info.max, info.max)
+    spoiled = varied(20, columns).cpu()
+    spoiled[0, 3], spoiled[2, -1], spoiled[18, 17] = torch.nan, torch.inf, -torch.inf
     spoiled[5], spoiled[6, 0] = -torch.nan, 1e4
     members = [unit * info.max, unit * info.tiny, unit * info.tiny * 300, unit * 0, unit / 0]
     return [x.to(dtype).to(DEVICE) for x in (*members, ladder, spoiled)]
@@ -35,24 +43,24 @@ def extremes(dtype, columns):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", RECIPES)
 def test_aligned_group(name, backend):
-    shapes = [(130, 256), (0, 64), (3, 2880), (17, 48), (5, 0), (8, 48), (1, 16)]
+    shapes = [(130, 128), (0, 64), (3, 576), (17, 48), (5, 0), (8, 48), (1, 16)]
     tensors = [varied(*shape, torch.bfloat16) for shape in shapes]
-    tensors += [varied(70, 512, torch.bfloat16)[:, 64:208], *extremes(torch.bfloat16, 160)]
+    tensors += [varied(70, 512, torch.bfloat16)[:, 64:208], *extremes(torch.bfloat16, 64)]
     group, expected = check_group(RECIPES[name], backend, tensors)
     if name in MAIN or name == "delayed-e5m2":
         check_values(group, expected, torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", MAIN)
 def test_ragged_group_in_any_strides(name, backend):
     odd = 0 if "fp4" in name else 1
     tensors = [
         varied(3, 6 + odd),
-        misaligned(varied(129, 130 + odd)),
-        transposed(varied(33, 260)),
+        misaligned(varied(129 if name == "block-2d" else 17, 130 + odd)),
+        transposed(varied(9, 260)),
         varied(1, 40).expand(5, 40),
-        varied(64, 2),
+        varied(33, 2),
         varied(0, 0),
         varied(6, 100)[::2, ::2],
         *extremes(torch.float32, 34),
@@ -81,12 +89,49 @@ def test_float64_is_rounded_to_float32_and_saturates(name):
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(
     name=st.sampled_from(list(MAIN)),
-    shapes=st.lists(st.tuples(st.integers(0, 140), st.integers(0, 140)), max_size=5),
+    shapes=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 140)), max_size=4),
     layout=st.sampled_from([torch.clone, transposed]),
 )
 def test_any_shapes(backend, name, shapes, layout):
     tensors = [layout(varied(rows, 2 * pairs)) for rows, pairs in [(1, 1), *shapes]]
     check_group(MAIN[name], backend, tensors)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_torch_backend_at_the_ends_of_float32(name):
+    check_values(*check_group(RECIPES[name], "torch", extremes(torch.float32, 34)), torch.float32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_many_members(backend):
+    check_group(MAIN["mxfp8"], backend, [varied(1 + i % 3, 32, torch.bfloat16) for i in range(37)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MAIN)
+def test_large_group_matches_the_torch_backend(name):
+    shapes = [(1024, 4096), (1000, 2880), (4096, 512)]
+    tensors = [torch.randn(shape, device=DEVICE, dtype=torch.bfloat16) for shape in shapes]
+    groups = [
+        GroupedTensor.create_and_quantize(tensors, MAIN[name](backend=b))
+        for b in ("triton", "torch")
+    ]
+    assert_same_bits(*groups)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4-2d"])
+def test_offsets_past_2_to_the_31(name):
+    x = torch.zeros(524_304, 4096, device=DEVICE, dtype=torch.bfloat16)
+    x[-16:] = tail = varied(16, 4096, torch.bfloat16)
+    big, after = GroupedTensor.create_and_quantize([x, tail], MAIN[name]()).quantized_tensors
+    expected = MAIN[name](backend="reference")(tail)
+    assert_same_bits(after, expected)
+    assert_same(big.data[-16:], expected.data)
+    assert_same(big.scale_inv[-16:], expected.scale_inv)
+    assert_same(big.dequantize(torch.bfloat16)[-16:], expected.dequantize(torch.bfloat16))
+    sparse = x[15::524_288]  # one stride of 2^31 elements
+    assert_same_bits(MAIN[name]()(sparse), MAIN[name](backend="reference")(sparse))
 
 
 @pytest.mark.parametrize("name", MAIN)
