@@ -4,40 +4,25 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from mixkern import attention
 from mixkern.ops.attention import portable
+from mixkern.ops.attention.rule import Rule
+from tests.ops.attention.cases import BF16, check, inputs, ints
 from tests.support import (
+    BACKENDS,
     DEVICE,
     DTYPES,
     assert_accurate,
-    check_against_reference,
     misaligned,
+    needs_triton,
     randn,
     replayed,
     transposed,
 )
 
-BACKENDS = ["torch"]
 backends = pytest.mark.parametrize("backend", BACKENDS)
-BF16 = torch.bfloat16
-
-
-def inputs(B=2, Tq=70, Tk=90, Hq=4, Hkv=2, D=64, Dv=None, dtype=BF16):
-    return {
-        "q": randn(B, Tq, Hq, D, dtype=dtype),
-        "k": randn(B, Tk, Hkv, D, dtype=dtype),
-        "v": randn(B, Tk, Hkv, Dv or D, dtype=dtype),
-        "sinks": randn(Hq),
-    }
-
-
-def ints(*values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-def check(tensors, backend, **options):
-    return check_against_reference(attention, tensors, backend, return_lse=True, **options)
 
 
 @backends
@@ -104,6 +89,24 @@ def test_any_lengths_and_bounds(backend, data):
 )
 def test_head_counts_and_sizes(backend, Hq, Hkv, D, Dv):
     check(inputs(B=1, Hq=Hq, Hkv=Hkv, D=D, Dv=Dv), backend, causal=True)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("Tq", "D", "dtype"),
+    [(70, 128, torch.float32), (20, 256, torch.float32), (2, 256, BF16)],
+    ids=str,
+)
+def test_tiles_for_wide_heads(Tq, D, dtype):
+    check(inputs(B=1, Tq=Tq, D=D, dtype=dtype), "triton", causal=True, softcap=1e4)
+
+
+@needs_triton
+def test_heads_past_the_kernels_limit():
+    tensors = inputs(B=1, D=257)
+    with pytest.raises(ValueError, match="head sizes up to 256, not 257"):
+        attention(**tensors, backend="triton")
+    check(tensors, "torch")
 
 
 @backends
@@ -234,3 +237,29 @@ def test_cuda_graph_follows_new_bounds():
     end.copy_(ints(75, 12))
     expected = attention(**tensors, causal=True, kv_end=end, backend="reference")
     assert_accurate(replay(), expected, BF16)
+
+
+@pytest.mark.gpu
+def test_side_stream():
+    tensors, stream = inputs(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**7)  # a kernel on another stream would read q too early
+        tensors["q"].neg_()
+        check(tensors, "triton", causal=True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_gpu():
+    out, _ = check({name: x.to("cuda:1") for name, x in inputs().items()}, "triton", causal=True)
+    assert out.device == torch.device("cuda:1")
+
+
+def test_torch_backend_skips_keys_outside_the_window():
+    def flops(**options):
+        q, k, v, _ = inputs(B=1, Tq=4096, Tk=4096, Hq=1, Hkv=1, D=8).values()
+        with FlopCounterMode(display=False) as counter:
+            portable.forward(q, k, v, None, None, Rule(0, 4096, 0, **options, scale=1, softcap=0))
+        return counter.get_total_flops()
+
+    assert flops(left=63, right=0) < flops(left=4096, right=4096) / 10

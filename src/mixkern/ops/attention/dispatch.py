@@ -1,5 +1,7 @@
 """Attention as registered ops, with its choice of backend and its gradients."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from mixkern._core.checks import wide
 from mixkern._core.registry import needs_grad, register
 from mixkern.ops.attention import portable
 from mixkern.ops.attention.rule import Rule
+
+MOST_DIM = 256
+MOST_ROWS = 2**29  # the kernels add up to three such counts in int32
 
 
 def attend(
@@ -45,6 +50,22 @@ def _either(tensor: Tensor | None, number: int | None) -> Any:
     return number if tensor is None else tensor.contiguous()
 
 
+def _past_limits(q: Tensor, v: Tensor) -> str | None:
+    (B, Tq, Hq, D), (_, Tk, _, Dv) = q.shape, v.shape
+    if D > MOST_DIM or Dv > MOST_DIM:
+        return f"its kernels take head sizes up to {MOST_DIM}, not {max(D, Dv)}"
+    if B * Tq * Hq > MOST_ROWS or Tk > MOST_ROWS:
+        return f"its kernels take B × Tq × Hq and Tk up to {MOST_ROWS:,}"
+    return None
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from mixkern.ops.attention.kernels import launch
+
+    return launch
+
+
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     B, Tq, Hq, _D = q.shape
     return q.new_empty(B, Tq, Hq, v.shape[3]), q.new_empty(B, Hq, Tq, dtype=wide(q.dtype))
@@ -71,7 +92,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
     rule = Rule(*bounds, left, right, scale, softcap)
-    use_kernels("attention", backend, q, "it has no kernels")
+    if use_kernels("attention", backend, q, _past_limits(q, v)):
+        return _kernels().forward(q, k, v, sinks, bias, rule)
     return portable.forward(q, k, v, sinks, bias, rule)
 
 

@@ -1,0 +1,208 @@
+"""Attention's forward pass in Triton.
+
+A program takes a tile of rows of one KV head. Row r is token r // GROUP of the group's head
+r % GROUP, so a tile spans few tokens: it wastes little on a window's edges or on few queries.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mixkern._core.gpu import cdiv
+from mixkern._core.jit import LN2, LOG2E, dot, narrow
+from mixkern.ops.attention.kernels.configs import Tiles
+from mixkern.ops.attention.kernels.shared import (
+    LOWEST,
+    dense_view,
+    finish,
+    first_key,
+    key_stop,
+    tanh,
+)
+from mixkern.ops.attention.rule import Rule
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor, stride: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """The rows at these pointers, with zeros past SIZE and, if it is given, where not `present`."""
+    columns = tl.arange(0, PADDED)[None, :]
+    at = rows[:, None] + columns.to(tl.int64) * stride
+    if present is not None:
+        return tl.load(at, present[:, None] & (columns < SIZE), 0.0)
+    elif SIZE < PADDED:
+        return tl.load(at, columns < SIZE, 0.0)
+    else:
+        return tl.load(at)
+
+
+@triton.jit
+def absorb(
+    state: tl.tuple,
+    q: tl.tensor,
+    kv: tl.tuple,
+    logits: tl.tuple,
+    keys: tl.tensor,
+    mask: tl.tuple,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take one step of keys into the running softmax. `mask` is None if every row sees them all."""
+    acc, peak, total = state
+    K, k_strides, V, v_strides = kv
+    squeeze, gain, Bias, bias_stride = logits
+    if mask is None:
+        present = None
+    else:
+        firsts, stops, top = mask
+        present = keys < top
+    far = keys.to(tl.int64)
+    k = load_rows(K + far * k_strides[1], k_strides[3], present, D, q.shape[1])
+    scores = dot(q, k.T)
+    if squeeze is not None:
+        scores = tanh(scores * squeeze, q.dtype == tl.float32)
+    if mask is not None:
+        visible = (keys[None, :] >= firsts[:, None]) & (keys[None, :] < stops[:, None])
+        if Bias is not None:
+            bias = tl.load(Bias[:, None] + far[None, :] * bias_stride, keys[None, :] < top, 0.0)
+            scores = scores * gain + bias.to(tl.float32)
+        scores = tl.where(visible, scores, -float("inf"))
+
+    if Bias is None:  # the peak is in base 2, and scaling costs nothing
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
+        weights, decay = tl.exp2(scores * gain - new_peak[:, None]), tl.exp2(peak - new_peak)
+    else:  # in base e, since a bias near the lowest float would overflow in base 2
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+    v = load_rows(V + far * v_strides[1], v_strides[3], present, DV, acc.shape[1])
+    acc = dot(narrow(weights, q.dtype), v, acc * decay[:, None])
+    return acc, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit(do_not_specialize=["kv_start", "kv_end", "q_offset", "left", "right", "Tq", "Tk"])
+def forward_kernel(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Lse: tl.tensor,
+    Sinks: tl.tensor,
+    Bias: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    squeeze: tl.tensor,
+    gain: tl.tensor,
+    kv_start: tl.tensor,
+    kv_end: tl.tensor,
+    q_offset: tl.tensor,
+    left: tl.int64,
+    right: tl.int64,
+    Tq: tl.tensor,
+    Tk: tl.tensor,
+    Hkv: tl.tensor,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PADDED_D: tl.constexpr,
+    PADDED_DV: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(Tq * GROUP, ROWS)
+    lane = tl.program_id(0) // blocks
+    first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # the longest causal tiles first
+    batch, kv_head = (lane // Hkv).to(tl.int64), (lane % Hkv).to(tl.int64)
+    rows = first_row + tl.arange(0, ROWS)
+    # Rows past the end repeat the last token, so that only the stores need a mask.
+    tokens, heads = tl.minimum(rows // GROUP, Tq - 1), kv_head * GROUP + rows % GROUP
+    far = tokens.to(tl.int64)
+
+    Q += batch * q_strides[0] + far * q_strides[1] + heads * q_strides[2]
+    q = load_rows(Q, q_strides[3], None, D, PADDED_D)
+    K += batch * k_strides[0] + kv_head * k_strides[2]
+    V += batch * v_strides[0] + kv_head * v_strides[2]
+    kv = K, k_strides, V, v_strides
+    if Bias is None:
+        logits = squeeze, gain * LOG2E, None, None
+    else:
+        Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
+        logits = squeeze, gain, Bias, bias_strides[3]
+
+    view = dense_view((kv_start, kv_end, q_offset, left, right), batch, Tq, Tk)
+    first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, Tq - 1)
+    bottom, top = first_key(view, first), key_stop(view, last)
+    steps = tl.cdiv(tl.maximum(top - bottom, 0), KEYS)
+    keys = bottom + tl.arange(0, KEYS)
+    state = (
+        tl.zeros([ROWS, PADDED_DV], tl.float32),
+        tl.full([ROWS], LOWEST, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+    )
+    # Every row sees all the keys of `clear` steps, which follow the first `before`.
+    before, clear = 0, 0
+    if SPLIT:
+        before = tl.cdiv(first_key(view, last) - bottom, KEYS)
+        clear = tl.maximum((key_stop(view, first) - bottom) // KEYS - before, 0)
+        for step in range(before, before + clear):
+            state = absorb(state, q, kv, logits, keys + step * KEYS, None, D, DV)
+    mask = first_key(view, tokens), key_stop(view, tokens), top
+    for edge in range(steps - clear):
+        step = edge + tl.where(edge < before, 0, clear)
+        state = absorb(state, q, kv, logits, keys + step * KEYS, mask, D, DV)
+
+    acc, peak, total = state
+    sink = -float("inf") if Sinks is None else tl.load(Sinks + heads).to(tl.float32)
+    factor, lse = finish(peak * LN2 if Bias is None else peak, total, sink)
+    real, Hq = rows < Tq * GROUP, Hkv * GROUP
+    tl.store(Lse + (batch * Hq + heads) * Tq + tokens, lse, real)
+    columns = tl.arange(0, PADDED_DV)[None, :]
+    Out += ((batch * Tq + tokens) * Hq + heads)[:, None] * DV + columns
+    tl.store(Out, narrow(acc * factor[:, None], q.dtype), real[:, None] & (columns < DV))
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    out: Tensor,
+    lse: Tensor,
+    tiles: Tiles,
+) -> None:
+    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    group = Hq // Hkv
+    forward_kernel[(B * Hkv * cdiv(Tq * group, tiles.rows),)](
+        q,
+        k,
+        v,
+        out,
+        lse,
+        sinks,
+        bias,
+        q.stride(),
+        k.stride(),
+        v.stride(),
+        None if bias is None else bias.expand(B, Hq, Tq, Tk).stride(),
+        rule.scale / rule.softcap if rule.softcap else None,
+        rule.softcap or rule.scale,
+        *rule[:5],
+        Tq,
+        Tk,
+        Hkv,
+        group,
+        D,
+        Dv,
+        tiles.rows,
+        tiles.keys,
+        tiles.dim,
+        tiles.v_dim,
+        tiles.split,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )

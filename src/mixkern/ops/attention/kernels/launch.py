@@ -1,0 +1,39 @@
+"""Choosing between the Triton kernel and the Hopper one."""
+
+import torch
+from torch import Tensor
+
+from mixkern._core.gpu import gpu_of, tma_ready
+from mixkern.ops.attention.kernels import configs, hopper_forward
+from mixkern.ops.attention.kernels import forward as triton_forward
+from mixkern.ops.attention.rule import Rule
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, rule: Rule
+) -> tuple[Tensor, Tensor]:
+    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    out, lse = q.new_empty((B, Tq, Hq, Dv)), q.new_empty((B, Hq, Tq), dtype=torch.float32)
+    if B * Tq * Hq == 0:
+        return out, lse
+    if rule.scale <= 0:  # the kernels take a row's maximum before they scale it
+        q, rule = q * (-1 if rule.scale else 0), rule._replace(scale=-rule.scale or 1.0)
+    if sinks is not None:
+        sinks = sinks.contiguous()
+
+    gpu, group, window = gpu_of(q), Hq // Hkv, rule.left + rule.right + 1
+    problem = configs.Problem(
+        Tq * group, group, min(window, Tk), window < Tk, D, Dv, q.element_size(), bias is not None
+    )
+    if (
+        B * Hq * Tq * problem.keys >= configs.HOPPER_LOGITS
+        and gpu.hopper
+        and problem.rows >= configs.HOPPER_ROWS
+        and problem.element_bytes == 2
+        and bias is None
+        and all(tma_ready(x) for x in (q, k, v, out))
+    ):
+        hopper_forward.forward(q, k, v, sinks, rule, out, lse, configs.hopper_tiles(problem, gpu))
+    else:
+        triton_forward.forward(q, k, v, sinks, bias, rule, out, lse, configs.tiles(problem, gpu))
+    return out, lse

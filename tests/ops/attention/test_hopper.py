@@ -1,0 +1,91 @@
+"""The Gluon kernel has no interpreter, so these run only on a Hopper GPU."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from mixkern import attention
+from tests.ops.attention.cases import BF16, check, inputs, ints
+from tests.support import assert_accurate, randn, replayed
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
+
+
+@pytest.fixture(autouse=True)
+def _small_calls_reach_it(monkeypatch):
+    """With few programs and a small cache, they also take many waves and sections."""
+    from mixkern.ops.attention.kernels import configs, hopper_forward
+
+    choose = configs.hopper_tiles
+    monkeypatch.setattr(configs, "HOPPER_LOGITS", 0)
+    monkeypatch.setattr(
+        configs, "hopper_tiles", lambda *a: choose(*a)._replace(programs=5, section_heads=3)
+    )
+    with mock.patch.object(hopper_forward, "forward", wraps=hopper_forward.forward) as launch:
+        yield
+    assert launch.called
+
+
+@pytest.mark.parametrize(
+    ("Hq", "D", "Dv", "dtype", "softcap"),
+    [
+        (16, 64, 64, BF16, None),
+        (8, 128, 128, BF16, None),
+        (4, 256, 256, BF16, 5.0),
+        (6, 192, 128, torch.float16, None),
+        (4, 40, 72, torch.float16, 5.0),
+    ],
+    ids=str,
+)
+def test_lengths_and_masks(Hq, D, Dv, dtype, softcap):
+    for Tq, Tk in (700, 700), (65, 1031), (333, 1), (512, 200):
+        tensors = inputs(Tq=Tq, Tk=Tk, Hq=Hq, D=D, Dv=Dv, dtype=dtype)
+        for options in (
+            {},
+            {"causal": True},
+            {"causal": True, "window": 128},
+            {"window": (600, 9)},
+            {"causal": True, "kv_start": 37, "kv_end": 190, "q_offset": 11},
+        ):
+            check(tensors, "triton", gradients=False, softcap=softcap, **options)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_nan_outside_each_rows_keys(window):
+    tensors = inputs(B=5, Tq=200, Tk=700, Hq=16)
+    del tensors["sinks"]
+    start, end = ints(0, 131, 300, 700, 90), ints(33, 700, 555, 800, 20)
+    j = torch.arange(700, device="cuda")
+    absent = (j < start[:, None]) | (j >= end[:, None])
+    tensors["k"][absent] = tensors["v"][absent] = torch.nan
+    check(tensors, "triton", causal=True, window=window, kv_start=start, kv_end=end)
+
+
+def test_infinite_sinks():
+    sinks = torch.tensor([-torch.inf, torch.inf, 1e4, -1e4] * 4, device="cuda")
+    check(inputs(Tq=300, Tk=200, Hq=16) | {"sinks": sinks}, "triton", causal=True)
+
+
+def test_strided_inputs():
+    q = randn(2, 16, 300, 64, dtype=BF16).transpose(1, 2)
+    k, v = randn(2, 300, 2, 2, 64, dtype=BF16).unbind(3)
+    check({"q": q, "k": k, "v": v, "sinks": randn(16)}, "triton", causal=True)
+
+
+def test_cuda_graph_follows_new_bounds():
+    q, k, v, _ = inputs(Tq=200, Tk=700, Hq=16).values()
+    options = {"causal": True, "kv_start": ints(0, 0), "kv_end": ints(700, 700)}
+    replay = replayed(lambda: attention(q, k, v, **options))
+    options["kv_end"].copy_(ints(75, 412))
+    assert_accurate(replay(), attention(q, k, v, **options, backend="reference"), BF16)
+
+
+def test_rows_past_two_to_the_31():
+    """The pool's aligned view takes the Hopper kernel, and its unaligned view the Triton one."""
+    pool = torch.zeros(1, 300, 2**23, dtype=BF16, device="cuda")
+    for first in 0, 1:
+        fused = pool[..., first : first + 20 * 64].unflatten(2, (20, 64))
+        q, k, v = fused.copy_(randn(1, 300, 20, 64)).split([16, 2, 2], 2)
+        check({"q": q, "k": k, "v": v, "sinks": randn(16)}, "triton", causal=True)
