@@ -89,7 +89,11 @@ def _forward(
     v_dim: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    use_kernels("sparse_attention", backend, q, "no kernel yet")
+    limit = f"D is {q.shape[2]}; the kernels take at most 576" if q.shape[2] > 576 else None
+    if use_kernels("sparse_attention", backend, q, limit):
+        from mixkern.ops.sparse.kernels import attention as kernels
+
+        return kernels.forward(q, kv, indices, ranges, sinks, scale, v_dim)
     return portable.forward(q, kv, indices, ranges, sinks, scale, v_dim)
 
 

@@ -100,9 +100,14 @@ def _scores(
     k_scale: Tensor | None,
     backend: str,
 ) -> Tensor:
-    if not use_kernels("indexer_scores", backend, q, "no kernel yet"):
-        return portable.scores(q, k, weights, start, end, scale, k_scale)
-    raise NotImplementedError
+    out = _empty_scores(q, k)
+    if use_kernels("indexer_scores", backend, q, kernel_limit(q)):
+        from mixkern.ops.sparse.kernels import indexer as kernels
+
+        kernels.scores(q, k, weights, start, end, scale, k_scale, out, fill=True)
+    else:
+        portable.scores(q, k, weights, start, end, scale, k_scale, out)
+    return out
 
 
 def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *_: Any) -> Any:

@@ -9,7 +9,7 @@ from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_int, wide
 from mixkern._core.registry import register
 from mixkern.ops.sparse import reference
-from mixkern.ops.sparse.api.indexer import MAX_KEYS, check_indexer, check_keys
+from mixkern.ops.sparse.api.indexer import MAX_KEYS, check_indexer, check_keys, kernel_limit
 from mixkern.ops.sparse.portable import indexer as portable_indexer
 from mixkern.ops.sparse.portable import runs
 from mixkern.ops.sparse.portable import topk as portable_topk
@@ -99,8 +99,12 @@ def _select(
     scores: Tensor, topk: int, start: Tensor | None, end: Tensor | None, backend: str
 ) -> Tensor:
     out = _empty_indices(scores, topk)
-    use_kernels("select_topk", backend, scores, "no kernel yet")
-    portable_topk.select(scores, start, end, out)
+    if use_kernels("select_topk", backend, scores):
+        from mixkern.ops.sparse.kernels import topk as kernels
+
+        kernels.select(scores, scores.shape[1], start, end, out)
+    else:
+        portable_topk.select(scores, start, end, out)
     return out
 
 
@@ -116,12 +120,23 @@ def _score_and_select(
     k_scale: Tensor | None,
     backend: str,
 ) -> Tensor:
-    use_kernels("indexer_topk", backend, q, "no kernel yet")
-    score, select = portable_indexer.scores, portable_topk.select
+    on_kernels = use_kernels("indexer_topk", backend, q, kernel_limit(q))
     out = _empty_indices(q, topk)
-    for rows in runs(0, len(q), _SCORE_BYTES // (max(len(k), 1) * wide(q.dtype).itemsize)):
+    # Padded rows let the selection kernel load vectors, whatever the number of keys.
+    dtype, width = wide(q.dtype), max(len(k) + -len(k) % 32, 32)
+    step = min(len(q), _SCORE_BYTES // (width * dtype.itemsize))
+    workspace = q.new_empty(step, width, dtype=dtype)
+    for rows in runs(0, len(q), step):
         first, last = (None if edge is None else edge[rows] for edge in (start, end))
-        select(
-            score(q[rows], k, weights[rows], first, last, scale, k_scale), first, last, out[rows]
-        )
+        inputs = (q[rows], k, weights[rows], first, last, scale, k_scale)
+        scores = workspace[: rows.stop - rows.start]
+        if on_kernels:
+            from mixkern.ops.sparse.kernels import indexer as indexer_kernels
+            from mixkern.ops.sparse.kernels import topk as topk_kernels
+
+            indexer_kernels.scores(*inputs, scores, fill=False)
+            topk_kernels.select(scores, len(k), first, last, out[rows])
+        else:
+            portable_indexer.scores(*inputs, scores[:, : len(k)])
+            portable_topk.select(scores[:, : len(k)], first, last, out[rows])
     return out

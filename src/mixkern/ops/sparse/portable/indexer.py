@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from mixkern._core.checks import wide
 from mixkern.ops.sparse.portable import block_elements, in_window, runs, span
 
 _KEYS = 1024  # in a block
@@ -17,9 +16,10 @@ def scores(
     end: Tensor | None,
     scale: float,
     k_scale: Tensor | None,
-) -> Tensor:
-    dtype = wide(q.dtype)
-    out = torch.full((len(q), len(k)), -torch.inf, dtype=dtype, device=q.device)
+    out: Tensor,
+) -> None:
+    dtype = out.dtype
+    out.fill_(-torch.inf)
     for rows in runs(0, len(q), _tokens_per_block(q)):
         queries, gains = q[rows].to(dtype), scale * weights[rows, None].to(dtype)
         for keys in runs(*span(start, end, rows, len(k)), _KEYS):
@@ -28,7 +28,6 @@ def scores(
                 block *= k_scale[keys].to(dtype)
             seen = in_window(start, end, rows, torch.arange(keys.start, keys.stop, device=q.device))
             out[rows, keys] = block.where(seen, -torch.inf)
-    return out
 
 
 def backward(

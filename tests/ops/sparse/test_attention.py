@@ -1,0 +1,155 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mixkern import sparse_attention
+from tests.ops.sparse.inputs import attention_inputs
+from tests.support import (
+    BACKENDS,
+    DEVICE,
+    assert_accurate,
+    check_against_reference,
+    misaligned,
+    randn,
+    transposed,
+)
+
+backends = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def check(tensors, backend, **options):
+    return check_against_reference(sparse_attention, tensors, backend, return_lse=True, **options)
+
+
+def small(tokens=5, keys=100, count=40):
+    return attention_inputs(tokens, keys, 4, 32, count, torch.float16)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype"),
+    [
+        (64, 512, torch.bfloat16),
+        (128, 576, torch.bfloat16),
+        (64, 576, torch.float16),
+        (16, 576, torch.float32),
+    ],
+    ids=str,
+)
+def test_deepseek_shapes(backend, dtype, heads, dim):
+    out, lse = check(attention_inputs(2, 200, heads, dim, 144, dtype), backend, v_dim=512)
+    assert (out.dtype, lse.dtype) == (dtype, torch.float32)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("heads", "dim", "v_dim", "dtype"),
+    [
+        (1, 5, 3, torch.float32),
+        (20, 80, 80, torch.float16),
+        (70, 192, 128, torch.bfloat16),
+        (16, 512, 448, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_other_shapes(backend, heads, dim, v_dim, dtype):
+    tensors = attention_inputs(3, 50, heads, dim, 33, dtype)
+    check(tensors, backend, v_dim=v_dim, scale=-0.1)
+
+
+@backends
+@given(tokens=st.integers(1, 6), keys=st.integers(1, 400), count=st.integers(0, 300))
+def test_any_lengths(backend, tokens, keys, count):
+    check(small(tokens, keys, count), backend)
+
+
+@backends
+@pytest.mark.parametrize("absent", [["indices"], ["ranges", "sinks"]], ids=str)
+def test_optional_arguments(backend, absent):
+    check(small() | dict.fromkeys(absent), backend)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+def test_causal_ranges_are_dense_attention(backend):
+    q, kv = randn(12, 4, 32, dtype=torch.float16), randn(12, 32, dtype=torch.float16)
+    end = torch.arange(1, 13, dtype=torch.int32, device=DEVICE)
+    ranges = torch.stack([0 * end, end // 2, end // 2, end], 1).view(12, 2, 2)
+    keys = kv.double().expand(4, 12, 32)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double().transpose(0, 1), keys, keys, is_causal=True
+    )
+    out = sparse_attention(q, kv, ranges=ranges, backend=backend)
+    assert_accurate(out, expected.transpose(0, 1), torch.float16)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+def test_a_row_named_twice_counts_twice(backend):
+    q, kv = torch.zeros(1, 1, 5, device=DEVICE), torch.eye(5, device=DEVICE)
+    indices, ranges = torch.tensor([[0, 0, 1, -1, 5]]), torch.tensor([[[1, 3], [-4, 1]]])
+    sinks = torch.tensor([2.0], device=DEVICE).log()
+    out = sparse_attention(
+        q, kv, indices.to(DEVICE), ranges=ranges.to(DEVICE), sinks=sinks, v_dim=3, backend=backend
+    )
+    torch.testing.assert_close(out.cpu(), torch.tensor([[[3.0, 2, 1]]]) / 8)
+
+
+@backends
+def test_empty_rows_and_infinite_sinks(backend):
+    tensors = small()
+    tensors["indices"][1], tensors["ranges"][1] = -1, 0
+    tensors["sinks"][:2] = torch.tensor([torch.inf, -torch.inf])
+    out, lse = check(tensors, backend)
+    assert not out[1].any() and not out[:, 0].any()
+    torch.testing.assert_close(lse[1], tensors["sinks"])
+
+
+@backends
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype"), [(64, 512, torch.bfloat16), (16, 576, torch.float32)], ids=str
+)
+def test_logits_times_fifty(backend, heads, dim, dtype):
+    tensors = attention_inputs(3, 200, heads, dim, 144, dtype)
+    check(tensors, backend, scale=50 * dim**-0.5, v_dim=512, gradients=False)
+
+
+@backends
+def test_every_logit_far_below_the_sink(backend):
+    tensors = small()
+    tensors |= {"q": -40 * tensors["q"].abs(), "kv": 1 + tensors["kv"].abs()}
+    out, _ = check(tensors, backend)
+    assert not out.any()
+
+
+@backends
+def test_unnamed_rows_may_be_nan(backend):
+    tensors = small()
+    tensors["kv"][:10] = tensors["kv"][90:] = torch.nan
+    named = (tensors["indices"] >= 10) & (tensors["indices"] < 90)
+    tensors |= {"indices": tensors["indices"].where(named, -1)}
+    out, _ = check(tensors | {"ranges": tensors["ranges"].clamp(10, 90)}, backend)
+    assert out.isfinite().all()
+
+
+@backends
+@pytest.mark.parametrize("layout", [misaligned, transposed])
+def test_any_strides_and_int64_values(backend, layout):
+    tensors = small()
+    indices, ranges = tensors["indices"].long(), tensors["ranges"].long()
+    indices[:, 0], indices[:, 1], ranges[0, 0] = (
+        2**32 + 1,
+        -(2**32),
+        torch.tensor([-(2**40), 2**40]),
+    )
+    tensors = {"q": layout(tensors["q"]), "kv": layout(tensors["kv"]), "sinks": randn(4, 2)[:, 0]}
+    check(tensors | {"indices": transposed(indices), "ranges": transposed(ranges)}, backend)
+
+
+@backends
+@pytest.mark.parametrize(("tokens", "keys"), [(0, 5), (5, 0)])
+def test_empty(backend, tokens, keys):
+    check(small(tokens, keys), backend)
+
+
+def test_float64_over_several_blocks():
+    check(attention_inputs(40, 700, 8, 256, 300, torch.float64), "torch")
