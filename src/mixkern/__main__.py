@@ -1,0 +1,3 @@
+from mixkern.cli import app
+
+app(prog_name="mixkern")

@@ -1,0 +1,135 @@
+"""What a benchmark case is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixkern._core.backends import Backend, missing_kernels
+
+Call = Callable[[], Any]
+
+
+class Error(NamedTuple):
+    """How far one result, or one gradient, is from the reference."""
+
+    name: str
+    value: float
+    bound: float
+
+
+Check = Callable[[Call], list[Error]]
+
+
+class Setup(NamedTuple):
+    """Where and how the cases run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    backend: Backend
+    reduced: str | None = None  # why the shapes are small, if they are
+
+    @staticmethod
+    def here() -> "Setup":
+        """The kernels at full size if this machine can run them, else small shapes on the CPU."""
+        gpu = torch.device("cuda")
+        reason = missing_kernels(gpu) if torch.cuda.is_available() else "there is no CUDA GPU"
+        if reason is None:
+            return Setup(gpu, torch.bfloat16, "triton")
+        return Setup(torch.device("cpu"), torch.float32, "torch", reason)
+
+    @property
+    def gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+
+class Peer(NamedTuple):
+    """Another way to do a case's work, on the same tensors."""
+
+    name: str
+    call: Call
+    less: str | None = None  # what it leaves out; such a peer is timed but not checked
+    package: str | None = None  # the optional module that it needs
+
+
+def plain_pytorch(setup: Setup, function: Callable[..., Any], *args: Any) -> Peer:
+    """A function as a peer: compiled on a GPU, and eager on the CPU, to need no C++ compiler."""
+    if setup.gpu:
+        return Peer("torch.compile", partial(compiled(function), *args))
+    return Peer("eager", partial(function, *args))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled code is cached by function, so rows with the same shapes share it."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def _unchanged(call: Call) -> Call:
+    return call
+
+
+@dataclass(frozen=True)
+class Work:
+    """A case with its inputs made."""
+
+    call: Call
+    check: Check  # takes `call`, or a peer's
+    flops: int | None = None
+    bytes: int | None = None  # the least that has to be read and written
+    peers: Sequence[Peer] = ()
+    yardstick: Peer | None = None  # what a relative bar multiplies; timed as it is
+    timed: Callable[[Call], Call] = _unchanged  # adds the backward pass to a call
+
+
+def with_backward(
+    inputs: Mapping[str, Tensor], like: Tensor, backward: bool
+) -> Callable[[Call], Call]:
+    """If `backward`, make `inputs` need gradients, and add that pass to the timed calls."""
+    if not backward:
+        return _unchanged
+    leaves = [x.requires_grad_() for x in inputs.values()]
+    seed = torch.randn_like(like)
+    return lambda call: lambda: torch.autograd.grad(call(), leaves, seed)
+
+
+def traffic(inputs: Mapping[str, Tensor], out: Tensor, backward: bool) -> int:
+    """Bytes moved if each tensor is touched once a pass. Backward reads the inputs again."""
+    read = sum(x.nbytes for x in inputs.values())
+    return 3 * read + 2 * out.nbytes if backward else read + out.nbytes
+
+
+class Bar(NamedTuple):
+    """What a case has to reach on an H100 SXM: a time, or a multiple of its yardstick's time."""
+
+    ms: float | None = None
+    times_yardstick: float | None = None
+    mib: float | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[..., Work]  # takes a Setup, and the sizes by name
+    sizes: Mapping[str, int]
+    bar: Bar
+    about: str
+    small: Mapping[str, int] = field(default_factory=dict)  # the sizes that shrink without a GPU
+    wall: bool = False  # time the host too, not only the GPU
+
+    def and_backward(self, bar: Bar) -> tuple["Case", "Case"]:
+        """This case, and the same with its backward pass."""
+        build = partial(self.build, backward=True)
+        return self, replace(self, name=f"{self.name}+bwd", build=build, bar=bar)
+
+    def sizes_for(self, setup: Setup) -> dict[str, int]:
+        return {**self.sizes, **(self.small if setup.reduced else {})}
+
+    def prepare(self, setup: Setup) -> Work:
+        torch.manual_seed(0)
+        return self.build(setup, **self.sizes_for(setup))

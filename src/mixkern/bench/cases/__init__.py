@@ -1,0 +1,30 @@
+"""The cases, by family."""
+
+import difflib
+from collections.abc import Iterable
+
+from mixkern.bench.case import Case
+from mixkern.bench.cases import attention, quant, sparse
+
+FAMILIES: dict[str, list[Case]] = {
+    "attention": attention.CASES,
+    "sparse": sparse.CASES,
+    "quant": quant.CASES,
+}
+CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
+
+
+def choose(names: Iterable[str]) -> list[Case]:
+    """The cases of these families and names, in the order given, each once."""
+    known = FAMILIES | {name: [case] for name, case in CASES.items()}
+    chosen: dict[str, Case] = {}
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known)
+            hint = f" Did you mean {' or '.join(close)}?" if close else ""
+            raise ValueError(
+                f"{name!r} is no family or case.{hint} "
+                f"The families are {', '.join(FAMILIES)}; --list shows the cases."
+            )
+        chosen |= {case.name: case for case in known[name]}
+    return list(chosen.values())

@@ -1,0 +1,186 @@
+"""Causal attention, as gpt-oss, Gemma 2 and Llama use it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import mixkern
+from mixkern.bench.case import Bar, Case, Peer, Setup, Work, compiled
+from mixkern.bench.checking import sampled, spans
+
+
+def causal(
+    setup: Setup,
+    B: int,
+    T: int,
+    Hq: int,
+    Hkv: int,
+    D: int,
+    window: int | None = None,
+    softcap: float | None = None,
+    with_sinks: bool = False,
+) -> Work:
+    q, k, v = setup.randn(B, T, Hq, D), setup.randn(B, T, Hkv, D), setup.randn(B, T, Hkv, D)
+    inputs = {"q": q, "k": k, "v": v}
+    if with_sinks:
+        inputs["sinks"] = torch.randn(Hq, device=setup.device)
+    attend = functools.partial(mixkern.attention, causal=True, window=window, softcap=softcap)
+    # A row's norm falls as it averages more keys, so the first rows would drown the rest.
+    queries = spans(T, 6, 24)
+    keys = (torch.arange(T, device=setup.device) + 1).clamp(max=window or T)
+    gain = keys.sqrt()[:, None, None]
+
+    def pick(out: Tensor) -> Tensor:
+        return torch.cat([out[:, span] * gain[span] for span in queries], 1)
+
+    def exact(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        q, k, v = q.double(), k.double(), v.double()
+        parts = [
+            attend(q[:, s], k[:, : s.stop], v[:, : s.stop], sinks=sinks, backend="reference")
+            * gain[s]
+            for s in queries
+        ]
+        return torch.cat(parts, 1)
+
+    reach = min(window or T, T)
+    pairs = reach * (reach + 1) // 2 + (T - reach) * reach
+    return Work(
+        call=functools.partial(attend, **inputs, backend=setup.backend),
+        check=sampled(inputs, pick, exact),
+        flops=4 * B * Hq * D * pairs,
+        peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap),
+    )
+
+
+def _peers(
+    setup: Setup,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+) -> list[Peer]:
+    T = q.shape[1]
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    no_sinks = None if sinks is None else "no sinks"
+    less = no_sinks or ("no softcap" if softcap else None)
+    left, right = (window - 1, 0) if window else (-1, -1)
+
+    def sdpa(mask: Tensor | None = None) -> Tensor:
+        out = F.scaled_dot_product_attention(
+            *heads_first, attn_mask=mask, is_causal=mask is None, enable_gqa=True
+        )
+        return out.transpose(1, 2)
+
+    def cudnn() -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return sdpa()
+
+    def flash() -> Tensor:
+        # The op behind SDPA's flash backend, which takes a window where SDPA does not.
+        return torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            None,
+            None,
+            T,
+            T,
+            0.0,
+            True,
+            False,
+            window_size_left=left,
+            window_size_right=right,
+        )[0]
+
+    def flash_attn() -> Tensor:
+        from flash_attn import flash_attn_func
+
+        return flash_attn_func(
+            q, k, v, causal=True, window_size=(left, right), softcap=softcap or 0.0
+        )
+
+    if not setup.gpu:
+        band = torch.ones(T, T, dtype=torch.bool).tril().triu(-left) if window else None
+        return [Peer("SDPA", lambda: sdpa(band), less)]
+    peers = [] if window else [Peer("cuDNN", cudnn, less)]
+    peers.append(Peer("SDPA flash", flash, less))
+    if less:  # otherwise those two do the whole job, and Flex is not worth compiling
+        peers.append(flex(*heads_first, sinks, window or T, softcap))
+    return [*peers, Peer("flash-attn", flash_attn, no_sinks, "flash_attn")]
+
+
+def flex(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: int, softcap: float | None
+) -> Peer:
+    """FlexAttention on (B, H, T, D) inputs."""
+
+    @functools.cache
+    def ready() -> Callable[[], Tensor]:
+        from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+        # A tensor, so that rows that differ only in their window share one compiled kernel.
+        reach = torch.tensor(window, dtype=torch.int32, device=q.device)
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query - key < reach)
+
+        def capped(
+            score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor
+        ) -> Tensor:
+            assert softcap
+            return softcap * torch.tanh(score * (1 / softcap))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Any) -> Tensor:
+            score_mod = capped if softcap else None
+            out, aux = flex_attention(
+                q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+            )
+            assert aux.lse is not None
+            if sinks is not None:
+                out = (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
+            return out.transpose(1, 2)
+
+        mask = create_block_mask(visible, None, None, q.shape[2], k.shape[2], device=q.device)
+        return functools.partial(compiled(attend), q, k, v, sinks, mask)
+
+    return Peer("FlexAttention", lambda: ready()())
+
+
+_OSS = {"B": 1, "T": 8192, "Hq": 64, "Hkv": 8, "D": 64}
+_SMALL_OSS = {"T": 1024, "Hq": 16, "Hkv": 2}
+_with_sinks = functools.partial(causal, with_sinks=True)
+
+CASES = [
+    Case("attn-oss", _with_sinks, _OSS, Bar(1.12), "causal, sinks", small=_SMALL_OSS),
+    Case(
+        "attn-window",
+        _with_sinks,
+        _OSS | {"window": 128},
+        Bar(0.090),
+        "causal, sinks",
+        small=_SMALL_OSS,
+    ),
+    Case(
+        "attn-gemma",
+        causal,
+        {"B": 1, "T": 8192, "Hq": 16, "Hkv": 8, "D": 256, "window": 4096, "softcap": 50},
+        Bar(0.75),
+        "causal",
+        small={"T": 1024, "Hq": 4, "Hkv": 2, "window": 512},
+    ),
+    Case(
+        "attn-plain",
+        causal,
+        {"B": 1, "T": 8192, "Hq": 32, "Hkv": 8, "D": 128},
+        Bar(0.85),
+        "causal",
+        small={"T": 1024, "Hq": 8, "Hkv": 2},
+    ),
+]

@@ -1,0 +1,59 @@
+"""The time and the memory of one call."""
+
+import itertools
+import os
+import statistics
+import time
+
+import torch
+
+from mixkern.bench.case import Call, Setup
+
+WALL_CALLS = 200
+CPU_CALLS = range(3, 51)
+CPU_SECONDS = 0.2
+
+
+def milliseconds(call: Call, setup: Setup, wall: bool) -> float:
+    if not setup.gpu:
+        return _cpu_time(call)
+    if wall:
+        call()
+        return statistics.median(_wall_time(call) for _ in range(3))
+    from triton.testing import do_bench
+
+    return float(do_bench(call, return_mode="median"))
+
+
+def _wall_time(call: Call) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(WALL_CALLS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / WALL_CALLS
+
+
+def _cpu_time(call: Call) -> float:
+    times: list[float] = []
+    while len(times) < CPU_CALLS[0] or (len(times) < CPU_CALLS[-1] and sum(times) < CPU_SECONDS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def peak_bytes(call: Call, setup: Setup) -> int:
+    """The most tensor memory that the call holds at once, its results included."""
+    if setup.gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

@@ -1,0 +1,128 @@
+"""Running one case: check it, time it, then do the same for its peers."""
+
+import gc
+import importlib.util
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
+from mixkern.bench.measure import milliseconds, peak_bytes
+
+
+@dataclass
+class Result:
+    """What was measured of one implementation."""
+
+    name: str
+    less: str | None = None
+    errors: list[Error] = field(default_factory=list)
+    ms: float | None = None
+    mib: float | None = None
+    failure: str | None = None
+
+    @property
+    def wrong(self) -> list[Error]:
+        return [error for error in self.errors if not error.value <= error.bound]
+
+    @property
+    def status(self) -> str:
+        return "wrong" if self.wrong else "failed" if self.failure else "ok"
+
+
+@dataclass
+class Row:
+    case: Case
+    sizes: dict[str, int]
+    ours: Result
+    flops: int | None = None
+    bytes: int | None = None
+    yardstick: Result | None = None
+    peers: list[Result] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)  # peers that are not installed
+    seconds: float = 0.0
+
+    @property
+    def speedup(self) -> float | None:
+        """The best peer's time over ours. A wrong result has none."""
+        times = [peer.ms for peer in self.peers if peer.ms]
+        return min(times) / self.ours.ms if times and self.ours.ms and self.ok else None
+
+    @property
+    def ok(self) -> bool:
+        return self.ours.status == "ok"
+
+    @property
+    def bar(self) -> Bar:
+        """The case's bar, with a relative one turned into a time."""
+        bar = self.case.bar
+        if bar.times_yardstick and self.yardstick and self.yardstick.ms:
+            return bar._replace(ms=bar.times_yardstick * self.yardstick.ms)
+        return bar
+
+
+def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], None]) -> Row:
+    """Never raises for what goes wrong in the case: the row says so."""
+    start = time.perf_counter()
+    row = Row(case, case.sizes_for(setup), Result("mixkern"))
+    try:
+        gc.collect()
+        torch.cuda.empty_cache()
+        announce("checking")
+        work = case.prepare(setup)
+        row.flops, row.bytes = work.flops, work.bytes
+        row.ours.errors = work.check(work.call)
+        announce("timing")
+        _measure(row.ours, work.timed(work.call), case, setup)
+        # Later calls can take other paths than the first, through caches and reused buffers.
+        again = work.check(work.call)
+        row.ours.errors = [
+            max(pair, key=_badness) for pair in zip(row.ours.errors, again, strict=True)
+        ]
+    except Exception as error:
+        row.ours.failure = describe(error)
+    else:
+        if work.yardstick:
+            row.yardstick = _run_peer(work.yardstick, None, case, setup)
+        for peer in work.peers if peers else ():
+            if peer.package and not importlib.util.find_spec(peer.package):
+                row.absent.append(peer.name)
+            else:
+                announce(peer.name)
+                row.peers.append(_run_peer(peer, work, case, setup))
+    row.seconds = time.perf_counter() - start
+    return row
+
+
+def _run_peer(peer: Peer, work: Work | None, case: Case, setup: Setup) -> Result:
+    """Without `work`, the call is only timed."""
+    result = Result(peer.name, peer.less)
+    logging.disable(logging.WARNING)  # other packages' chatter would bury the progress
+    try:
+        if work and not peer.less:
+            result.errors = work.check(peer.call)
+        _measure(result, work.timed(peer.call) if work else peer.call, case, setup)
+    except Exception as error:
+        result.failure = describe(error)
+    finally:
+        logging.disable(logging.NOTSET)
+    return result
+
+
+def _measure(result: Result, call: Call, case: Case, setup: Setup) -> None:
+    ms = milliseconds(call, setup, case.wall)
+    result.ms, result.mib = ms, peak_bytes(call, setup) / 2**20
+
+
+def _badness(error: Error) -> float:
+    return math.inf if math.isnan(error.value) else error.value
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line. A compiler's long message has its point at either end."""
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    return text if len(text) <= 500 else f"{text[:250]} ... {text[-250:]}"

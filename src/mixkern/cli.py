@@ -1,0 +1,131 @@
+"""The `mixkern` command."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from mixkern.bench import record, report
+from mixkern.bench.case import Case, Setup
+from mixkern.bench.cases import FAMILIES, choose
+from mixkern.bench.first_call import FirstCall, time_first_call
+from mixkern.bench.run import Row, run_case
+
+R = TypeVar("R", Row, FirstCall)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Kernels for the sequence mixers and number formats of today's language models."""
+
+
+@app.command()
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FAMILY or CASE]...",
+            help=f"Any of {', '.join(FAMILIES)}, or cases from --list. All of them by default.",
+            show_default=False,
+        ),
+    ] = None,
+    json: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also write the hardware, versions and rows, after each case."
+        ),
+    ] = None,
+    peers: Annotated[bool, typer.Option(help="Time other implementations too.")] = True,
+    list_cases: Annotated[
+        bool, typer.Option("--list", help="List the cases with their shapes, and run nothing.")
+    ] = False,
+    first_call: Annotated[
+        bool,
+        typer.Option(
+            "--first-call",
+            help="Only time each case's first call, in a fresh process with an empty Triton cache.",
+        ),
+    ] = False,
+) -> None:
+    """Check each operation against its float64 reference, then time it beside its peers.
+
+    Exits with 1 if one of mixkern's results is wrong or one of its calls fails.
+    """
+    try:
+        cases = choose(names or list(FAMILIES))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    console = Console(markup=False, highlight=False, emoji=False)
+    if list_cases:
+        report.show_cases(
+            console, {name: [c for c in every if c in cases] for name, every in FAMILIES.items()}
+        )
+        return
+
+    setup = Setup.here()
+    about = record.environment(setup)
+    save = partial(_save, json, about)
+    save([])
+    console.print(report.heading(about))
+    bars = report.bars_apply(about)
+    if first_call:
+        show_calls = partial(report.show_first_calls, console, bars=bars)
+        _run(cases, lambda case, _: time_first_call(case.name, setup), save, show_calls)
+    else:
+        show_rows = partial(report.show_rows, console, bars=bars)
+        _run(cases, lambda case, announce: run_case(case, setup, peers, announce), save, show_rows)
+
+
+def _save(path: Path | None, about: dict[str, Any], rows: Sequence[Row | FirstCall]) -> None:
+    if path is None:
+        return
+    try:
+        record.write(path, about, rows)
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}"
+        raise typer.BadParameter(message, param_hint="--json") from None
+
+
+def _run(
+    cases: Sequence[Case],
+    run: Callable[[Case, Callable[[str], None]], R],
+    save: Callable[[list[R]], None],
+    show: Callable[[list[R]], None],
+) -> None:
+    """Progress goes to stderr. The rows so far are shown even if the run is interrupted."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # A thread that redraws the display would disturb the timings.
+    progress = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = progress.add_task("", total=len(cases))
+
+    def announce(case: Case, step: str) -> None:
+        progress.update(task, description=f"{case.name}: {step}", refresh=True)
+
+    rows: list[R] = []
+    try:
+        with progress:
+            for case in cases:
+                announce(case, "starting")
+                rows.append(run(case, partial(announce, case)))
+                save(rows)
+                progress.advance(task)
+                console.print(f"[{len(rows)}/{len(cases)}] {report.outcome(rows[-1])}")
+    finally:
+        if rows:
+            console.print()
+            show(rows)
+    if not all(row.ok for row in rows):
+        raise typer.Exit(1)

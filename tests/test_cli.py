@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import mixkern
+from mixkern.bench.case import Peer, Setup
+from mixkern.bench.cases import CASES, FAMILIES
+from mixkern.cli import app
+from tests.bench.support import CPU, broken, doubling
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """Runs the command on the CPU. Its `cases` become the family "test"."""
+    monkeypatch.setattr(Setup, "here", lambda: CPU)
+
+    def run(*args, cases=()):
+        monkeypatch.setitem(FAMILIES, "test", list(cases))
+        return CliRunner().invoke(app, ["bench", *map(str, args)], env={"COLUMNS": "200"})
+
+    return run
+
+
+def rows(path):
+    return json.loads(path.read_text())["rows"]
+
+
+def test_list_shows_every_case_or_those_chosen(bench):
+    assert set(CASES) <= set(bench("--list").stdout.split())
+    chosen = bench("--list", "quant").stdout
+    assert "quant-nvfp4" in chosen and "ssd" not in chosen
+
+
+def test_a_run_prints_a_table_and_records_the_machine(bench, tmp_path):
+    path = tmp_path / "run.json"
+    result = bench("topk", "--json", path)
+    assert result.exit_code == 0
+    assert "SMALLER SHAPES" in result.stdout and "torch.topk (unordered)" in result.stdout
+    record = json.loads(path.read_text())
+    assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    assert record["hardware"]["cpu"] and record["reduced"]
+    (row,) = record["rows"]
+    assert (row["case"], row["status"], row["sizes"]["T"]) == ("topk", "ok", 256)
+    assert row["speedup"] == row["peers"][0]["ms"] / row["ms"]
+
+
+def test_wrong_and_failed_cases_exit_with_1_after_the_rest_have_run(bench, tmp_path):
+    cases = [doubling("nan", lambda x: x * torch.nan), doubling("raises", broken), doubling()]
+    result = bench("test", "--json", tmp_path / "run.json", cases=cases)
+    assert result.exit_code == 1
+    assert "WRONG nan: output has error inf" in result.stdout
+    assert "FAILED raises: RuntimeError: no kernel for [this] shape" in result.stdout
+    assert [row["status"] for row in rows(tmp_path / "run.json")] == ["wrong", "failed", "ok"]
+
+
+def test_a_failed_peer_is_explained_and_no_peers_skips_it(bench):
+    cases = [doubling(peers=lambda x: [Peer("rival", broken)])]
+    result = bench("test", cases=cases)
+    assert result.exit_code == 0
+    assert "rival failed on double: RuntimeError: no kernel" in result.stdout
+    assert "rival" not in bench("test", "--no-peers", cases=cases).stdout
+
+
+def test_rows_are_saved_as_they_come_and_shown_after_an_interrupt(bench, tmp_path):
+    path, seen = tmp_path / "run.json", []
+
+    def interrupt(x):
+        seen.extend(row["case"] for row in rows(path))
+        raise KeyboardInterrupt
+
+    result = bench("test", "--json", path, cases=[doubling(), doubling("second", interrupt)])
+    assert result.exit_code != 0 and seen == ["double"]
+    assert "Right results: 1 of 1." in result.stdout
+
+
+def test_an_unknown_name_gets_a_hint_and_keeps_the_old_file(bench, tmp_path):
+    path = tmp_path / "run.json"
+    path.write_text("old")
+    result = bench("topk", "atention", "--json", path)
+    assert result.exit_code == 2 and "Did you mean attention" in result.output
+    assert path.read_text() == "old"
+
+
+def test_an_unwritable_file_is_refused_before_any_work(bench, tmp_path):
+    calls = []
+    result = bench(
+        "test", "--json", tmp_path / "no" / "run.json", cases=[doubling(call=calls.append)]
+    )
+    assert result.exit_code == 2 and "cannot write" in result.output and not calls
+
+
+def test_first_call_runs_in_another_process(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(mixkern, "select_topk", broken)
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    result = bench("topk", "--first-call", "--json", tmp_path / "run.json")
+    assert result.exit_code == 0 and "first call" in result.stdout
+    assert rows(tmp_path / "run.json")[0]["seconds"] > 0
+    assert os.environ.get("TRITON_CACHE_DIR") == cache
+
+
+def test_the_module_runs_uninstalled_and_without_triton():
+    script = (
+        "import runpy, sys; sys.modules['triton'] = None;"
+        "sys.argv[1:] = ['bench', 'topk']; runpy.run_module('mixkern', run_name='__main__')"
+    )
+    env = os.environ | {"PYTHONPATH": str(Path(mixkern.__file__).parents[1])}
+    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "SMALLER SHAPES" in result.stdout and "[1/1] topk" in result.stderr
