@@ -1,0 +1,113 @@
+"""The scan's ops: each chooses a backend, out of torch.compile's sight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mixkern._core.backends import use_kernels
+from mixkern._core.checks import wide
+from mixkern._core.registry import needs_grad
+from mixkern.ops.ssd import packing, portable, reference
+from mixkern.ops.ssd.inputs import Scan, gradients_like, present, register_call, restored
+
+MAX_STATE = 256  # the kernels keep whole rows of a state in registers
+
+
+def scan(
+    call: Scan, indices: Tensor | None, keep_final: bool, backend: str
+) -> tuple[Tensor, Tensor]:
+    if indices is not None:
+        with torch.no_grad():
+            return _pooled(*call, indices, backend)
+    if backend == "reference":
+        return _reference(call)
+    if needs_grad(*call[:9]):  # type: ignore[arg-type]
+        return _Scan.apply(*call, keep_final, backend)
+    return _forward(*call, keep_final, backend)
+
+
+def _on_kernels(call: Scan, backend: str) -> bool:
+    N = call.B.shape[3]
+    limit = f"N is {N}; the kernels take at most {MAX_STATE}" if N > MAX_STATE else None
+    any_work = packing.any_tokens(call.x, call.cu_seqlens) and N > 0
+    return use_kernels("ssd", backend, call.x, limit) and any_work
+
+
+def _reference(call: Scan) -> tuple[Tensor, Tensor]:
+    packing.any_tokens(call.x, call.cu_seqlens)
+    y, final = reference.ssd(*call)
+    return y.to(call.x.dtype).contiguous(), final.to(wide(call.x.dtype)).contiguous()
+
+
+def _results_like(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
+    x, count = call.x, packing.state_count(call.x, call.cu_seqlens) if keep_final else 0
+    final = x.new_empty(count, *x.shape[2:], call.B.shape[3], dtype=wide(x.dtype))
+    return x.new_empty(x.shape), final
+
+
+@register_call("ssd", fake=lambda call, keep_final, _: _results_like(call, keep_final))
+def _forward(call: Scan, keep_final: bool, backend: str) -> tuple[Tensor, Tensor]:
+    if not _on_kernels(call, backend):
+        return portable.forward(call, keep_final)
+    from mixkern.ops.ssd.kernels import forward
+
+    return forward.forward(call, keep_final)
+
+
+@register_call("ssd_backward", fake=lambda call, *_: gradients_like(call))
+def _backward(call: Scan, dy: Tensor, dfinal: Tensor | None, backend: str) -> list[Tensor]:
+    if not _on_kernels(call, backend):
+        return present(portable.backward(call, dy, dfinal), call)
+    from mixkern.ops.ssd.kernels import backward
+
+    return present(backward.backward(call, dy, dfinal), call)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*args[:11])
+        ctx.options, (ctx.keep_final, ctx.backend) = args[11:-2], args[-2:]
+        return _forward(*args)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        found = _backward(
+            *tensors, *ctx.options, dy, dfinal if ctx.keep_final else None, ctx.backend
+        )
+        return *restored(found, tensors[:9]), *[None] * 7
+
+
+@register_call("ssd_pooled", fake=lambda call, *_: _results_like(call, True), mutates=("initial",))
+def _pooled(call: Scan, indices: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    assert call.initial is not None
+    if _on_kernels(call, backend):
+        from mixkern.ops.ssd.kernels.forward import forward
+        from mixkern.ops.ssd.kernels.pools import through_pool
+
+        return through_pool(forward, call, indices)
+    return packing.through_pool(_without_kernels(backend), call, indices)
+
+
+@register_call(
+    "ssd_step", fake=lambda call, *_: call.x.new_empty(call.x.shape), mutates=("initial",)
+)
+def step(call: Scan, indices: Tensor | None, backend: str) -> Tensor:
+    """`call` has no T axis, and its initial states are updated."""
+    if use_kernels("ssd_step", backend, call.x) and call.x.numel() > 0:
+        from mixkern.ops.ssd.kernels.step import step
+
+        return step(call, indices)
+    x, dt, B, C, z = (
+        v if v is None else v[:, None] for v in (call.x, call.dt, call.B, call.C, call.z)
+    )
+    call = call._replace(x=x, dt=dt, B=B, C=C, z=z)  # type: ignore[arg-type]
+    return packing.through_pool(_without_kernels(backend), call, indices)[0][:, 0]
+
+
+def _without_kernels(backend: str) -> packing.Forward[Scan]:
+    return (lambda call, _: _reference(call)) if backend == "reference" else portable.forward

@@ -1,0 +1,82 @@
+"""The gradients of what bypasses the state: the gate z, and a D for each channel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mixkern._core.gpu import cdiv
+from mixkern.ops.ssd.inputs import Scan
+from mixkern.ops.ssd.kernels.forward import forward
+from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
+from mixkern.ops.ssd.kernels.tensors import read, silu, silu_slope, strided, write
+
+TOKENS, COLUMNS = 16, 256
+MAX_PARTIALS = 128
+
+
+@triton.jit
+def _place(
+    piece: tl.tuple, column: tl.tensor, WIDTH: tl.constexpr, P: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    tokens = piece.start + tl.arange(0, TOKENS)[:, None]
+    return (piece.row, tokens, column // P, column % P), (tokens < piece.stop) & (column < WIDTH)
+
+
+@triton.jit
+def gate_kernel(
+    y: tl.tuple,
+    z: tl.tuple,
+    dy: tl.tuple,
+    ungated: tl.tuple,
+    sequences: tl.tuple,
+    WIDTH: tl.constexpr,
+    P: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Turn y before its gate into z's gradient, and write that y's own gradient."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    for index in range(tl.program_id(1), piece_count(sequences, TOKENS), tl.num_programs(1)):
+        where, mask = _place(piece_at(sequences, index, TOKENS), column, WIDTH, P, TOKENS)
+        gate, gradient, out = read(z, where, mask), read(dy, where, mask), read(y, where, mask)
+        write(ungated, where, gradient * silu(gate), mask)
+        write(y, where, gradient * out * silu_slope(gate), mask)
+
+
+@triton.jit
+def skip_kernel(
+    x: tl.tuple,
+    dy: tl.tuple,
+    partials: tl.tuple,
+    sequences: tl.tuple,
+    WIDTH: tl.constexpr,
+    P: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    summed = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for index in range(tl.program_id(1), piece_count(sequences, TOKENS), tl.num_programs(1)):
+        where, mask = _place(piece_at(sequences, index, TOKENS), column, WIDTH, P, TOKENS)
+        summed += read(x, where, mask) * read(dy, where, mask)
+    write(partials, (tl.program_id(1), column), tl.sum(summed, 0, keep_dims=True), column < WIDTH)
+
+
+def through_gate(call: Scan, dy: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The gradients of y before its gate and of z."""
+    H, P = dy.shape[2:]
+    y, ungated = forward(call._replace(z=None), False)[0], dy.new_empty(dy.shape)
+    gate_kernel[cdiv(H * P, COLUMNS), layout.programs(TOKENS)](
+        *map(strided, (y, call.z, dy, ungated)), layout.sequences, H * P, P, TOKENS, COLUMNS
+    )
+    return ungated, y
+
+
+def channel_gradient(x: Tensor, dy: Tensor, layout: Layout) -> Tensor:
+    (H, P), programs = x.shape[2:], min(layout.programs(TOKENS), MAX_PARTIALS)
+    partials = x.new_empty(programs, H * P, dtype=torch.float32)
+    skip_kernel[cdiv(H * P, COLUMNS), programs](
+        *map(strided, (x, dy, partials)), layout.sequences, H * P, P, TOKENS, COLUMNS
+    )
+    return partials.sum(0).view(H, P)

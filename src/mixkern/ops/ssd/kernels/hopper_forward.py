@@ -1,0 +1,343 @@
+"""The scan for Hopper, in Gluon: `forward.scan_kernel`, as a pipeline of three partitions.
+
+Only the state makes one chunk wait for the last. So a loading warp fetches tiles and works out
+the decays, one warpgroup makes each chunk's triangular matrix, and both run ahead of the
+warpgroup that holds the state.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from mixkern._core.gpu import cdiv, power_of_2
+from mixkern._core.hopper import (
+    describe,
+    make_barriers,
+    mma_layout,
+    sync_partition,
+    tma_load,
+    tma_store,
+)
+from mixkern.ops.ssd.kernels import configs
+from mixkern.ops.ssd.kernels.decay import steps
+from mixkern.ops.ssd.kernels.forward import quarantine
+from mixkern.ops.ssd.kernels.pieces import piece_at, piece_count
+from mixkern.ops.ssd.kernels.states import entering
+from mixkern.ops.ssd.kernels.tensors import at, read, silu, strided, write
+
+SIDE = gl.constexpr(64)  # a chunk's tokens, and the rows of a state: one warpgroup's MMA height
+BATCH = gl.constexpr(4)  # chunks whose decays are worked out together, to hide dt's latency
+SQUARE = gl.constexpr(mma_layout(64))
+DOWN = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
+ACROSS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
+ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+class Stages(NamedTuple):
+    """A slot of each for every chunk in flight."""
+
+    x: Any
+    B: Any
+    C: Any
+    z: Any
+    weights: Any  # [t, s]: what token s's x adds to token t's y
+    loaded: Any
+    weighed: Any
+    drained: Any
+
+
+class Vectors(NamedTuple):
+    """A row of each for every chunk. They hold one batch more than can be in flight."""
+
+    delta: Any
+    logs: Any
+    from_start: Any
+    intake: Any  # δ · the decay to the chunk's end
+    whole: Any  # the chunk's decay, in every entry
+
+
+class Job(NamedTuple):
+    sequences: Any
+    span: Any
+    head: Any
+    channel: Any  # the first of this program's SIDE
+
+
+@gluon.jit
+def _tile(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    return tiles.index(slot).reshape([SIDE, tiles.shape[4]])
+
+
+@gluon.jit
+def _slot(stages: gl.tuple, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The step's slot, and the phase of its barriers."""
+    return step % stages.x.shape[0], step // stages.x.shape[0] & 1
+
+
+@gluon.jit
+def _vector(rows: gl.shared_memory_descriptor, row: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    return rows.index(row % rows.shape[0]).load(layout)
+
+
+@gluon.jit
+def _put(rows: gl.shared_memory_descriptor, row: gl.tensor, batch: gl.tensor) -> None:
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    batches = rows._reinterpret(gl.float32, [rows.shape[0] // BATCH, BATCH, SIDE], PLAIN)
+    batches.index(row % rows.shape[0] // BATCH).store(batch)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def _load(
+    sources: gl.tuple,
+    rates: gl.tuple,
+    group: gl.tensor,
+    job: gl.tuple,
+    stages: gl.tuple,
+    vectors: gl.tuple,
+) -> None:
+    x, B, C, z = sources
+    WARP: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
+    within = gl.arange(0, SIDE, gl.SliceLayout(0, WARP))[None, :]
+    offsets = gl.arange(0, BATCH, gl.SliceLayout(1, WARP))[:, None] * SIDE + within
+    size: gl.constexpr = x.block_type.nbytes * (1 if z is None else 2) + B.block_type.nbytes * 2
+    step, row = 0, 0
+    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
+        piece = piece_at(job.sequences, index, job.span)
+        tokens = piece.start + offsets
+        dt = gl.load(at(rates.dt, (piece.row, tokens, job.head)), tokens < piece.stop, 0.0)
+        for first in range(piece.start, piece.stop, BATCH * SIDE):
+            delta, log = steps(rates, dt, job.head, tokens < piece.stop, gl.bfloat16)
+            tokens += BATCH * SIDE
+            dt = gl.load(at(rates.dt, (piece.row, tokens, job.head)), tokens < piece.stop, 0.0)
+            logs = gl.associative_scan(log, 1, _add)
+            whole = gl.sum(gl.where(within == SIDE - 1, logs, 0.0), 1)[:, None]
+            _put(vectors.delta, row, delta)
+            _put(vectors.logs, row, logs)
+            _put(vectors.from_start, row, gl.exp2(logs))
+            _put(vectors.intake, row, delta * gl.exp2(whole - logs))
+            _put(vectors.whole, row, gl.broadcast(gl.exp2(whole), logs)[0])
+            sync_partition()  # the tiles' barrier then announces the vectors too
+            row += BATCH
+            for start in range(first, gl.minimum(first + BATCH * SIDE, piece.stop), SIDE):
+                slot, phase = _slot(stages, step)
+                loaded = stages.loaded.index(slot)
+                mbarrier.wait(stages.drained.index(slot), phase ^ 1)  # passes on the first lap
+                mbarrier.expect(loaded, size)
+                tma_load(C, [piece.row, group, start, 0], loaded, stages.C.index(slot))
+                tma_load(B, [piece.row, group, start, 0], loaded, stages.B.index(slot))
+                tma_load(x, [piece.row, job.head, start, job.channel], loaded, stages.x.index(slot))
+                if z is not None:
+                    place = [piece.row, job.head, start, job.channel]
+                    tma_load(z, place, loaded, stages.z.index(slot))
+                step += 1
+
+
+@gluon.jit
+def _keep_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
+    kept = gl.arange(0, SIDE, gl.SliceLayout(1, ROWS))[:, None] < count
+    values = tile.load(ROWS)
+    tile.store(gl.where(kept, values, gl.zeros_like(values)))
+
+
+@gluon.jit
+def _weigh(job: gl.tuple, stages: gl.tuple, vectors: gl.tuple) -> None:
+    causal = gl.arange(0, SIDE, DOWN)[:, None] >= gl.arange(0, SIDE, ACROSS)[None, :]
+    unused = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
+    step, row = 0, 0
+    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
+        piece = piece_at(job.sequences, index, job.span)
+        for start in range(piece.start, piece.stop, SIDE):
+            slot, phase = _slot(stages, step)
+            mbarrier.wait(stages.loaded.index(slot), phase)
+            B, C = _tile(stages.B, slot), _tile(stages.C, slot)
+            if piece.stop - start < SIDE:  # the rest is another sequence's, and may be NaN
+                _keep_rows(B, piece.stop - start)
+                _keep_rows(_tile(stages.x, slot), piece.stop - start)
+                hopper.fence_async_shared()
+                sync_partition()
+            scores = hopper.warpgroup_mma(
+                C, B.permute((1, 0)), unused, use_acc=False, is_async=True
+            )
+            to, since = _vector(vectors.logs, row, DOWN), _vector(vectors.logs, row, ACROSS)
+            delta = _vector(vectors.delta, row, ACROSS)
+            decays = gl.exp2(to[:, None] - since[None, :]) * delta[None, :]
+            scores = hopper.warpgroup_mma_wait(0, deps=(scores,))
+            stages.weights.index(slot).store(gl.where(causal, scores * decays, 0.0).to(gl.bfloat16))
+            hopper.fence_async_shared()
+            sync_partition()
+            mbarrier.arrive(stages.weighed.index(slot))
+            step, row = step + 1, row + 1
+        row = gl.cdiv(row, BATCH) * BATCH
+
+
+@gluon.jit
+def _scan(
+    out: gl.tuple,
+    edges: gl.tuple,
+    D: gl.tuple,
+    job: gl.tuple,
+    stages: gl.tuple,
+    vectors: gl.tuple,
+    P: gl.constexpr,
+    N: gl.constexpr,
+) -> None:
+    initial, final, summaries = edges
+    COLUMNS: gl.constexpr = stages.B.shape[4]
+    STATE: gl.constexpr = mma_layout(COLUMNS)
+    FOR_Y: gl.constexpr = gl.DotOperandLayout(0, SQUARE, 2)
+    FOR_STATE: gl.constexpr = gl.DotOperandLayout(0, STATE, 2)
+    p = job.channel + gl.arange(0, SIDE, gl.SliceLayout(1, STATE))[:, None]
+    n = gl.arange(0, COLUMNS, gl.SliceLayout(0, STATE))[None, :]
+    part, inside = (job.head, p, n), (p < P) & (n < N)
+    t = gl.arange(0, SIDE, ACROSS)[None, :]
+    if D is not None:
+        channels = job.channel + gl.arange(0, SIDE, DOWN)[:, None]
+        skip = read(D, (job.head, channels), channels < P)
+    unused = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
+    step, row = 0, 0
+    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
+        piece = piece_at(job.sequences, index, job.span)
+        state = gl.zeros((SIDE, COLUMNS), gl.float32, STATE)
+        state = entering(state, initial, summaries, job.sequences, piece, job.span, part, inside)
+        for start in range(piece.start, piece.stop, SIDE):
+            slot, phase = _slot(stages, step)
+            rounded = gl.convert_layout(state.to(gl.bfloat16), FOR_Y)
+            mbarrier.wait(stages.loaded.index(slot), phase)
+            mbarrier.wait(stages.weighed.index(slot), phase)
+            C = _tile(stages.C, slot).permute((1, 0))
+            y = hopper.warpgroup_mma(rounded, C, unused, use_acc=False, is_async=True)
+
+            x = _tile(stages.x, slot).permute((1, 0)).load(SQUARE).to(gl.float32)
+            inputs = x * _vector(vectors.intake, row, ACROSS)[None, :]
+            inputs = gl.convert_layout(inputs.to(gl.bfloat16), FOR_STATE)
+            state *= _vector(vectors.whole, row, gl.SliceLayout(1, STATE))[:, None]
+            state = hopper.warpgroup_mma(inputs, _tile(stages.B, slot), state, is_async=True)
+
+            y, rounded = hopper.warpgroup_mma_wait(1, deps=(y, rounded))
+            y *= _vector(vectors.from_start, row, ACROSS)[None, :]
+            if D is not None:
+                y += skip * x
+            clean, spoiled = quarantine(x, t)
+            y = gl.where(t < gl.min(spoiled, 1)[:, None], y, float("nan"))
+            clean = gl.convert_layout(clean.to(gl.bfloat16), FOR_Y)
+            weights = stages.weights.index(slot).permute((1, 0))
+            y = hopper.warpgroup_mma(clean, weights, y, is_async=True)
+            if stages.z is not None:
+                gate = silu(_tile(stages.z, slot).permute((1, 0)).load(SQUARE).to(gl.float32))
+            tma.store_wait(0)  # the last chunk's y has left the staging tile
+            y, state, clean, inputs = hopper.warpgroup_mma_wait(0, deps=(y, state, clean, inputs))
+            if stages.z is not None:
+                y *= gate
+            sync_partition()
+            mbarrier.arrive(stages.drained.index(slot))
+            _store(out, y, job, piece, start, P)
+            step, row = step + 1, row + 1
+        row = gl.cdiv(row, BATCH) * BATCH
+        if final is not None:
+            closes = (piece.stop == piece.end) & (piece.final >= 0)
+            write(final, (piece.final,) + part, state, inside & closes)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _store(
+    out: gl.tuple, y: gl.tensor, job: gl.tuple, piece: gl.tuple, start: gl.tensor, P: gl.constexpr
+) -> None:
+    descriptor, tensor, staging = out
+    tile = staging.reshape([SIDE, SIDE])
+    tile.permute((1, 0)).store(y.to(gl.bfloat16))
+    hopper.fence_async_shared()
+    sync_partition()
+    if piece.stop - start >= SIDE:
+        tma_store(descriptor, [piece.row, job.head, start, job.channel], staging)
+    else:
+        t = start + gl.arange(0, SIDE, gl.SliceLayout(1, ROWS))[:, None]
+        p = job.channel + gl.arange(0, SIDE, gl.SliceLayout(0, ROWS))[None, :]
+        gl.store(
+            at(tensor, (piece.row, t, job.head, p)), tile.load(ROWS), (t < piece.stop) & (p < P)
+        )
+
+
+@gluon.jit
+def _tiles(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = [STAGES, 1, 1, SIDE, source.block_shape[3]]
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+
+
+@gluon.jit
+def _rows(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return gl.allocate_shared_memory(gl.float32, [(STAGES + 1) * BATCH, SIDE], PLAIN)
+
+
+@gluon.jit(do_not_specialize=["span", "group_heads"])
+def hopper_scan_kernel(
+    x: tma.tensor_descriptor,
+    B: tma.tensor_descriptor,
+    C: tma.tensor_descriptor,
+    z: tma.tensor_descriptor,
+    y: tma.tensor_descriptor,
+    y_tensor: gl.tuple,
+    rates: gl.tuple,
+    D: gl.tuple,
+    initial: gl.tuple,
+    final: gl.tuple,
+    summaries: gl.tuple,
+    sequences: gl.tuple,
+    span: gl.tensor,
+    group_heads: gl.tensor,
+    P: gl.constexpr,
+    N: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    down: gl.constexpr = (P + SIDE - 1) // SIDE
+    job = Job(sequences, span, gl.program_id(0) // down, gl.program_id(0) % down * SIDE)
+    stages = Stages(
+        _tiles(x, STAGES),
+        _tiles(B, STAGES),
+        _tiles(C, STAGES),
+        None if z is None else _tiles(z, STAGES),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDE, SIDE], gl.NVMMASharedLayout(128, 16)),
+        make_barriers(STAGES, 1),
+        make_barriers(STAGES, 1),
+        make_barriers(STAGES, 1),
+    )
+    vectors = Vectors(_rows(STAGES), _rows(STAGES), _rows(STAGES), _rows(STAGES), _rows(STAGES))
+    out = (y, y_tensor, gl.allocate_shared_memory(y.dtype, y.block_shape, y.layout))
+    gl.warp_specialize(
+        [
+            (_scan, (out, (initial, final, summaries), D, job, stages, vectors, P, N)),
+            (_weigh, (job, stages, vectors)),
+            (_load, ((x, B, C, z), rates, job.head // group_heads, job, stages, vectors)),
+        ],
+        [4, 1],  # warps of the partitions after the first
+        [136, 104],  # and their registers
+    )
+
+
+def launch(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int) -> None:
+    """`tensors` are x, B, C, z and y; `rest` is the arguments that `scan_kernel` takes next."""
+    x, B, C, z, y = tensors
+    (H, P), N, side = x.shape[2:], B.shape[3], SIDE.value
+    columns = power_of_2(N, side)
+    hopper_scan_kernel[H * cdiv(P, side), programs](
+        *(_by_head(x, side), _by_head(B, columns), _by_head(C, columns)),
+        *(None if z is None else _by_head(z, side), _by_head(y, side), strided(y)),
+        *(*rest, configs.hopper_stages(z is not None)),
+        num_warps=4,
+        maxnreg=168,
+    )
+
+
+def _by_head(x: Tensor, columns: int) -> Any:
+    (b, T, H, P), (row, token, head, channel) = x.shape, x.stride()
+    return describe(x, (1, 1, SIDE.value, columns), (b, H, T, P), (row, head, token, channel))

@@ -1,0 +1,169 @@
+"""The scan in plain PyTorch, a chunk of tokens at a time.
+
+Axes: b rows, t and s tokens of a chunk (s the earlier), g groups, k heads of a group, p and n.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, einsum
+
+from mixkern._core.checks import wide
+from mixkern.ops.ssd.inputs import Gradients, Scan
+from mixkern.ops.ssd.packing import Run, runs_of, state_count
+
+CHUNK = 64
+
+
+class _Chunk(NamedTuple):
+    where: tuple[slice, slice]
+    x: Tensor  # b t g k p
+    B: Tensor  # b t g n
+    C: Tensor
+    delta: Tensor  # b t g k
+    logs: Tensor  # b t g k: the log of each token's own decay
+    from_start: Tensor  # b t g k: the decay of the entering state, up to and including t
+    to_end: Tensor  # b t g k: the decay of token t's input by the chunk's end
+
+    def decays(self) -> Tensor:
+        """b g k t s: the decay between two tokens, summed afresh for each s so none cancels."""
+        logs = self.logs.permute(0, 2, 3, 1)
+        between = logs[..., None].expand(*logs.shape, logs.shape[-1]).tril(-1).cumsum(-2).exp_()
+        # Subnormal numbers slow a CPU's matrix products many times over.
+        return F.threshold(between, torch.finfo(logs.dtype).tiny, 0.0, inplace=True)
+
+    def advance(self, state: Tensor) -> Tensor:
+        inputs = self.x * (self.delta * self.to_end)[..., None]
+        added = einsum("bsgkp,bsgn->bgkpn", inputs, self.B)
+        return torch.addcmul(added, state, self.from_start[:, -1, :, :, None, None])
+
+    def output(self, state: Tensor, D: Tensor | None) -> Tensor:
+        """y before its gate."""
+        weights = self.decays().mul_(einsum("btgn,bsgn->bgts", self.C, self.B)[:, :, None])
+        weights = weights.mul_(self.delta.permute(0, 2, 3, 1)[..., None, :]).tril_()
+        # Through the product, 0 × NaN would reach earlier tokens: give it to the later ones.
+        y = einsum("bgkts,bsgkp->btgkp", weights, self.x.nan_to_num(0.0, 0.0, 0.0))
+        y = y + (self.x * 0).cumsum(1)
+        y.addcmul_(einsum("btgn,bgkpn->btgkp", self.C, state), self.from_start[..., None])
+        return y if D is None else y.addcmul_(self.x, D)
+
+
+def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
+    x, delta, D = call.x, _step_sizes(call)[0], _skip(call)
+    y = x.new_zeros(x.shape)
+    count = state_count(x, call.cu_seqlens) if keep_final else 0
+    final = delta.new_empty(count, *x.shape[2:], call.B.shape[3])
+    for run in runs_of(x, call.cu_seqlens, call.seq_idx):
+        state = _state(call, run, call.initial, run.initial)
+        for start in range(run.start, run.stop, CHUNK):
+            chunk = _chunk(call, delta, run, start)
+            out = chunk.output(state, D).flatten(2, 3)
+            if call.z is not None:
+                out = out * F.silu(call.z[chunk.where].to(out.dtype))
+            y[chunk.where], state = out, chunk.advance(state)
+        if keep_final and run.final is not None:
+            final[run.final] = state.flatten(1, 2)
+    return y, final
+
+
+def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
+    x, B, z, (delta, slope), D = call.x, call.B, call.z, _step_sizes(call), _skip(call)
+    dx, dB, dC, dz, dinitial = (
+        None if v is None else v.new_zeros(v.shape) for v in (x, B, call.C, z, call.initial)
+    )
+    assert dx is not None and dB is not None and dC is not None
+    heads = (B.shape[2], x.shape[2] // B.shape[2])
+    A = call.A.to(delta.dtype).view(heads)
+    ddt, dA, dD = delta.new_zeros(delta.shape), torch.zeros_like(A), delta.new_zeros(x.shape[2:])
+    for run in runs_of(x, call.cu_seqlens, call.seq_idx):
+        starts = range(run.start, run.stop, CHUNK)
+        states = [_state(call, run, call.initial, run.initial)]
+        for start in starts[:-1]:
+            states.append(_chunk(call, delta, run, start).advance(states[-1]))
+        dstate = _state(call, run, dfinal, run.final)
+        for start in reversed(starts):
+            chunk, state = _chunk(call, delta, run, start), states.pop()
+            where, grad = chunk.where, dy[chunk.where].to(delta.dtype)
+            if z is not None and dz is not None:
+                gate = z[where].to(delta.dtype)
+                dz[where] = silu_slope(gate) * grad * chunk.output(state, D).flatten(2, 3)
+                grad = grad * F.silu(gate)
+            grad = grad.unflatten(2, heads)
+            du, dlogs, dB[where], dC[where], dstate = _chunk_backward(chunk, grad, state, dstate)
+            dinputs = du * chunk.delta[..., None]
+            dx[where] = (dinputs if D is None else dinputs + D * grad).flatten(2, 3)
+            ddt[where] = ((du * chunk.x).sum(-1) + dlogs * A).flatten(2) * slope[where]
+            dA += (dlogs * chunk.delta).sum((0, 1))
+            dD += (grad * chunk.x).sum((0, 1)).flatten(0, 1)
+        if dinitial is not None and run.initial is not None:
+            dinitial[run.initial] = dstate.flatten(1, 2)
+    dD = dD if call.D is not None and call.D.ndim == 2 else dD.sum(1)
+    return Gradients(dx, ddt, dA.flatten(), dB, dC, dD, dz, ddt.sum((0, 1)), dinitial)
+
+
+def silu_slope(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _chunk_backward(
+    chunk: _Chunk, dy: Tensor, state: Tensor, dstate: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of δ·x, the log decays, B, C and the entering state."""
+    inputs, B, C, decays = chunk.x * chunk.delta[..., None], chunk.B, chunk.C, chunk.decays()
+    scores = einsum("btgn,bsgn->bgts", C, B)[:, :, None]
+    dscores = (einsum("btgkp,bsgkp->bgkts", dy, inputs) * decays).tril_()
+    early, to_end = dy * chunk.from_start[..., None], chunk.to_end[..., None]
+    du_state = einsum("bsgn,bgkpn->bsgkp", B, dstate) * to_end
+    du = du_state + einsum("bgkts,btgkp->bsgkp", (scores * decays).tril_(), dy)
+    shared = dscores.sum(2)
+    dB = einsum("bgts,btgn->bsgn", shared, C) + einsum("bsgkp,bgkpn->bsgn", inputs * to_end, dstate)
+    dC = einsum("bgts,bsgn->btgn", shared, B) + einsum("btgkp,bgkpn->btgn", early, state)
+
+    # Token r's decay scales every path from an input before r to an output at or after it.
+    passing = dstate * chunk.from_start[:, -1, :, :, None, None]
+    entering = (einsum("btgn,bgkpn->btgkp", C, state) * early).sum(-1)
+    entering[:, -1] += (passing * state).sum((-2, -1))
+    dlogs = entering.flip(1).cumsum(1).flip(1)
+    dlogs[:, 1:] += (du_state * inputs).sum(-1)[:, :-1].cumsum(1)
+    dlogs[:, 1:] += (dscores * scores).cumsum(-1).tril_(-1).sum(-2).permute(0, 3, 1, 2)[:, :-1]
+    return du, dlogs, dB, dC, passing + einsum("btgkp,btgn->bgkpn", early, C)
+
+
+def _chunk(call: Scan, delta: Tensor, run: Run, start: int) -> _Chunk:
+    where = (run.rows, slice(start, min(start + CHUNK, run.stop)))
+    heads = (call.B.shape[2], call.x.shape[2] // call.B.shape[2])
+    x, B, C = (v[where].to(delta.dtype) for v in (call.x, call.B, call.C))
+    delta = delta[where].unflatten(2, heads)
+    logs = delta * call.A.to(delta.dtype).view(heads)
+    later = F.pad(logs[:, 1:], (0, 0, 0, 0, 0, 1)).flip(1).cumsum(1).flip(1)
+    return _Chunk(
+        where, x.unflatten(2, heads), B, C, delta, logs, logs.cumsum(1).exp(), later.exp()
+    )
+
+
+def _state(call: Scan, run: Run, states: Tensor | None, rows: slice | None) -> Tensor:
+    """b g k p n: these rows of `states`, or zeros."""
+    (b, _, H, P), (G, N), dtype = call.x[run.rows].shape, call.B.shape[2:], wide(call.x.dtype)
+    if states is None or rows is None:
+        return call.x.new_zeros(b, G, H // G, P, N, dtype=dtype)
+    return states[rows].to(dtype).unflatten(1, (G, H // G))
+
+
+def _step_sizes(call: Scan) -> tuple[Tensor, Tensor]:
+    """δ, and its derivative with respect to dt."""
+    raw = call.dt.to(wide(call.x.dtype))
+    if call.dt_bias is not None:
+        raw = raw + call.dt_bias.to(raw.dtype)
+    soft = F.softplus(raw, threshold=50) if call.softplus else raw
+    delta = soft.clamp(call.low, call.high)
+    return delta, (delta == soft) * (raw.sigmoid() if call.softplus else 1)
+
+
+def _skip(call: Scan) -> Tensor | None:
+    """g k p"""
+    if call.D is None:
+        return None
+    D, G = call.D.to(wide(call.x.dtype)), call.B.shape[2]
+    return (D if D.ndim == 2 else D[:, None]).unflatten(0, (G, len(D) // G))

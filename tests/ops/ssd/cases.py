@@ -1,0 +1,78 @@
+"""Inputs for the tests of this family."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import mixkern
+from tests.support import DEVICE, randn
+
+EVERY_OPTION = ("D", "z", "dt_bias", "initial_states")
+SOFT = {"dt_softplus": True}
+
+
+def scan_inputs(b=2, T=70, H=4, P=16, G=2, N=32, dtype=torch.float32, extras=(), sequences=None):
+    """Use with SOFT: the heads then forget over anything from one token to hundreds."""
+    optional = {
+        "D": lambda: randn(H),
+        "z": lambda: randn(b, T, H, P, dtype=dtype),
+        "dt_bias": lambda: randn(H) / 2,
+        "initial_states": lambda: randn(b if sequences is None else sequences, H, P, N),
+    }
+    return {
+        "x": randn(b, T, H, P, dtype=dtype),
+        "dt": (randn(b, T, H) - 2).to(dtype),
+        "A": -torch.logspace(-2, 1, H, device=DEVICE),
+        "B": randn(b, T, G, N, dtype=dtype),
+        "C": randn(b, T, G, N, dtype=dtype),
+    } | {name: optional[name]() for name in extras}
+
+
+def conv_inputs(b=2, T=21, C=48, W=4, dtype=torch.float32, sequences=None):
+    return {
+        "x": randn(b, T, C, dtype=dtype),
+        "weight": randn(C, W),
+        "bias": randn(C),
+        "initial_states": randn(b if sequences is None else sequences, W - 1, C, dtype=dtype),
+    }
+
+
+def offsets(*lengths, dtype=torch.int32):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype, device=DEVICE)
+
+
+def run_ids(*rows):
+    """seq_idx for rows of runs. Values recur, since only a change counts."""
+    ids = [[i % 2 for i, length in enumerate(row) for _ in range(length)] for row in rows]
+    return torch.tensor(ids, dtype=torch.int32, device=DEVICE)
+
+
+def cut(inputs, tokens, only=False):
+    """Some tokens of every input that has a T axis, and unless `only`, the other inputs."""
+    timed = {name: inputs[name][:, tokens] for name in ("x", "dt", "B", "C", "z") if name in inputs}
+    return timed if only else inputs | timed
+
+
+class Layer(NamedTuple):
+    """The scan or the convolution, with every option on."""
+
+    call: Callable
+    step: Callable
+    inputs: Callable
+
+
+SCAN = Layer(
+    partial(mixkern.ssd, **SOFT),
+    partial(mixkern.ssd_step, **SOFT),
+    partial(scan_inputs, extras=EVERY_OPTION),
+)
+CONVOLUTION = Layer(
+    partial(mixkern.causal_conv1d, activation="silu"),
+    partial(mixkern.causal_conv1d_step, activation="silu"),
+    conv_inputs,
+)
+LAYERS = [pytest.param(SCAN, id="scan"), pytest.param(CONVOLUTION, id="convolution")]
