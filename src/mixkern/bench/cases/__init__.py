@@ -4,9 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 from mixkern.bench.case import Case
-from mixkern.bench.cases import attention, quant, sparse
+from mixkern.bench.cases import attention, conv_norm, quant, sparse, ssd
 
 FAMILIES: dict[str, list[Case]] = {
+    "ssd": [*ssd.CASES, *conv_norm.CASES],
     "attention": attention.CASES,
     "sparse": sparse.CASES,
     "quant": quant.CASES,
