@@ -30,8 +30,12 @@ def describe(
 
     x must be `tma_ready`, and a block must have at least 8 rows of at least 32 bytes.
     """
-    layout = _swizzled(block[-1], x.element_size(), len(block))
-    return TensorDescriptor(x, shape or x.shape, strides or x.stride(), list(block), layout)
+    # The constructor would only check that again, at several microseconds a descriptor.
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.base, descriptor.block_shape = x, list(block)
+    descriptor.shape, descriptor.strides = shape or x.shape, strides or x.stride()
+    descriptor.layout = _swizzled(block[-1], x.element_size(), len(block))
+    return descriptor
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Tile sizes for attention's kernels."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -39,7 +40,6 @@ class HopperTiles(NamedTuple):
     stages: int
     q_stages: int
     take_turns: bool
-    hold_q: bool
     pack: int  # heads in a tile
     dim: int
     v_dim: int
@@ -47,6 +47,7 @@ class HopperTiles(NamedTuple):
     programs: int
 
 
+@functools.lru_cache(256)
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     dim, v_dim = power_of_2(problem.dim, 16), power_of_2(problem.v_dim, 16)
     widest = max(dim, v_dim)
@@ -68,17 +69,18 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     return Tiles(*shape, split, dim, v_dim)
 
 
+@functools.lru_cache(256)
 def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     v_dim = power_of_2(problem.v_dim, 64)
     dim = power_of_2(problem.dim, v_dim)  # the queries' tile also stages the output
     if dim == 256:
-        shape = (2, 64, 2, 1, True, False)
+        shape = (2, 64, 2, 1, False)
     elif dim == 128:
-        shape = (2, 128, 2, 2, True, False)
+        shape = (2, 128, 2, 2, True)
     elif problem.windowed and problem.keys <= NARROW:
-        shape = (3, 64, 6, 3, False, False)
+        shape = (3, 64, 6, 3, False)
     else:
-        shape = (3, 128, 3, 2, True, False)
+        shape = (3, 128, 3, 2, True)
     section_heads = max(L2_BYTES // (problem.keys * (problem.dim + problem.v_dim) * 2), 1)
     pack = math.gcd(problem.group, 8)
     return HopperTiles(*shape, pack, dim, v_dim, section_heads, gpu.multiprocessors)

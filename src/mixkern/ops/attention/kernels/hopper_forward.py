@@ -197,7 +197,6 @@ def attend(
     logits: gl.tuple,
     GROUPS: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
-    HOLD_Q: gl.constexpr,
 ) -> None:
     Out, Lse = results
     q_ring, k_ring, v_ring = rings
@@ -221,10 +220,7 @@ def attend(
         heads = tile.lane * PACK + rows % PACK
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
         q_slot = acquire(q_ring, wave * GROUPS + ME)
-        if HOLD_Q:
-            q = q_slot.reshape([ROWS, D]).load(gl.DotOperandLayout(0, mma_layout(KEYS), 2))
-        else:
-            q = q_slot.reshape([ROWS, D])
+        q = q_slot.reshape([ROWS, D])
 
         k = matrix(k_ring, step).permute((1, 0))
         qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
@@ -326,7 +322,6 @@ def hopper_forward_kernel(
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
-    HOLD_Q: gl.constexpr,
 ) -> None:
     bounds = kv_start, kv_end, q_offset, left, right
     work = Work(bounds, Tq, Tk, blocks, lanes, batch_lanes, section_lanes)
@@ -339,8 +334,8 @@ def hopper_forward_kernel(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 1],
@@ -349,9 +344,9 @@ def hopper_forward_kernel(
     elif GROUPS == 3:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 1],
@@ -360,10 +355,10 @@ def hopper_forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (3, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (3, results, rings, work, logits, GROUPS, TAKE_TURNS)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 4, 1],
@@ -406,7 +401,6 @@ def forward(
         tiles.stages,
         tiles.q_stages,
         tiles.take_turns,
-        tiles.hold_q,
         num_warps=4,
         maxnreg=512 // (tiles.warpgroups + 1) // 8 * 8,
     )

@@ -31,7 +31,10 @@ def forward(
         and problem.rows >= configs.HOPPER_ROWS
         and problem.element_bytes == 2
         and bias is None
-        and all(tma_ready(x) for x in (q, k, v, out))
+        and Dv % 8 == 0  # the output's rows
+        and tma_ready(q)
+        and tma_ready(k)
+        and tma_ready(v)
     ):
         hopper_forward.forward(q, k, v, sinks, rule, out, lse, configs.hopper_tiles(problem, gpu))
     else:
