@@ -80,10 +80,11 @@ def test_a_copy_is_patched_and_independent(clone):
     assert model.model._forward_pre_hooks and not twin.model._forward_pre_hooks
 
 
-def test_choosing_another_attention_lifts_the_limits():
+def test_choosing_another_attention_is_refused():
     model = tiny.patched(tiny.build("llama"))
     model.set_attn_implementation("eager")
-    assert len(model(tiny.batch()[0], output_attentions=True).attentions) == 3
+    with pytest.raises(ValueError, match="another attention implementation"):
+        model(tiny.batch()[0])
 
 
 @pytest.mark.parametrize(

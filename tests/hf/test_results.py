@@ -14,7 +14,7 @@ from tests.hf.survey import small_config
 from tests.support import DEVICE
 
 
-@pytest.fixture(params=tiny.MODELS)
+@pytest.fixture(params=tiny.DENSE)
 def stock(request):
     return tiny.build(request.param)
 
@@ -95,7 +95,7 @@ def test_gradient_checkpointing(model, stock, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", tiny.DENSE)
 def test_bfloat16_error_is_within_twice_stocks(name, autocast):
     exact = tiny.build(name)
     ids, mask = tiny.batch()

@@ -29,15 +29,92 @@ COMMON = dict(
     bos_token_id=1,
     eos_token_id=None,
 )
+_MAMBA = dict(mamba_n_heads=8, mamba_d_head=16, mamba_n_groups=2, mamba_d_state=16)
+_MAMBA |= dict(mamba_chunk_size=16)
+_MOE = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+# With few index heads ReLU often zeroes them all, and ties decide the top k.
+_INDEX = dict(index_n_heads=16, index_head_dim=32, q_lora_rank=32, **_MOE)
+_LATENT = _INDEX | dict(num_key_value_heads=4, kv_lora_rank=32, qk_rope_head_dim=16, index_topk=12)
+_LATENT |= dict(
+    qk_nope_head_dim=32, v_head_dim=32, first_k_dense_replace=1, n_group=1, topk_group=1
+)
+_HYBRID = ["linear_attention", "full_attention", "linear_attention"]
 MODELS = {
     "llama": {},
     "gemma2": dict(sliding_window=WINDOW, attn_logit_softcapping=2.0, query_pre_attn_scalar=9),
-    "gpt_oss": dict(sliding_window=WINDOW, num_local_experts=2, num_experts_per_tok=2),
+    "gpt_oss": dict(
+        sliding_window=WINDOW, num_local_experts=4, num_experts_per_tok=2, intermediate_size=32
+    ),
+    "mamba2": dict(num_hidden_layers=2, num_heads=8, n_groups=2, state_size=16, chunk_size=16),
+    "bamba": dict(_MAMBA, attn_layer_indices=[1]),
+    "granitemoehybrid": dict(
+        _MAMBA,
+        layer_types=_HYBRID,
+        num_local_experts=4,
+        intermediate_size=32,
+        shared_intermediate_size=32,
+        attention_multiplier=0.2,
+    ),
+    "nemotron_h": dict(
+        _MOE,
+        num_hidden_layers=5,
+        layers_block_type=["linear_attention", "moe", "full_attention", "linear_attention", "mlp"],
+        mamba_num_heads=8,
+        mamba_head_dim=16,
+        n_groups=2,
+        ssm_state_size=16,
+        chunk_size=16,
+        moe_shared_expert_intermediate_size=32,
+    ),
+    "falcon_h1": dict(
+        _MAMBA,
+        num_hidden_layers=2,
+        mamba_d_ssm=128,
+        ssm_in_multiplier=0.8,
+        ssm_multipliers=[0.5, 1.2, 0.7, 1.5, 0.9],
+    ),
+    "zamba2": dict(
+        layers_block_type=["linear_attention", "hybrid", "linear_attention"],
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        n_mamba_heads=8,
+        mamba_ngroups=2,
+        mamba_d_state=16,
+        chunk_size=16,
+        adapter_rank=8,
+        use_mem_rope=True,
+    ),
+    "deepseek_v32": dict(_LATENT, num_hidden_layers=2),
+    "glm_moe_dsa": dict(_LATENT, indexer_types=["full", "shared", "full"]),
+    "deepseek_v4": dict(
+        _INDEX,
+        intermediate_size=32,
+        num_key_value_heads=1,
+        head_dim=64,
+        partial_rotary_factor=0.25,
+        sliding_window=WINDOW,
+        index_topk=4,
+        o_groups=2,
+        o_lora_rank=16,
+        hc_mult=2,
+        swiglu_limit=2.0,
+        layer_types=[
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        mlp_layer_types=["hash_moe", "moe", "moe"],
+    ),
 }
+DENSE = ["llama", "gemma2", "gpt_oss"]
+RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"]
+SPARSE = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 
 
 def build(name, **settings):
-    return from_config(AutoConfig.for_model(name, **COMMON | MODELS.get(name, {}) | settings))
+    settings = copy.deepcopy(COMMON | MODELS.get(name, {}) | settings)
+    return from_config(AutoConfig.for_model(name, **settings))
 
 
 @torch.no_grad()
@@ -50,8 +127,20 @@ def from_config(config):
     for name, weight in model.named_parameters():
         if "sink" in name:
             weight.normal_(1.5)
+        elif name.endswith("A_log"):  # slow decay, so that a state lasts
+            weight.uniform_(-3, 0.5)
+        elif name.endswith("dt_bias"):
+            weight.normal_(-2, 0.5)
+        elif name.endswith("position_bias"):
+            weight.normal_(std=0.5)
         elif weight.ndim > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)
+        else:  # gains and biases
+            weight.add_(0.1 * torch.randn_like(weight))
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # deepseek_v4's routing by token is zero unless loaded
+            scores = torch.rand(len(table), config.n_routed_experts)
+            table.copy_(scores.topk(table.shape[1]).indices)
     return model.to(DEVICE).eval()
 
 
@@ -119,23 +208,50 @@ def check_generation(model, stock, lengths=(17, 9, 2), steps=5, **options):
 def check_pieces(model, stock, static=False, lengths=(33, 20, 5)):
     ids, mask = batch("left", lengths)
     cache = StaticCache(model.config, max_cache_len=40) if static else None
-    pieces = []
+    name, pieces = CACHE, []
+    if name != "cache" and model.config.model_type == "mamba2":
+        name = "cache_params"
     for start, end in itertools.pairwise([0, 4, 5, 9, 27, 28, 33]):
         out = model(
             ids[:, start:end],
             attention_mask=None if mask.all() else mask[:, :end],
             position_ids=positions(mask)[:, start:end],
             use_cache=True,
-            **{CACHE: cache},
+            **{name: cache},
         )
-        cache = out[CACHE]
+        cache = out[name]
         pieces.append(out.logits)
     assert_close(torch.cat(pieces, 1)[mask.bool()], alone(stock, ids, mask))
 
 
+def packed(lengths=(17, 1, 2, 13), marks=("position_ids",)):
+    """One row of documents, as DataCollatorWithFlattening gives it, and the same ones padded."""
+    ids, mask = batch("right", lengths)
+    real, offsets = mask.bool(), torch.tensor([0, *itertools.accumulate(lengths)]).to(ids).int()
+    every = dict(
+        position_ids=positions(mask)[real][None],
+        seq_idx=real.nonzero()[None, :, 0].int(),
+        cu_seq_lens_q=offsets,
+        cu_seq_lens_k=offsets,
+    )
+    return dict(input_ids=ids[real][None], **{mark: every[mark] for mark in marks}), ids, mask
+
+
+@torch.no_grad()
+def check_packing(model, stock, marks=("position_ids",), **options):
+    inputs, ids, mask = packed(marks=marks)
+    assert_close(model(**inputs, **options).logits[0], alone(stock, ids, mask))
+
+
 def check_gradients(model, stock, side):
-    ids, mask = batch(side)
-    out, expected = logits(model, ids, mask, use_cache=False), alone(stock, ids, mask)
+    """`side` is that of the padding, or "packed"."""
+    if side == "packed":
+        inputs, ids, mask = packed()
+        out = model(**inputs).logits[0]
+    else:
+        ids, mask = batch(side)
+        out = logits(model, ids, mask, use_cache=False)
+    expected = alone(stock, ids, mask)
     seed = torch.randn_like(expected)
     out.backward(seed)
     expected.backward(seed)

@@ -1,25 +1,8 @@
 """`patch` and `unpatch`."""
 
-from typing import Protocol
-
 from torch import nn
 
 from mixkern.hf.report import PatchReport, Replaced
-
-
-class Adapter(Protocol):
-    """Moves one kind of layer to mixkern, in every architecture that has it."""
-
-    OPERATION: str
-
-    def replaces(self, module: nn.Module) -> bool:
-        """Whether `module` is a layer of this kind."""
-
-    def install(self, model: nn.Module) -> None:
-        """Replace all such layers, in this instance only. A second call changes nothing."""
-
-    def remove(self, model: nn.Module) -> None:
-        """Undo `install`, if it was called."""
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -30,34 +13,27 @@ def patch(model: nn.Module) -> PatchReport:
 
     Raises ValueError, with the model untouched, for an architecture that mixkern cannot get right.
     """
-    adapters = _adapters(model)
-    from mixkern.hf.architectures import refusal
+    _check(model)
+    from mixkern.hf import architectures, install
 
-    name = type(model).__name__
-    replaced = tuple(
-        Replaced(path, type(module).__name__, adapter.OPERATION)
-        for adapter in adapters
-        for path, module in model.named_modules()
-        if adapter.replaces(module)
-    )
-    if reason := refusal(model, replaceable=bool(replaced)):
+    name, layers = type(model).__name__, install.plan(model)
+    if reason := architectures.refusal(model, replaceable=bool(layers)):
         raise ValueError(f"mixkern cannot patch {name}: {reason}")
-    for adapter in adapters:
-        adapter.install(model)
-    return PatchReport(name, replaced)
+    install.install(model)
+    replaced = [Replaced(path, type(x).__name__, adapter.OPERATION) for path, x, adapter in layers]
+    return PatchReport(name, tuple(replaced))
 
 
 def unpatch(model: nn.Module) -> None:
     """Give a model back the layers that it had before `patch`. Others are left as they are."""
-    for adapter in _adapters(model):
-        adapter.remove(model)
+    _check(model)
+    from mixkern.hf import install
+
+    install.remove(model)
 
 
-def _adapters(model: nn.Module) -> tuple[Adapter, ...]:
+def _check(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model is of type {type(model).__name__}; it needs to be a transformers model"
         )
-    from mixkern.hf import attention
-
-    return (attention,)

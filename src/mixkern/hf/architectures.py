@@ -21,6 +21,11 @@ DECODERS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# Architectures with Mamba-2 layers.
+RECURRENT: frozenset[str] = frozenset()
+# Architectures with layers of kinds other than dense attention, all of which have adapters.
+MIXED = RECURRENT
+
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _REFUSED_SETTINGS = {
     "add_cross_attention": "has cross-attention",
@@ -30,20 +35,15 @@ _REFUSED_SETTINGS = {
 }
 
 
-def find_decoder(model: nn.Module) -> PreTrainedModel:
-    """The stack of layers in an accepted model: its innermost transformers model."""
-    return _models(model)[-1]
-
-
 def refusal(model: nn.Module, replaceable: bool) -> str | None:
     """Why `model` cannot be patched, or None if it can."""
-    models = _models(model)
+    models = models_in(model)
     if not models:
         return "it is not a transformers model and holds none"
     outer, decoder = models[0], models[-1]
     if reason := _config_refusal(outer.config):
         return f"{outer.config.model_type} {reason}"
-    if any(decoder not in _models(part) for part in models):
+    if any(decoder not in models_in(part) for part in models):
         return "it holds several models; patch each decoder by itself"
     if not type(decoder).forward.__module__.startswith("transformers."):
         return f"its {decoder.config.model_type} decoder runs code from outside transformers"
@@ -54,9 +54,10 @@ def refusal(model: nn.Module, replaceable: bool) -> str | None:
 
 
 def _config_refusal(config: transformers.PreTrainedConfig) -> str | None:
-    if config.model_type not in DECODERS:
+    if config.model_type not in DECODERS | MIXED:
         return "is not among the supported decoders, whose masks are causal, sliding or padding"
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if others and config.model_type not in MIXED:
         return f"has {' and '.join(sorted(others))} layers"
     if getattr(config, "is_causal", None) is False:
         return "is not causal (config.is_causal is False)"
@@ -67,5 +68,6 @@ def _config_refusal(config: transformers.PreTrainedConfig) -> str | None:
     return None
 
 
-def _models(model: nn.Module) -> list[PreTrainedModel]:
+def models_in(model: nn.Module) -> list[PreTrainedModel]:
+    """Its transformers models, from the outermost to the decoder."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]

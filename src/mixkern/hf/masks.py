@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from mixkern.hf.inputs import refuse, refuse_if
+from mixkern.hf.refusals import refuse, refuse_if
 
 _OVERLAY = "a mask other than causal, sliding or padding (packed, chunked or bidirectional)"
 
@@ -84,13 +84,9 @@ def describe_mask(
 
     tokens = attention_mask.shape[1]
     count, first = attention_mask.sum(1), attention_mask.byte().argmax(1)
-    runs = attention_mask[:, 0] + (attention_mask[:, 1:] > attention_mask[:, :-1]).sum(1)
-    holes = (runs > 1).any()
-    if is_tracing(attention_mask):
-        refuse_if(holes, "padding between tokens inside a compiled or captured graph")
-    else:
-        has_holes, is_full = torch.stack([holes, attention_mask.all()]).tolist()
-        if has_holes:
+    if not is_tracing(attention_mask):  # in a graph, the guard has refused holes
+        holes, is_full = torch.stack([has_holes(attention_mask), attention_mask.all()]).tolist()
+        if holes:
             if local_size is not None and tokens > local_size:
                 refuse("padding between tokens under a sliding window, which would count it")
             keys = prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -103,6 +99,11 @@ def describe_mask(
     mask.kv_start = first - kv_offset
     mask.kv_end = mask.kv_start + count
     return mask
+
+
+def has_holes(mask: Tensor) -> Tensor:
+    """Whether padding lies between the tokens of any row."""
+    return (mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1) > 1).any()
 
 
 def _check_band(

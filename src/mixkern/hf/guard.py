@@ -1,0 +1,77 @@
+"""The hook that reads a patched decoder's inputs, before it touches its cache."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from mixkern.hf.architectures import RECURRENT
+from mixkern.hf.layout import Layout, read_layout
+from mixkern.hf.refusals import refuse
+
+IMPLEMENTATION = "mixkern"
+_MARKS = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
+
+
+class Guard:
+    """Refuses what cannot be honoured and hands the layers a `Layout`."""
+
+    def __init__(self, model: PreTrainedModel, decoder: PreTrainedModel) -> None:
+        # A model that was built from a patched one's config never had another attention.
+        stock = decoder.config._attn_implementation
+        self.stock = "eager" if stock == IMPLEMENTATION else stock
+        self.parameters = list(inspect.signature(decoder.forward).parameters)
+        self.handles = [decoder.register_forward_pre_hook(self, with_kwargs=True)]
+        if model is not decoder and model.config.model_type == "mamba2":
+            self.handles.append(model.register_forward_pre_hook(_carry_marks, with_kwargs=True))
+
+    def __call__(
+        self, decoder: PreTrainedModel, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict[str, Any]]:
+        inputs = dict(zip(self.parameters, args, strict=False)) | kwargs
+        if isinstance(inputs.get("attention_mask"), _Marks):
+            inputs |= inputs["attention_mask"].values
+        tokens = inputs.get("input_ids")
+        if tokens is None:
+            tokens = inputs.get("inputs_embeds")
+        if tokens is None:  # the model has its own error for this
+            return args, kwargs
+        if decoder.config._attn_implementation != IMPLEMENTATION:
+            refuse("another attention implementation while it is patched")
+        if inputs.get("output_attentions"):
+            refuse("output_attentions=True, since it never forms the attention weights")
+        if inputs.get("is_causal") is False:
+            refuse("is_causal=False")
+
+        layout = read_layout(inputs, tokens)
+        if layout.holes and decoder.config.model_type in RECURRENT:
+            refuse("padding between tokens, which its convolutions would see; pad on the left")
+        if layout.documents is not None:
+            inputs |= _packed(inputs, layout)
+        return (), inputs | {"mixkern_layout": layout}
+
+
+def _packed(inputs: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """The arguments with which the stock code around the layers leaves packing to them."""
+    if any(isinstance(value, Cache) for value in inputs.values()):
+        refuse("packed documents together with a cache, which would join them")
+    assert layout.documents is not None
+    seq_idx, positions = layout.documents.seq_idx, inputs.get("position_ids")
+    if positions is None:
+        index = torch.arange(seq_idx.numel(), device=seq_idx.device).view(seq_idx.shape)
+        positions = index - layout.documents.cu_seqlens[seq_idx]
+    mask = torch.ones_like(seq_idx, dtype=torch.bool)
+    return {"attention_mask": mask, "position_ids": positions, "use_cache": False}
+
+
+class _Marks:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
+def _carry_marks(
+    model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]
+) -> tuple[tuple, dict[str, Any]]:
+    """transformers 5.17's Mamba2ForCausalLM drops its extra keywords, so they ride as the mask."""
+    return args, kwargs | {"attention_mask": _Marks({name: kwargs.get(name) for name in _MARKS})}
