@@ -2,6 +2,7 @@
 
 from mixkern.hf import *  # noqa: F403
 from mixkern.ops.attention import *  # noqa: F403
+from mixkern.ops.moe import *  # noqa: F403
 from mixkern.ops.quant import *  # noqa: F403
 from mixkern.ops.sparse import *  # noqa: F403
 from mixkern.ops.ssd import *  # noqa: F403

@@ -1,0 +1,62 @@
+"""What the steps of a product or an expert layer hand to each other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mixkern.ops.quant.recipe import Recipe
+
+GPT_OSS_SLOPE = 1.702
+
+
+class Operand(NamedTuple):
+    """Rows (M, K) or weights (E, N, K), as plain values or as a format's buffers.
+
+    Weights' scales are (E, down, across). Rows' scales are (down, across), each group's after
+    the last one's. One scale for a whole member is a block that covers it.
+    """
+
+    data: Tensor
+    scales: Tensor | None = None
+    amax: Tensor | None = None  # (E,), for NVFP4
+    recipe: Recipe | None = None
+
+    @property
+    def columns(self) -> int:
+        packed = self.recipe is not None and self.recipe.element == "e2m1"
+        return self.data.shape[-1] * (2 if packed else 1)
+
+    def flatten(self) -> tuple[list[Tensor], str]:
+        """As the two arguments that a registered op takes for it."""
+        tensors = [x for x in (self.data, self.scales, self.amax) if x is not None]
+        if self.recipe is None:
+            return tensors, ""
+        scaling, element, square = self.recipe.format
+        return tensors, f"{scaling} {element} {'square' if square else 'row'}"
+
+
+def unflatten(tensors: Sequence[Tensor], format: str) -> Operand:
+    if not format:
+        return Operand(tensors[0])
+    scaling, element, block = format.split()
+    amax = tensors[2] if scaling == "nvfp4" else None
+    return Operand(tensors[0], tensors[1], amax, Recipe(scaling, element, block == "square"))
+
+
+class Activation(NamedTuple):
+    name: str  # "swiglu", "gpt_oss" or "relu2"
+    limit: float | None
+
+    @property
+    def gated(self) -> bool:
+        return self.name != "relu2"
+
+
+class Routes(NamedTuple):
+    """A slot is one of a token's k choices. Sorted by expert, skipped ones last, slots are rows."""
+
+    sizes: Tensor  # (E,), each expert's count of rows
+    tokens: Tensor  # (T·k,), each row's token
+    slots: Tensor  # (T·k,), each row's slot
+    rows: Tensor  # (T, k), each slot's row, or −1 if it is skipped

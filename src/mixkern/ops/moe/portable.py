@@ -1,0 +1,215 @@
+"""The torch backend: each step a group at a time. It reads the sizes on the host.
+
+Quantized weights are decoded one expert at a time, and only for experts that have rows.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mixkern._core.checks import wide
+from mixkern.ops.moe.operand import GPT_OSS_SLOPE, Activation, Operand, Routes
+from mixkern.ops.quant.portable import dequantize
+
+
+def matmul(
+    x: Operand, w: Operand, sizes: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Each group's x · wᵀ + bias, and zeros past the last group."""
+    out = x.data.new_zeros(len(x.data), w.data.shape[1], dtype=dtype)
+    for rows, product in _products(x, None, w, sizes, bias, dtype):
+        out[rows] = product
+    return out
+
+
+def activated_matmul(
+    x: Operand,
+    tokens: Tensor,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    activation: Activation,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    """The activation of `matmul` on x[tokens], and with `keep` that activation's input.
+
+    There an infinity stands for a clamped value: once rounded, one near the limit would not tell.
+    """
+    width = w.data.shape[1]
+    out = x.data.new_zeros(len(tokens), width // 2 if activation.gated else width, dtype=dtype)
+    kept = out.new_zeros(len(tokens) if keep else 0, width)
+    for rows, product in _products(x, tokens, w, sizes, bias, dtype):
+        if activation.limit is not None:
+            product.masked_fill_(product > activation.limit, torch.inf)
+            up = _gate_and_up(product, activation)[1]
+            up.masked_fill_(up < -activation.limit, -torch.inf)
+        out[rows] = _activate(product, activation)
+        if keep:
+            kept[rows] = product
+    return out, kept
+
+
+def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
+    """Each group's dout · w."""
+    out = dout.new_zeros(len(dout), w.columns)
+    for e, rows in _groups(sizes, len(dout)):
+        weight = _member(w, e, dout.dtype)
+        out[rows] = dout[rows].to(weight.dtype) @ weight
+    return out
+
+
+def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
+    """Each group's doutᵀ · x."""
+    out = x.new_zeros(len(sizes), dout.shape[1], x.shape[1])
+    for e, rows in _groups(sizes, len(x)):
+        torch.mm(dout[rows].T, x[rows], out=out[e])
+    return out
+
+
+def bias_gradient(dout: Tensor, sizes: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The sum of each group's rows, each times its weight."""
+    out = dout.new_zeros(len(sizes), dout.shape[1], dtype=wide(dout.dtype))
+    for e, rows in _groups(sizes, len(dout)):
+        part = dout[rows].to(out.dtype)
+        out[e] = (part if weights is None else part * weights[rows, None]).sum(0)
+    return out
+
+
+def activation_gradient(
+    dinner: Tensor,
+    kept: Tensor,
+    weights: Tensor,
+    dout: Tensor,
+    bias: Tensor | None,
+    sizes: Tensor,
+    activation: Activation,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `kept` and of the rows' weights, from unweighted dinner and dout.
+
+    Overwrites dinner with the weighted activation. `bias` is that of the down projection.
+    """
+    dkept, dweights = torch.zeros_like(kept), torch.zeros_like(weights)
+    for e, rows in _groups(sizes, len(kept)):
+        x, weight = kept[rows].to(weights.dtype), weights[rows, None]
+        inner = _activate(x, activation)
+        dweights[rows] = (inner * dinner[rows]).sum(1)
+        if bias is not None:
+            dweights[rows] += dout[rows].to(x.dtype) @ bias[e].to(x.dtype)
+        dkept[rows] = _activation_gradient(x, weight * dinner[rows], activation)
+        dinner[rows] = weight * inner
+    return dkept, dweights
+
+
+def route(expert_ids: Tensor, experts: int) -> Routes:
+    ids = expert_ids.flatten().long()
+    skipped = (ids < 0) | (ids >= experts)
+    ids = ids.masked_fill(skipped, experts)
+    slots = ids.argsort(stable=True)
+    rows = slots.argsort().masked_fill_(skipped, -1).view(expert_ids.shape)
+    sizes = ids.bincount(minlength=experts + 1)[:experts]
+    return Routes(sizes.int(), (slots // max(rows.shape[1], 1)).int(), slots.int(), rows.int())
+
+
+def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    """Each token's weighted sum of its rows of y."""
+    out = y.new_zeros(len(rows), y.shape[1], dtype=wide(y.dtype))
+    for choice, row in enumerate(rows.T):
+        part = y[row.clamp(min=0)].to(out.dtype)
+        if weights is not None:
+            part *= weights[:, choice, None]
+        out += part.masked_fill_(row[:, None] < 0, 0)
+    return out.to(y.dtype)
+
+
+def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Quantized rows' values. Those past the last group are left unwritten."""
+    assert x.recipe is not None and x.scales is not None
+    out, top = x.data.new_empty(len(x.data), x.columns, dtype=dtype), 0
+    for e, rows in _groups(sizes, len(out)):
+        down = x.recipe.scale_shape(out[rows].shape)[0]
+        scales = x.scales[e] if x.recipe.per_tensor else x.scales[top : top + down]
+        dequantize(out[rows], x.recipe, x.data[rows], scales, _amax(x, e))
+        top += down
+    return out
+
+
+def transpose(w: Tensor) -> Tensor:
+    """Each matrix of a stack, transposed in memory."""
+    return w.mT.contiguous()
+
+
+def _groups(sizes: Tensor, total: int) -> Iterator[tuple[int, slice]]:
+    """The groups that have rows. As in the kernels, sizes are cut down to what fits."""
+    start = 0
+    for e, size in enumerate(sizes.tolist()):
+        stop = min(start + max(size, 0), total)
+        if stop > start:
+            yield e, slice(start, stop)
+        start = stop
+
+
+def _products(
+    x: Operand,
+    tokens: Tensor | None,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Iterator[tuple[slice, Tensor]]:
+    """Unrounded, so that a bias or an activation sees what the kernels' do."""
+    exact, values = wide(dtype), x.data
+    if x.recipe is not None:
+        # Rows that are yet to be gathered are one member.
+        members = sizes if tokens is None else sizes.new_full((1,), len(values))
+        values = decode_rows(x, members, exact)
+    for e, rows in _groups(sizes, len(values if tokens is None else tokens)):
+        part = values[rows if tokens is None else tokens[rows]]
+        product = part.to(exact) @ _member(w, e, dtype).to(exact).T
+        yield rows, product if bias is None else product.add_(bias[e])
+
+
+def _member(w: Operand, e: int, dtype: torch.dtype) -> Tensor:
+    if w.recipe is None:
+        return w.data[e]
+    assert w.scales is not None
+    out = w.data.new_empty(w.data.shape[1], w.columns, dtype=wide(dtype))
+    dequantize(out, w.recipe, w.data[e], w.scales[e], _amax(w, e))
+    return out
+
+
+def _amax(x: Operand, e: int) -> Tensor | None:
+    return None if x.amax is None else x.amax[e : e + 1]
+
+
+def _gate_and_up(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    if activation.name == "gpt_oss":
+        return x[:, ::2], x[:, 1::2]
+    return x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+
+
+def _factors(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor, float]:
+    """gate, up and slope, such that the activation is gate · σ(slope · gate) · up."""
+    gate, up = _gate_and_up(x, activation)
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate, up + 1, GPT_OSS_SLOPE) if activation.name == "gpt_oss" else (gate, up, 1.0)
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return x.relu().square()
+    gate, up, slope = _factors(x, activation)
+    return gate * (slope * gate).sigmoid() * up
+
+
+def _activation_gradient(x: Tensor, dout: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return 2 * x.relu() * dout
+    gate, up, slope = _factors(x, activation)
+    opening, dx = (slope * gate).sigmoid(), torch.empty_like(x)
+    dgate, dup = _gate_and_up(dx, activation)
+    dgate.copy_(dout * up * opening * (1 + slope * gate * (1 - opening)))
+    dup.copy_(dout * gate * opening)
+    return dx if activation.limit is None else dx.masked_fill_(x.isinf(), 0)
