@@ -13,8 +13,10 @@ from tests.hf import tiny
 from tests.hf.survey import small_config
 from tests.support import DEVICE
 
+NAMES = tiny.DENSE + tiny.RECURRENT
 
-@pytest.fixture(params=tiny.DENSE)
+
+@pytest.fixture(params=NAMES)
 def stock(request):
     return tiny.build(request.param)
 
@@ -95,7 +97,7 @@ def test_gradient_checkpointing(model, stock, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-@pytest.mark.parametrize("name", tiny.DENSE)
+@pytest.mark.parametrize("name", NAMES)
 def test_bfloat16_error_is_within_twice_stocks(name, autocast):
     exact = tiny.build(name)
     ids, mask = tiny.batch()
@@ -149,7 +151,8 @@ def test_no_tensor_is_tokens_by_tokens(model, stock):
             model.generate(ids, attention_mask=mask, **options)
         return seen.count
 
-    assert squares(model) == 0 < squares(stock)
+    assert squares(model) == 0
+    assert squares(stock) > 0 or stock.config.model_type == "mamba2"
 
 
 @pytest.mark.compiles

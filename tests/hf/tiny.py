@@ -150,6 +150,10 @@ def patched(stock):
     return model
 
 
+def cache_name(model):
+    return "cache_params" if CACHE != "cache" and model.config.model_type == "mamba2" else CACHE
+
+
 def batch(side="left", lengths=(33, 20, 5)):
     """Token ids and their padding mask."""
     ids = torch.randint(3, VOCAB, (len(lengths), max(lengths)))
@@ -208,9 +212,7 @@ def check_generation(model, stock, lengths=(17, 9, 2), steps=5, **options):
 def check_pieces(model, stock, static=False, lengths=(33, 20, 5)):
     ids, mask = batch("left", lengths)
     cache = StaticCache(model.config, max_cache_len=40) if static else None
-    name, pieces = CACHE, []
-    if name != "cache" and model.config.model_type == "mamba2":
-        name = "cache_params"
+    name, pieces = cache_name(model), []
     for start, end in itertools.pairwise([0, 4, 5, 9, 27, 28, 33]):
         out = model(
             ids[:, start:end],

@@ -22,7 +22,7 @@ DECODERS = frozenset(
 )
 
 # Architectures with Mamba-2 layers.
-RECURRENT: frozenset[str] = frozenset()
+RECURRENT = frozenset({"bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"})
 # Architectures with layers of kinds other than dense attention, all of which have adapters.
 MIXED = RECURRENT
 
