@@ -1,8 +1,12 @@
+import dataclasses
+import importlib.util
 import os
 
 import hypothesis
 import pytest
 import torch
+
+from mixkern._core.plans import forget_plans
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -23,10 +27,32 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quick_interpreter():
+    """Drop work that is most of the interpreter's time and changes no result."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_as_patched(function, *args, **kwargs):
+        # It would patch triton.language again for each device function. The launch has done so.
+        if function.fn.__module__.startswith("mixkern"):
+            return function.rewrite()(*args, **kwargs)
+        return call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_as_patched
+    # It works out whether each integer operation overflows, and then asserts nothing.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned(request, monkeypatch):
     """Seed every test, and fill new buffers with junk so that an unwritten element shows."""
     torch.manual_seed(0)
+    forget_plans()  # a test may change tile configurations
     if request.node.get_closest_marker("compiles"):
         torch.compiler.reset()
         return

@@ -1,6 +1,7 @@
 """What the test modules share."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,14 @@ def check_against_reference(function, tensors, backend, *, gradients=True, **opt
         for name, grad, want in zip(floats, got, wanted, strict=True):
             assert_accurate(grad, want, dtype, gradient=True, name=f"gradient of {name}")
     return returned
+
+
+def check_plan(function, make_inputs, **options):
+    """From its third call with the same shapes, a launcher is replayed from a plan."""
+    for _ in range(2):
+        check_against_reference(function, make_inputs(), "triton", **options)
+    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+        check_against_reference(function, make_inputs(), "triton", **options)
 
 
 def replayed(call):

@@ -13,6 +13,7 @@ from tests.support import (
     DTYPES,
     assert_accurate,
     check_against_reference,
+    check_plan,
     misaligned,
     randn,
     transposed,
@@ -70,6 +71,11 @@ def test_any_strides(backend, view):
 @pytest.mark.parametrize("shape", [(0, 48), (3, 0)], ids=str)
 def test_empty(backend, shape):
     check_against_reference(mixkern.gated_rms_norm, norm_inputs(*shape), backend)
+
+
+@pytest.mark.gpu
+def test_repeated_calls_follow_a_plan():
+    check_plan(mixkern.gated_rms_norm, lambda: norm_inputs(35, 1000))
 
 
 @pytest.mark.gpu

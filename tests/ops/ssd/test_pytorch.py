@@ -1,11 +1,13 @@
 """Autocast, torch.compile, streams and devices, and the errors for bad arguments."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import mixkern
 from tests.ops.ssd.cases import CONVOLUTION, LAYERS, SCAN, cut, offsets, run_ids
-from tests.support import DEVICE, assert_accurate, check_against_reference, randn
+from tests.support import DEVICE, assert_accurate, check_against_reference, check_plan, randn
 
 every_layer = pytest.mark.parametrize("layer", LAYERS)
 
@@ -60,6 +62,15 @@ def test_a_step_between_forward_and_backward_is_noticed(layer):
     layer.step(inputs.pop("initial_states"), **cut(inputs, 0))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.gpu
+@every_layer
+@pytest.mark.parametrize("packed", [False, True])
+def test_repeated_calls_follow_a_plan(layer, packed):
+    shape, cuts = ((1, 330), {"cu_seqlens": offsets(3, 300)}) if packed else ((2, 270), {})
+    make = partial(layer.inputs, *shape, dtype=torch.bfloat16, sequences=2)
+    check_plan(layer.call, make, **cuts, return_final_states=True)
 
 
 @pytest.mark.gpu

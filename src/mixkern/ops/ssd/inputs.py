@@ -9,6 +9,7 @@ from torch import Tensor
 from mixkern._core.registry import register
 
 R = TypeVar("R")
+Gradients = tuple[Tensor | None, ...]  # of a call's float inputs, in their order
 
 
 class Scan(NamedTuple):
@@ -26,20 +27,6 @@ class Scan(NamedTuple):
     softplus: bool
     low: float
     high: float
-
-
-class Gradients(NamedTuple):
-    """Those of a scan's float inputs, in any float dtype."""
-
-    x: Tensor
-    dt: Tensor
-    A: Tensor
-    B: Tensor
-    C: Tensor
-    D: Tensor | None
-    z: Tensor | None
-    dt_bias: Tensor | None
-    initial: Tensor | None
 
 
 class Convolution(NamedTuple):
@@ -82,7 +69,7 @@ def register_call(
     return decorate
 
 
-def present(gradients: tuple[Tensor | None, ...], inputs: tuple[Any, ...]) -> list[Tensor]:
+def present(gradients: Gradients, inputs: tuple[Any, ...]) -> list[Tensor]:
     """The gradients of the inputs that were given, in their dtypes. Ops return no None."""
     return [
         gradient.to(x.dtype).contiguous()

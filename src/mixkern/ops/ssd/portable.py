@@ -99,7 +99,7 @@ def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
         if dinitial is not None and run.initial is not None:
             dinitial[run.initial] = dstate.flatten(1, 2)
     dD = dD if call.D is not None and call.D.ndim == 2 else dD.sum(1)
-    return Gradients(dx, ddt, dA.flatten(), dB, dC, dD, dz, ddt.sum((0, 1)), dinitial)
+    return dx, ddt, dA.flatten(), dB, dC, dD, dz, ddt.sum((0, 1)), dinitial
 
 
 def silu_slope(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern.ops.ssd.inputs import Convolution
+from mixkern.ops.ssd.inputs import Convolution, Gradients
 from mixkern.ops.ssd.packing import Run, runs_of, state_count
 from mixkern.ops.ssd.portable import silu_slope
 
@@ -27,10 +27,7 @@ def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     return y, final
 
 
-def backward(
-    call: Convolution, dy: Tensor, dfinal: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of x, the weight, the bias and the initial states."""
+def backward(call: Convolution, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, (C, W), taps = call.x, call.weight.shape, _taps(call)
     dx, dtaps, dbias = x.new_zeros(x.shape), torch.zeros_like(taps), taps.new_zeros(C)
     dinitial = None if call.initial is None else call.initial.new_zeros(call.initial.shape)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern.ops.ssd.inputs import Norm
+from mixkern.ops.ssd.inputs import Gradients, Norm
 from mixkern.ops.ssd.portable import silu_slope
 
 BLOCK = 1 << 20  # elements
@@ -25,8 +25,7 @@ def forward(call: Norm) -> Tensor:
     return y
 
 
-def backward(call: Norm, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of x, the weight and z."""
+def backward(call: Norm, dy: Tensor) -> Gradients:
     weight = call.weight.to(wide(call.x.dtype))
     dx, dweight = call.x.new_empty(call.x.shape), torch.zeros_like(weight)
     dz = None if call.z is None else torch.empty_like(dx)

@@ -8,13 +8,13 @@ that end at it (`ends`) and that leave the chunk from it (`leaves`), and `rates_
 their running sums. The shorter formula y·dy − x·dx cancels, and is too coarse in 16 bits.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import LOG2E
+from mixkern._core.plans import allocate_like, launch, planned
 from mixkern.ops.ssd.inputs import Gradients, Scan
 from mixkern.ops.ssd.kernels import (
     backward_inputs,
@@ -31,6 +31,7 @@ from mixkern.ops.ssd.kernels.decay import (
     step_size,
     tabulate,
 )
+from mixkern.ops.ssd.kernels.partials import add_up, partials_for
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.pools import clear_padding
 from mixkern.ops.ssd.kernels.tensors import at, read, strided, write
@@ -99,6 +100,7 @@ def rates_kernel(
     tl.store(sums + 2 * H, dD, own < H)
 
 
+@planned
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, gpu, (b, _, H, P), N = call.x, gpu_of(call.x), call.x.shape, call.B.shape[3]
     layout, tiles = Layout(x, call.cu_seqlens, call.seq_idx), configs.backward(N, x.dtype, gpu)
@@ -117,16 +119,19 @@ def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     del before  # dx takes its memory
     dx = backward_inputs.backward(call, dy, decays, after, direct, layout, tiles.inputs)
 
-    ddt, programs = call.dt.new_empty(call.dt.shape), layout.programs(chunk)
-    sums = x.new_empty(programs, 3, H, dtype=torch.float32)
-    rates_kernel[cdiv(H, HEADS), programs](
+    ddt, programs = allocate_like(call.dt), layout.programs(chunk)
+    sums = partials_for(x, programs, 3, H)
+    launch(
+        rates_kernel,
+        (cdiv(H, HEADS), programs),
         rates_of(call),
         *map(strided, (direct, ends, leaves, ddt)),
         *(sums, layout.sequences, H, len(direct), len(ends), len(leaves), slabs, chunk, HEADS),
     )
     for gradient in (dx, ddt, dB, dC):
         clear_padding(gradient, layout)
-    dA, dbias, dD = (part.clone() for part in sums.sum(0))  # an op's results share no memory
-    if call.D is not None and call.D.ndim == 2:
-        dD = backward_skips.channel_gradient(x, dy, layout)
-    return Gradients(dx, ddt, dA, dB, dC, dD, dz, dbias, dinitial)
+    dA, dbias, dD = map(allocate_like, (call.A, call.dt_bias, call.D))
+    add_up(sums, (dA, dbias, dD if len(direct) == 2 else None))
+    if dD is not None and dD.ndim == 2:
+        backward_skips.channel_gradient(x, dy, dD, layout)
+    return dx, ddt, dA, dB, dC, dD, dz, dbias, dinitial

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import INTERPRETED
+from mixkern._core.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.states import Saved, slot_at
-from mixkern.ops.ssd.kernels.tensors import at, product, read, scores, slab_at, strided, write
+from mixkern.ops.ssd.kernels.tensors import at, load, product, read, scores, slab_at, strided, write
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def inputs_kernel(
             pairs = scores(B, C, piece, group, tokens, tokens, N, COLUMNS)
             pairs = tl.where((s <= t) & (t < stop), pairs, 0.0)
             if N <= COLUMNS:
-                Bs = tl.load(at(B, (row, s, group, columns)), (s < stop) & (columns < N), 0.0)
+                Bs = load(B, (row, s, group, columns), (s < stop) & (columns < N))
             for slab in tl.range(first, last, num_stages=STAGES):
                 head, p = slab_at(slab, P, ROWS)
                 here, mask, where = (row, s, head, p), (s < stop) & (p < P), (row, head, tokens)
@@ -65,15 +66,15 @@ def inputs_kernel(
                 for block in range(0, N, COLUMNS):
                     n, down = block + columns, tl.trans(p)
                     if N > COLUMNS:
-                        Bs = tl.load(at(B, (row, s, group, n)), (s < stop) & (n < N), 0.0)
+                        Bs = load(B, (row, s, group, n), (s < stop) & (n < N))
                     kept = (slot >= 0) & (down < P) & (n < N)
-                    dstate = tl.load(at(after.states, (slot, head, down, n)), kept, 0.0)
+                    dstate = load(after.states, (slot, head, down, n), kept)
                     du = product(Bs, tl.trans(dstate), main, du)
                 # Where `pairs` is 0 the logs may be anything, and the decay need only be finite.
                 logs = tl.load(at(decays.logs, where))
                 between = (logs[None, :] - logs[:, None]).to(tl.float32)
                 weights = pairs * tl.exp2(at_most(between, 127.0))
-                grads = tl.load(at(dy, here), mask, 0.0)
+                grads = load(dy, here, mask)
                 du = product(weights, grads, main, du * read(decays.to_end, where, live)[:, None])
                 xs = read(x, here, mask)
                 tl.store(at(direct, (0, row, slab, tokens)), tl.sum(du * xs, 1), live)
@@ -100,8 +101,10 @@ def backward(
     x, (H, P), (G, N) = call.x, dy.shape[2:], call.B.shape[2:]
     slabs, programs = H // G * cdiv(P, tiles.rows), layout.programs(tiles.tokens)
     share = configs.heads_a_program(slabs, G * programs, gpu_of(x))
-    dx = x.new_empty(x.shape)
-    inputs_kernel[G * cdiv(slabs, share), programs](
+    dx = allocate(x, *x.shape)
+    launch(
+        inputs_kernel,
+        (G * cdiv(slabs, share), programs),
         *map(strided, (x, dy, call.B, call.C, dx, direct, call.D)),
         *(decays, after, layout.sequences, slabs, share, P, N, *tiles.sizes),
         num_warps=tiles.warps,

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv
 from mixkern._core.jit import dot
+from mixkern._core.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays, decay
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.states import Saved, slot_at
-from mixkern.ops.ssd.kernels.tensors import at, product, read, scores, slab_at, strided, write
+from mixkern.ops.ssd.kernels.tensors import at, load, product, read, scores, slab_at, strided, write
 
 
 @triton.jit(do_not_specialize=["group_slabs"])
@@ -53,9 +54,9 @@ def pairs_kernel(
             first = group * group_slabs
             for slab in tl.range(first, first + group_slabs, num_stages=STAGES):
                 head, p = slab_at(slab, P, ROWS)
-                grads = tl.load(at(dy, (row, t, head, p)), (t < stop) & (p < P), 0.0)
+                grads = load(dy, (row, t, head, p), (t < stop) & (p < P))
                 r = early[:, None]
-                xs = tl.load(at(x, (row, r, head, p)), (r < stop) & (p < P), 0.0)
+                xs = load(x, (row, r, head, p), (r < stop) & (p < P))
                 to = tl.load(at(decays.logs, (row, head, late)))
                 since = tl.load(at(decays.logs, (row, head, early)))
                 delta = tl.load(at(decays.delta, (row, head, early)))
@@ -114,12 +115,12 @@ def projection_kernel(
             first = group * group_slabs
             for slab in tl.range(first, first + group_slabs, num_stages=STAGES):
                 head, p = slab_at(slab, P, ROWS)
-                value = tl.load(at(values, (row, t, head, p)), (t < piece.stop) & (p < P), 0.0)
+                value = load(values, (row, t, head, p), (t < piece.stop) & (p < P))
                 part, mask = (head, tl.trans(p), n), (tl.trans(p) < P) & (n < N)
-                dstate = tl.load(at(after.states, (exit,) + part), mask & (exit >= 0), 0.0)
+                dstate = load(after.states, (exit,) + part, mask & (exit >= 0))
                 where = (row, head, tokens)
                 if before is not None:
-                    state = tl.load(at(before.states, (entry,) + part), mask & (entry >= 0), 0.0)
+                    state = load(before.states, (entry,) + part, mask & (entry >= 0))
                     through = tl.sum(state.to(tl.float32) * dstate.to(tl.float32))
                     weights = read(decays.from_start, where, live)
                     share = product(value, state, main)
@@ -135,8 +136,8 @@ def projection_kernel(
             s = tokens[None, :]
             late, early = (s, t) if before is None else (t, s)
             mask = (early <= late) & (late < piece.stop)
-            pairs = tl.load(at(dscores, (row, group, late, early - piece.start)), mask, 0.0)
-            summed = product(pairs, tl.load(at(other, here), inside, 0.0), main, summed)
+            pairs = load(dscores, (row, group, late, early - piece.start), mask)
+            summed = product(pairs, load(other, here, inside), main, summed)
             write(out, here, summed, inside)
 
 
@@ -153,9 +154,11 @@ def backward(
     (H, P), (b, T, G, N), tiles = dy.shape[2:], call.B.shape, plan.projections
     (before, after), (ends, leaves), chunk = saved, terms, tiles.tokens
     x, grads, B, C = map(strided, (call.x, dy, call.B, call.C))
-    dscores = strided(dy.new_empty(b, G, T, chunk, dtype=after.states.pointer.dtype))
+    dscores = strided(allocate(dy, b, G, T, chunk, dtype=after.states.pointer.dtype))
     sizes, programs = (layout.sequences, H // G * cdiv(P, tiles.rows), P, N), layout.programs(chunk)
-    pairs_kernel[G * (2 * chunk // plan.pairs.tokens - 1), programs](
+    launch(
+        pairs_kernel,
+        (G * (2 * chunk // plan.pairs.tokens - 1), programs),
         *(
             x,
             grads,
@@ -170,12 +173,14 @@ def backward(
         ),
         num_warps=plan.pairs.warps,
     )
-    dB, dC = dy.new_empty(b, T, G, N), dy.new_empty(b, T, G, N)
+    dB, dC = allocate(dy, b, T, G, N), allocate(dy, b, T, G, N)
     for tensors, paths, state in (
         ((x, B, C, strided(dB)), leaves, None),
         ((grads, C, B, strided(dC)), ends, before),
     ):
-        projection_kernel[G * len(leaves), programs](
+        launch(
+            projection_kernel,
+            (G * len(leaves), programs),
             *(*tensors, dscores, strided(paths), decays, state, after, *sizes, *tiles.sizes),
             num_warps=tiles.warps,
         )

@@ -1,13 +1,14 @@
 """The gradients of what bypasses the state: the gate z, and a D for each channel."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv
+from mixkern._core.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels.forward import forward
+from mixkern.ops.ssd.kernels.partials import add_up, partials_for
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.tensors import read, silu, silu_slope, strided, write
 
@@ -66,17 +67,23 @@ def skip_kernel(
 def through_gate(call: Scan, dy: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """The gradients of y before its gate and of z."""
     H, P = dy.shape[2:]
-    y, ungated = forward(call._replace(z=None), False)[0], dy.new_empty(dy.shape)
-    gate_kernel[cdiv(H * P, COLUMNS), layout.programs(TOKENS)](
-        *map(strided, (y, call.z, dy, ungated)), layout.sequences, H * P, P, TOKENS, COLUMNS
+    y, ungated = forward(call._replace(z=None), False)[0], allocate(dy, *dy.shape)
+    launch(
+        gate_kernel,
+        (cdiv(H * P, COLUMNS), layout.programs(TOKENS)),
+        *map(strided, (y, call.z, dy, ungated)),
+        layout.sequences,
+        H * P,
+        P,
+        TOKENS,
+        COLUMNS,
     )
     return ungated, y
 
 
-def channel_gradient(x: Tensor, dy: Tensor, layout: Layout) -> Tensor:
+def channel_gradient(x: Tensor, dy: Tensor, dD: Tensor, layout: Layout) -> None:
     (H, P), programs = x.shape[2:], min(layout.programs(TOKENS), MAX_PARTIALS)
-    partials = x.new_empty(programs, H * P, dtype=torch.float32)
-    skip_kernel[cdiv(H * P, COLUMNS), programs](
-        *map(strided, (x, dy, partials)), layout.sequences, H * P, P, TOKENS, COLUMNS
-    )
-    return partials.sum(0).view(H, P)
+    partials = partials_for(x, programs, 1, H * P)
+    args = *map(strided, (x, dy, partials[:, 0])), layout.sequences, H * P, P
+    launch(skip_kernel, (cdiv(H * P, COLUMNS), programs), *args, TOKENS, COLUMNS)
+    add_up(partials, [dD.view(-1)])

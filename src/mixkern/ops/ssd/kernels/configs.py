@@ -48,17 +48,15 @@ class Rows(NamedTuple):
     stages: int = 1
 
 
-def scan(N: int, dtype: torch.dtype, gpu: Gpu) -> Tiles:
+def scan(N: int, dtype: torch.dtype) -> Tiles:
     columns = power_of_2(N, 64)
     if dtype == torch.float32:
         return Tiles(32 if columns <= 128 else 16, 32, columns, 4, 1)
-    if columns > 128:
-        return Tiles(32, 64, columns, 4, 2 if _roomy(gpu) else 1)
-    return Tiles(64, 64, columns, 4, 2)
+    return Tiles(32, 64, columns, 4, 3 if columns <= 128 else 2)
 
 
 def hopper_stages(gated: bool) -> int:
-    return 3
+    return 3 if gated else 4
 
 
 def span(length: int, programs: int, gpu: Gpu) -> int:
@@ -89,29 +87,32 @@ def heads_a_program(heads: int, programs: int, gpu: Gpu) -> int:
 
 
 def step(N: int) -> Rows:
-    return Rows(16, min(power_of_2(N, 32), 256), 4)
+    return Rows(32, min(power_of_2(N, 32), 256), 4)
 
 
 def conv(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(256, _conv_span(length, cdiv(channels, 256), 64, gpu), 8, 1)
+    return Walk(128, _conv_span(length, cdiv(channels, 128), 64, gpu), 8, 1)
 
 
 def conv_backward(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(128, _conv_span(length, cdiv(channels, 128), 256, gpu), 8, 1)
+    return Walk(256, _conv_span(length, cdiv(channels, 256), 128, gpu), 8, 4)
 
 
 def norm(size: int) -> Rows:
     columns = power_of_2(size, 128)
-    return Rows(max(2048 // columns, 1), columns, min(max(columns // 512, 4), 16))
+    return Rows(max(2048 // columns, 1), columns, max(columns // 2048, 4))
 
 
-def norm_backward(size: int) -> Rows:
-    return norm(size)._replace(stages=2 if size <= 8192 else 1)
+def norm_backward(size: int, gpu: Gpu) -> Rows:
+    rows, columns, *_ = norm(size)
+    # The stages hold x, z and dy, which may be float32.
+    stages = min(gpu.shared_bytes // (rows * columns * 12 + 1024) + 1, 3)
+    return Rows(rows, columns, min(max(columns // 512, 4), 16), stages)
 
 
 def norm_programs(tiles: Rows, gpu: Gpu) -> int:
     """Each program of the backward writes a partial gradient of the weight, so there are few."""
-    return gpu.multiprocessors * 32 // tiles.warps
+    return gpu.multiprocessors * 16 // tiles.warps
 
 
 def _conv_span(length: int, programs: int, longest: int, gpu: Gpu) -> int:

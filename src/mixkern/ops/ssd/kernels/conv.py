@@ -5,11 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
+from mixkern._core.plans import allocate, launch, planned
 from mixkern.ops.ssd.inputs import Convolution
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.pools import clear_padding, pool_row
-from mixkern.ops.ssd.kernels.tensors import at, read, silu, strided, write
+from mixkern.ops.ssd.kernels.tensors import load, read, silu, strided, write
 
 STEP_CHANNELS = 256
 
@@ -76,7 +77,7 @@ def tokens_from(
     """COUNT tokens, all loaded before any store so that the loads overlap."""
     values: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        values += (tl.load(at(x, (row, start + i, c)), (c < C) & (start + i < stop), 0.0),)
+        values += (load(x, (row, start + i, c), (c < C) & (start + i < stop)),)
     return values
 
 
@@ -142,11 +143,14 @@ def conv_step_kernel(
         write(pool, (row, w, c), window[w + 1], used & (c < C))
 
 
+@planned
 def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, (b, T, C), W = call.x, call.x.shape, call.weight.shape[1]
     layout, walk = Layout(x, call.cu_seqlens, call.seq_idx), configs.conv(b * T, C, gpu_of(x))
-    y, final = x.new_empty(x.shape), x.new_empty(layout.states if keep_final else 0, W - 1, C)
-    conv_kernel[cdiv(C, walk.channels), layout.programs(walk.span)](
+    y, final = allocate(x, *x.shape), allocate(x, layout.states if keep_final else 0, W - 1, C)
+    launch(
+        conv_kernel,
+        (cdiv(C, walk.channels), layout.programs(walk.span)),
         *map(strided, (x, call.weight, call.bias, call.initial, y, final if keep_final else None)),
         *(layout.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
         num_warps=walk.warps,
@@ -155,11 +159,14 @@ def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     return y, final
 
 
+@planned
 def step(call: Convolution, indices: Tensor | None) -> Tensor:
     x, pool, (b, C), W = call.x, call.initial, call.x.shape, call.weight.shape[1]
     assert pool is not None
-    y = x.new_empty(x.shape)
-    conv_step_kernel[b, cdiv(C, STEP_CHANNELS)](
+    y = allocate(x, *x.shape)
+    launch(
+        conv_step_kernel,
+        (b, cdiv(C, STEP_CHANNELS)),
         *map(strided, (x, call.weight, call.bias, pool, indices, y)),
         *(len(pool), C, W, call.silu, STEP_CHANNELS),
     )

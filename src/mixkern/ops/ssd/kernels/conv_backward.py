@@ -1,14 +1,15 @@
 """The convolution's backward pass: the same walk, with each dx written W − 1 tokens late."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
-from mixkern.ops.ssd.inputs import Convolution
+from mixkern._core.plans import allocate_like, launch, planned
+from mixkern.ops.ssd.inputs import Convolution, Gradients
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.conv import convolve, filter_of, inputs_before, shifted, tokens_from
+from mixkern.ops.ssd.kernels.partials import add_up, partials_for
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.pools import clear_padding
 from mixkern.ops.ssd.kernels.tensors import read, silu_slope, strided, write
@@ -73,23 +74,21 @@ def conv_backward_kernel(
         write(partials, (tl.program_id(1), w, c), dtaps[w], c < C)
 
 
-def backward(
-    call: Convolution, dy: Tensor, dfinal: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of x, the weight, the bias and the initial states."""
+@planned
+def backward(call: Convolution, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, initial, (b, T, C), W = call.x, call.initial, call.x.shape, call.weight.shape[1]
-    layout, walk = (
-        Layout(x, call.cu_seqlens, call.seq_idx),
-        configs.conv_backward(b * T, C, gpu_of(x)),
-    )
+    layout = Layout(x, call.cu_seqlens, call.seq_idx)
+    walk = configs.conv_backward(b * T, C, gpu_of(x))
     programs = min(layout.programs(walk.span), MAX_PARTIALS)
-    dx, partials = x.new_empty(x.shape), x.new_empty(programs, W + 1, C, dtype=torch.float32)
-    dinitial = None if initial is None else initial.new_empty(initial.shape)
-    conv_backward_kernel[cdiv(C, walk.channels), programs](
+    dx, dweight, dbias, dinitial = map(allocate_like, (x, call.weight, call.bias, initial))
+    partials = partials_for(x, programs, W + 1, C)
+    launch(
+        conv_backward_kernel,
+        (cdiv(C, walk.channels), programs),
         *map(strided, (x, call.weight, call.bias, initial, dy, dfinal, dx, dinitial, partials)),
         *(layout.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
         num_warps=walk.warps,
     )
     clear_padding(dx, layout)
-    sums = partials.sum(0)
-    return dx, sums[:W].T.clone(), sums[W].clone(), dinitial
+    add_up(partials, (*dweight.unbind(1), dbias))
+    return dx, dweight, dbias, dinitial

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv
 from mixkern._core.jit import LOG2E
+from mixkern._core.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.pieces import Layout, disguised, piece_at, piece_count, revealed
@@ -107,7 +108,7 @@ def total(logs: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 def head_major(x: Tensor, *leading: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """(*leading, T) scratch. Any chunk can be read whole, and no length recompiles its strides."""
-    return x.new_empty(*leading, cdiv(x.shape[1], 16) * 16 + configs.LONGEST_CHUNK, dtype=dtype)
+    return allocate(x, *leading, cdiv(x.shape[1], 16) * 16 + configs.LONGEST_CHUNK, dtype=dtype)
 
 
 def tabulate(call: Scan, layout: Layout, chunk: int) -> Decays:
@@ -116,7 +117,9 @@ def tabulate(call: Scan, layout: Layout, chunk: int) -> Decays:
     logs = head_major(x, b, H, dtype=torch.float64 if exact else torch.float32)
     delta, from_start, to_end = head_major(x, 3, b, H).unbind()
     decays = Decays(*map(strided, (delta, logs, from_start, to_end)))
-    decays_kernel[cdiv(H, HEADS), layout.programs(chunk)](
+    launch(
+        decays_kernel,
+        (cdiv(H, HEADS), layout.programs(chunk)),
         rates_of(call),
         decays,
         layout.sequences,

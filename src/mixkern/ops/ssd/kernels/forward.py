@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of, tma_ready
 from mixkern._core.jit import dot
+from mixkern._core.plans import allocate, launch, planned
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import decay, rates_of, steps, total
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
 from mixkern.ops.ssd.kernels.pools import clear_padding
 from mixkern.ops.ssd.kernels.states import entering, summarise
-from mixkern.ops.ssd.kernels.tensors import at, product, read, silu, skip_of, strided, write
+from mixkern.ops.ssd.kernels.tensors import load, product, read, silu, skip_of, strided, write
 
 
 @triton.jit
@@ -65,21 +66,21 @@ def scan_kernel(
         if D is not None:
             skip = read(D, (head, p), p < P)
         tokens = piece.start + tl.arange(0, CHUNK)
-        dt = tl.load(at(rates.dt, (piece.row, tokens, head)), tokens < piece.stop, 0.0)
+        dt = load(rates.dt, (piece.row, tokens, head), tokens < piece.stop)
         for start in tl.range(piece.start, piece.stop, CHUNK, num_stages=STAGES):
             tokens = start + tl.arange(0, CHUNK)
             delta, log = steps(rates, dt, head, tokens < piece.stop, main)
             # dt's entries are too small for Triton to prefetch.
             ahead = tokens + CHUNK
-            dt = tl.load(at(rates.dt, (piece.row, ahead, head)), ahead < piece.stop, 0.0)
+            dt = load(rates.dt, (piece.row, ahead, head), ahead < piece.stop)
             logs = tl.cumsum(log, 0)
             whole = total(logs, 0)
 
             s, t = tokens[:, None], tokens[None, :]
             where, mask = (piece.row, t, head, p), (t < piece.stop) & (p < P)
             xs = read(x, where, mask)
-            Bs = tl.load(at(B, (piece.row, s, group, n)), (s < piece.stop) & (n < N), 0.0)
-            Cs = tl.load(at(C, (piece.row, s, group, n)), (s < piece.stop) & (n < N), 0.0)
+            Bs = load(B, (piece.row, s, group, n), (s < piece.stop) & (n < N))
+            Cs = load(C, (piece.row, s, group, n), (s < piece.stop) & (n < N))
             weights = dot(Bs, tl.trans(Cs)) * decay(logs[None, :] - logs[:, None]) * delta[:, None]
             out = product(state, tl.trans(Cs), main) * decay(logs)[None, :]
             if D is not None:
@@ -97,11 +98,12 @@ def scan_kernel(
             write(final, (piece.final, head, p, n), state, inside & closes)
 
 
+@planned
 def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, gpu, (b, T, H, P), (G, N) = call.x, gpu_of(call.x), call.x.shape, call.B.shape[2:]
     layout = Layout(x, call.cu_seqlens, call.seq_idx)
-    y = x.new_empty(x.shape)
-    final = x.new_empty(layout.states if keep_final else 0, H, P, N, dtype=torch.float32)
+    y = allocate(x, *x.shape)
+    final = allocate(x, layout.states if keep_final else 0, H, P, N, dtype=torch.float32)
     span = configs.span(T, b * H * cdiv(P, 64), gpu)
     rest = (
         *(rates_of(call), skip_of(call.D), strided(call.initial)),
@@ -118,11 +120,16 @@ def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
     ):
         from mixkern.ops.ssd.kernels import hopper_forward
 
-        hopper_forward.launch(tiled, rest, layout.programs(span))
+        hopper_forward.scan(tiled, rest, layout.programs(span))
     else:
-        tiles = configs.scan(N, x.dtype, gpu)
-        scan_kernel[H * cdiv(P, tiles.rows), layout.programs(span)](
-            *map(strided, tiled), *rest, *tiles.sizes, num_warps=tiles.warps
+        tiles = configs.scan(N, x.dtype)
+        launch(
+            scan_kernel,
+            (H * cdiv(P, tiles.rows), layout.programs(span)),
+            *map(strided, tiled),
+            *rest,
+            *tiles.sizes,
+            num_warps=tiles.warps,
         )
     clear_padding(y, layout)
     return y, final

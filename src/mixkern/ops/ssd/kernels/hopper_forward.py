@@ -22,12 +22,13 @@ from mixkern._core.hopper import (
     tma_load,
     tma_store,
 )
+from mixkern._core.plans import launch
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import steps
 from mixkern.ops.ssd.kernels.forward import quarantine
 from mixkern.ops.ssd.kernels.pieces import piece_at, piece_count
 from mixkern.ops.ssd.kernels.states import entering
-from mixkern.ops.ssd.kernels.tensors import at, read, silu, strided, write
+from mixkern.ops.ssd.kernels.tensors import at, load, read, silu, strided, write
 
 SIDE = gl.constexpr(64)  # a chunk's tokens, and the rows of a state: one warpgroup's MMA height
 BATCH = gl.constexpr(4)  # chunks whose decays are worked out together, to hide dt's latency
@@ -113,11 +114,11 @@ def _load(
     for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
         piece = piece_at(job.sequences, index, job.span)
         tokens = piece.start + offsets
-        dt = gl.load(at(rates.dt, (piece.row, tokens, job.head)), tokens < piece.stop, 0.0)
+        dt = load(rates.dt, (piece.row, tokens, job.head), tokens < piece.stop)
         for first in range(piece.start, piece.stop, BATCH * SIDE):
             delta, log = steps(rates, dt, job.head, tokens < piece.stop, gl.bfloat16)
             tokens += BATCH * SIDE
-            dt = gl.load(at(rates.dt, (piece.row, tokens, job.head)), tokens < piece.stop, 0.0)
+            dt = load(rates.dt, (piece.row, tokens, job.head), tokens < piece.stop)
             logs = gl.associative_scan(log, 1, _add)
             whole = gl.sum(gl.where(within == SIDE - 1, logs, 0.0), 1)[:, None]
             _put(vectors.delta, row, delta)
@@ -324,12 +325,14 @@ def hopper_scan_kernel(
     )
 
 
-def launch(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int) -> None:
+def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int) -> None:
     """`tensors` are x, B, C, z and y; `rest` is the arguments that `scan_kernel` takes next."""
     x, B, C, z, y = tensors
     (H, P), N, side = x.shape[2:], B.shape[3], SIDE.value
     columns = power_of_2(N, side)
-    hopper_scan_kernel[H * cdiv(P, side), programs](
+    launch(
+        hopper_scan_kernel,
+        (H * cdiv(P, side), programs),
         *(_by_head(x, side), _by_head(B, columns), _by_head(C, columns)),
         *(None if z is None else _by_head(z, side), _by_head(y, side), strided(y)),
         *(*rest, configs.hopper_stages(z is not None)),

@@ -1,13 +1,14 @@
 """The gated norm, in one pass each way: a program keeps whole groups in registers."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
-from mixkern.ops.ssd.inputs import Norm
+from mixkern._core.plans import allocate, allocate_like, launch, planned
+from mixkern.ops.ssd.inputs import Gradients, Norm
 from mixkern.ops.ssd.kernels import configs
+from mixkern.ops.ssd.kernels.partials import add_up, partials_for
 from mixkern.ops.ssd.kernels.tensors import read, sigmoid, silu, strided, write
 
 
@@ -92,10 +93,13 @@ def norm_backward_kernel(
     write(partials, (tl.program_id(1), columns), tl.sum(dweight, 0, keep_dims=True), inner < SIZE)
 
 
+@planned
 def forward(call: Norm) -> Tensor:
     x, (count, width), tiles = call.x, call.x.shape, configs.norm(call.size)
-    y, groups = x.new_empty(x.shape), width // call.size
-    norm_kernel[(groups * cdiv(count, tiles.rows),)](
+    y, groups = allocate(x, *x.shape), width // call.size
+    launch(
+        norm_kernel,
+        (groups * cdiv(count, tiles.rows),),
         *map(strided, (x, call.weight, call.z, y)),
         *(count, groups, call.eps, call.size, call.norm_before_gate, tiles.rows, tiles.columns),
         num_warps=tiles.warps,
@@ -103,24 +107,20 @@ def forward(call: Norm) -> Tensor:
     return y
 
 
-def backward(call: Norm, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of x, the weight and z."""
-    x, (count, width), tiles = call.x, call.x.shape, configs.norm_backward(call.size)
-    groups = width // call.size
-    programs = min(cdiv(count, tiles.rows), cdiv(configs.norm_programs(tiles, gpu_of(x)), groups))
-    dx, dz = x.new_empty(x.shape), None if call.z is None else x.new_empty(x.shape)
-    partials = x.new_empty(programs, width, dtype=torch.float32)
-    norm_backward_kernel[groups, programs](
-        *map(strided, (x, call.weight, call.z, dy, dx, dz, partials)),
-        *(
-            count,
-            call.eps,
-            call.size,
-            call.norm_before_gate,
-            tiles.rows,
-            tiles.columns,
-            tiles.stages,
-        ),
+@planned
+def backward(call: Norm, dy: Tensor) -> Gradients:
+    x, gpu, (count, width) = call.x, gpu_of(call.x), call.x.shape
+    tiles, groups = configs.norm_backward(call.size, gpu), width // call.size
+    programs = min(cdiv(count, tiles.rows), cdiv(configs.norm_programs(tiles, gpu), groups))
+    dx, dweight, dz = map(allocate_like, (x, call.weight, call.z))
+    partials = partials_for(x, programs, 1, width)
+    launch(
+        norm_backward_kernel,
+        (groups, programs),
+        *map(strided, (x, call.weight, call.z, dy, dx, dz, partials[:, 0])),
+        *(count, call.eps, call.size, call.norm_before_gate),
+        *(tiles.rows, tiles.columns, tiles.stages),
         num_warps=tiles.warps,
     )
-    return dx, partials.sum(0), dz
+    add_up(partials, [dweight])
+    return dx, dweight, dz

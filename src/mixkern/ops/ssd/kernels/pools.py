@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv
+from mixkern._core.plans import launch
 from mixkern.ops.ssd.kernels.pieces import Layout, revealed, sequence_count
 from mixkern.ops.ssd.kernels.tensors import at, read, strided, write
 from mixkern.ops.ssd.packing import Call, Forward
@@ -78,7 +79,7 @@ def clear_kernel(
 def clear_padding(y: Tensor, layout: Layout) -> None:
     """y is contiguous, and starts with the axes (b, T)."""
     if layout.padded:
-        clear_kernel[1, 4 * SHARES](y, y[0, 0].numel(), layout.sequences, None, 0, BLOCK)
+        launch(clear_kernel, (1, 4 * SHARES), y, y[0, 0].numel(), layout.sequences, None, 0, BLOCK)
 
 
 def through_pool(forward: Forward[Call], call: Call, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,8 +94,15 @@ def through_pool(forward: Forward[Call], call: Call, indices: Tensor) -> tuple[T
     y, final = forward(call._replace(initial=initial), True)
     _move(pool, final, indices, put=True)
     sequences = Layout(y, call.cu_seqlens, None).sequences
-    clear_kernel[len(indices), SHARES](
-        y, y[0, 0].numel(), sequences, strided(indices), len(pool), BLOCK
+    launch(
+        clear_kernel,
+        (len(indices), SHARES),
+        y,
+        y[0, 0].numel(),
+        sequences,
+        strided(indices),
+        len(pool),
+        BLOCK,
     )
     return y, final
 
@@ -103,6 +111,12 @@ def _move(pool: Tensor, states: Tensor, indices: Tensor, put: bool) -> None:
     if pool.ndim == 3:
         pool, states = pool[:, None], states[:, None]
     if states.numel() > 0:
-        pool_kernel[len(states), cdiv(states[0].numel(), BLOCK)](
-            *map(strided, (pool, states, indices)), len(pool), tuple(pool.shape[1:]), BLOCK, put
+        launch(
+            pool_kernel,
+            (len(states), cdiv(states[0].numel(), BLOCK)),
+            *map(strided, (pool, states, indices)),
+            len(pool),
+            tuple(pool.shape[1:]),
+            BLOCK,
+            put,
         )

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import Gpu, cdiv
+from mixkern._core.plans import allocate, allocate_like, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays, tabulate
@@ -20,7 +21,7 @@ from mixkern.ops.ssd.kernels.pieces import (
     window_count,
     window_of,
 )
-from mixkern.ops.ssd.kernels.tensors import at, product, read, strided, write
+from mixkern.ops.ssd.kernels.tensors import at, load, product, read, strided, write
 
 
 class Saved(NamedTuple):
@@ -120,7 +121,7 @@ def _walk(
         live, where = tokens < stop, (piece.row, head, tokens)
         s, t = tokens[:, None], tokens[None, :]
         value = read(values, (piece.row, t, head, p), (t < stop) & (p < P))
-        key = tl.load(at(keys, (piece.row, s, group, n)), (s < stop) & (n < N), 0.0)
+        key = load(keys, (piece.row, s, group, n), (s < stop) & (n < N))
         if BACKWARD:
             weights = read(decays.from_start, where, live)
         else:
@@ -218,12 +219,14 @@ def save(
     def room(edges: Tensor | None) -> Saved:
         slots = layout.windows(tiles.tokens) + (0 if edges is None else len(edges))
         return Saved(
-            strided(x.new_empty(slots, H, P, N, dtype=dtype)), disguised(edges is not None)
+            strided(allocate(x, slots, H, P, N, dtype=dtype)), disguised(edges is not None)
         )
 
     states, dstates = room(call.initial), room(dfinal)
-    dinitial = None if call.initial is None else call.initial.new_empty(call.initial.shape)
-    states_kernel[_parts(call, tiles), layout.programs(T), 2](
+    dinitial = allocate_like(call.initial)
+    launch(
+        states_kernel,
+        (_parts(call, tiles), layout.programs(T), 2),
         *map(strided, (x, dy, call.B, call.C)),
         decays,
         *map(strided, (call.initial, dinitial, dfinal)),
@@ -237,8 +240,10 @@ def summarise(call: Scan, layout: Layout, span: int, gpu: Gpu) -> Summaries:
     x, (_, _, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
     tiles = configs.backward(N, x.dtype, gpu).states
     shapes = (layout.windows(span), H, P, N), (layout.windows(span), H)
-    out = Summaries(*(strided(x.new_empty(shape, dtype=torch.float32)) for shape in shapes))
-    summaries_kernel[_parts(call, tiles), layout.programs(span)](
+    out = Summaries(*(strided(allocate(x, *shape, dtype=torch.float32)) for shape in shapes))
+    launch(
+        summaries_kernel,
+        (_parts(call, tiles), layout.programs(span)),
         *(strided(x), strided(call.B), tabulate(call, layout, tiles.tokens), out),
         *(layout.sequences, span, H // G, P, N, *tiles.sizes),
         num_warps=tiles.warps,

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv
+from mixkern._core.plans import allocate, launch, planned
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import rates_of, step_size
@@ -57,11 +58,14 @@ def step_kernel(
     write(y, (sequence, head, p), tl.where(used, out, 0.0), p < P)
 
 
+@planned
 def step(call: Scan, indices: Tensor | None) -> Tensor:
     x, pool, (b, H, P), (_, G, N) = call.x, call.initial, call.x.shape, call.B.shape
     assert pool is not None
-    y, tiles = x.new_empty(x.shape), configs.step(N)
-    step_kernel[(b * H * cdiv(P, tiles.rows),)](
+    y, tiles = allocate(x, *x.shape), configs.step(N)
+    launch(
+        step_kernel,
+        (b * H * cdiv(P, tiles.rows),),
         *map(strided, (x, call.B, call.C, call.z, y, pool, indices)),
         *(rates_of(call), skip_of(call.D), len(pool), H, H // G, P, N, tiles.rows, tiles.columns),
         num_warps=tiles.warps,

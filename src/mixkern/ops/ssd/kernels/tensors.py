@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.jit import dot, narrow
+from mixkern._core.jit import INTERPRETED, dot, narrow
 
 
 class Strided(NamedTuple):
@@ -33,14 +33,25 @@ def at(x: tl.tuple, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _boolean(mask: tl.tensor) -> tl.tensor:
+    return mask != 0 if INTERPRETED else mask  # it broadcasts a scalar condition as integers
+
+
+@triton.jit
+def load(x: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """x[index], and 0 outside the mask."""
+    return tl.load(at(x, index), _boolean(mask), 0.0)
+
+
+@triton.jit
 def read(x: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """x[index] in float32, and 0 outside the mask."""
-    return tl.load(at(x, index), mask, 0.0).to(tl.float32)
+    """`load`, in float32."""
+    return load(x, index, mask).to(tl.float32)
 
 
 @triton.jit
 def write(x: tl.tuple, index: tl.tuple, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(at(x, index), narrow(value, x.pointer.dtype.element_ty), mask)
+    tl.store(at(x, index), narrow(value, x.pointer.dtype.element_ty), _boolean(mask))
 
 
 @triton.jit
@@ -105,7 +116,7 @@ def scores(
     out = tl.zeros((down.shape[0], across.shape[0]), tl.float32)
     for block in tl.range(0, N, COLUMNS, num_stages=1):
         n = block + tl.arange(0, COLUMNS)[None, :]
-        a = tl.load(at(left, (piece.row, i, group, n)), (i < piece.stop) & (n < N), 0.0)
-        b = tl.load(at(right, (piece.row, j, group, n)), (j < piece.stop) & (n < N), 0.0)
+        a = load(left, (piece.row, i, group, n), (i < piece.stop) & (n < N))
+        b = load(right, (piece.row, j, group, n), (j < piece.stop) & (n < N))
         out = dot(a, tl.trans(b), out)
     return out
