@@ -22,7 +22,7 @@ from mixkern.ops.ssd.kernels.tensors import load, product, read, silu, skip_of, 
 
 @triton.jit
 def quarantine(x: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """xᵀ with zeros for non-finite entries, and where the first of each row stood.
+    """x with zeros for its non-finite entries, and the tokens t at which those stood.
 
     In a product with a triangular matrix, 0 × NaN would reach the tokens before it.
     """

@@ -1,8 +1,8 @@
-"""The scan for Hopper, in Gluon: `forward.scan_kernel`, as a pipeline of three partitions.
+"""The scan for Hopper, in Gluon: `forward.scan_kernel`, as a pipeline of four partitions.
 
-Only the state makes one chunk wait for the last. So a loading warp fetches tiles and works out
-the decays, one warpgroup makes each chunk's triangular matrix, and both run ahead of the
-warpgroup that holds the state.
+Only the state makes one chunk wait for the last, so one warpgroup does nothing but carry it. A
+loading warp fetches the tiles and works out the decays, and two more warpgroups take turns to
+make a chunk's outputs from a copy of its state.
 """
 
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from mixkern.ops.ssd.kernels.tensors import at, load, read, silu, strided, write
 
 SIDE = gl.constexpr(64)  # a chunk's tokens, and the rows of a state: one warpgroup's MMA height
 BATCH = gl.constexpr(4)  # chunks whose decays are worked out together, to hide dt's latency
+EMITTERS = gl.constexpr(2)
 SQUARE = gl.constexpr(mma_layout(64))
 DOWN = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
@@ -45,10 +46,16 @@ class Stages(NamedTuple):
     B: Any
     C: Any
     z: Any
-    weights: Any  # [t, s]: what token s's x adds to token t's y
     loaded: Any
-    weighed: Any
     drained: Any
+
+
+class Copies(NamedTuple):
+    """A slot of each for every warpgroup that makes outputs."""
+
+    state: Any
+    written: Any  # by then the chunk's x is in the carrying warpgroup's registers, too
+    used: Any
 
 
 class Vectors(NamedTuple):
@@ -56,9 +63,7 @@ class Vectors(NamedTuple):
 
     delta: Any
     logs: Any
-    from_start: Any
     intake: Any  # δ · the decay to the chunk's end
-    whole: Any  # the chunk's decay, in every entry
 
 
 class Job(NamedTuple):
@@ -123,9 +128,7 @@ def _load(
             whole = gl.sum(gl.where(within == SIDE - 1, logs, 0.0), 1)[:, None]
             _put(vectors.delta, row, delta)
             _put(vectors.logs, row, logs)
-            _put(vectors.from_start, row, gl.exp2(logs))
             _put(vectors.intake, row, delta * gl.exp2(whole - logs))
-            _put(vectors.whole, row, gl.broadcast(gl.exp2(whole), logs)[0])
             sync_partition()  # the tiles' barrier then announces the vectors too
             row += BATCH
             for start in range(first, gl.minimum(first + BATCH * SIDE, piece.stop), SIDE):
@@ -150,43 +153,11 @@ def _keep_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def _weigh(job: gl.tuple, stages: gl.tuple, vectors: gl.tuple) -> None:
-    causal = gl.arange(0, SIDE, DOWN)[:, None] >= gl.arange(0, SIDE, ACROSS)[None, :]
-    unused = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
-    step, row = 0, 0
-    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
-        piece = piece_at(job.sequences, index, job.span)
-        for start in range(piece.start, piece.stop, SIDE):
-            slot, phase = _slot(stages, step)
-            mbarrier.wait(stages.loaded.index(slot), phase)
-            B, C = _tile(stages.B, slot), _tile(stages.C, slot)
-            if piece.stop - start < SIDE:  # the rest is another sequence's, and may be NaN
-                _keep_rows(B, piece.stop - start)
-                _keep_rows(_tile(stages.x, slot), piece.stop - start)
-                hopper.fence_async_shared()
-                sync_partition()
-            scores = hopper.warpgroup_mma(
-                C, B.permute((1, 0)), unused, use_acc=False, is_async=True
-            )
-            to, since = _vector(vectors.logs, row, DOWN), _vector(vectors.logs, row, ACROSS)
-            delta = _vector(vectors.delta, row, ACROSS)
-            decays = gl.exp2(to[:, None] - since[None, :]) * delta[None, :]
-            scores = hopper.warpgroup_mma_wait(0, deps=(scores,))
-            stages.weights.index(slot).store(gl.where(causal, scores * decays, 0.0).to(gl.bfloat16))
-            hopper.fence_async_shared()
-            sync_partition()
-            mbarrier.arrive(stages.weighed.index(slot))
-            step, row = step + 1, row + 1
-        row = gl.cdiv(row, BATCH) * BATCH
-
-
-@gluon.jit
-def _scan(
-    out: gl.tuple,
+def _carry(
     edges: gl.tuple,
-    D: gl.tuple,
     job: gl.tuple,
     stages: gl.tuple,
+    copies: gl.tuple,
     vectors: gl.tuple,
     P: gl.constexpr,
     N: gl.constexpr,
@@ -194,16 +165,9 @@ def _scan(
     initial, final, summaries = edges
     COLUMNS: gl.constexpr = stages.B.shape[4]
     STATE: gl.constexpr = mma_layout(COLUMNS)
-    FOR_Y: gl.constexpr = gl.DotOperandLayout(0, SQUARE, 2)
-    FOR_STATE: gl.constexpr = gl.DotOperandLayout(0, STATE, 2)
     p = job.channel + gl.arange(0, SIDE, gl.SliceLayout(1, STATE))[:, None]
     n = gl.arange(0, COLUMNS, gl.SliceLayout(0, STATE))[None, :]
     part, inside = (job.head, p, n), (p < P) & (n < N)
-    t = gl.arange(0, SIDE, ACROSS)[None, :]
-    if D is not None:
-        channels = job.channel + gl.arange(0, SIDE, DOWN)[:, None]
-        skip = read(D, (job.head, channels), channels < P)
-    unused = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
     step, row = 0, 0
     for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
         piece = piece_at(job.sequences, index, job.span)
@@ -211,61 +175,127 @@ def _scan(
         state = entering(state, initial, summaries, job.sequences, piece, job.span, part, inside)
         for start in range(piece.start, piece.stop, SIDE):
             slot, phase = _slot(stages, step)
-            rounded = gl.convert_layout(state.to(gl.bfloat16), FOR_Y)
             mbarrier.wait(stages.loaded.index(slot), phase)
-            mbarrier.wait(stages.weighed.index(slot), phase)
-            C = _tile(stages.C, slot).permute((1, 0))
-            y = hopper.warpgroup_mma(rounded, C, unused, use_acc=False, is_async=True)
-
+            if piece.stop - start < SIDE:  # the rest is another sequence's, and may be NaN
+                _keep_rows(_tile(stages.B, slot), piece.stop - start)
+                _keep_rows(_tile(stages.x, slot), piece.stop - start)
+                sync_partition()
             x = _tile(stages.x, slot).permute((1, 0)).load(SQUARE).to(gl.float32)
-            inputs = x * _vector(vectors.intake, row, ACROSS)[None, :]
-            inputs = gl.convert_layout(inputs.to(gl.bfloat16), FOR_STATE)
-            state *= _vector(vectors.whole, row, gl.SliceLayout(1, STATE))[:, None]
-            state = hopper.warpgroup_mma(inputs, _tile(stages.B, slot), state, is_async=True)
+            inputs = (x * _vector(vectors.intake, row, ACROSS)[None, :]).to(gl.bfloat16)
+            logs = vectors.logs.index(row % vectors.logs.shape[0])
+            whole = gl.exp2(logs.slice(SIDE - 1, 1).load(gl.SliceLayout(1, STATE)))
 
-            y, rounded = hopper.warpgroup_mma_wait(1, deps=(y, rounded))
-            y *= _vector(vectors.from_start, row, ACROSS)[None, :]
-            if D is not None:
-                y += skip * x
-            clean, spoiled = quarantine(x, t)
-            y = gl.where(t < gl.min(spoiled, 1)[:, None], y, float("nan"))
-            clean = gl.convert_layout(clean.to(gl.bfloat16), FOR_Y)
-            weights = stages.weights.index(slot).permute((1, 0))
-            y = hopper.warpgroup_mma(clean, weights, y, is_async=True)
-            if stages.z is not None:
-                gate = silu(_tile(stages.z, slot).permute((1, 0)).load(SQUARE).to(gl.float32))
-            tma.store_wait(0)  # the last chunk's y has left the staging tile
-            y, state, clean, inputs = hopper.warpgroup_mma_wait(0, deps=(y, state, clean, inputs))
-            if stages.z is not None:
-                y *= gate
+            turn = step % EMITTERS
+            mbarrier.wait(copies.used.index(turn), (step // EMITTERS & 1) ^ 1)
+            copies.state.index(turn).store(state.to(gl.bfloat16))
+            hopper.fence_async_shared()
+            sync_partition()
+            mbarrier.arrive(copies.written.index(turn))
+
+            inputs = gl.convert_layout(inputs, gl.DotOperandLayout(0, STATE, 2))
+            state = hopper.warpgroup_mma(inputs, _tile(stages.B, slot), state * whole[:, None])
             sync_partition()
             mbarrier.arrive(stages.drained.index(slot))
-            _store(out, y, job, piece, start, P)
             step, row = step + 1, row + 1
         row = gl.cdiv(row, BATCH) * BATCH
         if final is not None:
             closes = (piece.stop == piece.end) & (piece.final >= 0)
             write(final, (piece.final,) + part, state, inside & closes)
+
+
+@gluon.jit
+def _emit(
+    out: gl.tuple,
+    D: gl.tuple,
+    job: gl.tuple,
+    stages: gl.tuple,
+    copies: gl.tuple,
+    vectors: gl.tuple,
+    P: gl.constexpr,
+    TURN: gl.constexpr,
+) -> None:
+    channels = job.channel + gl.arange(0, SIDE, ACROSS)[None, :]
+    skip = None if D is None else read(D, (job.head, channels), channels < P)
+    step, row = 0, 0
+    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
+        piece = piece_at(job.sequences, index, job.span)
+        for start in range(piece.start, piece.stop, SIDE):
+            if step % EMITTERS == TURN:
+                y = _outputs(skip, stages, copies, vectors, step, row, TURN)
+                _store(out, y, job, piece, start, P, TURN)
+            step, row = step + 1, row + 1
+        row = gl.cdiv(row, BATCH) * BATCH
     tma.store_wait(0)
 
 
 @gluon.jit
+def _outputs(
+    skip: gl.tensor,
+    stages: gl.tuple,
+    copies: gl.tuple,
+    vectors: gl.tuple,
+    step: gl.tensor,
+    row: gl.tensor,
+    TURN: gl.constexpr,
+) -> gl.tensor:
+    t, s = gl.arange(0, SIDE, DOWN)[:, None], gl.arange(0, SIDE, ACROSS)[None, :]
+    unused = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
+    slot, phase = _slot(stages, step)
+    # The slot's last lap is over, even if it was the other's turn: a later state has been written.
+    mbarrier.wait(stages.loaded.index(slot), phase)
+    x, B, C = _tile(stages.x, slot), _tile(stages.B, slot), _tile(stages.C, slot)
+    scores = hopper.warpgroup_mma(C, B.permute((1, 0)), unused, use_acc=False, is_async=True)
+    to, since = _vector(vectors.logs, row, DOWN), _vector(vectors.logs, row, ACROSS)
+    decays = gl.exp2(to[:, None] - since[None, :]) * _vector(vectors.delta, row, ACROSS)[None, :]
+    scores = hopper.warpgroup_mma_wait(0, deps=(scores,))
+
+    mbarrier.wait(copies.written.index(TURN), step // EMITTERS & 1)
+    state = copies.state.index(TURN).permute((1, 0))
+    y = hopper.warpgroup_mma(C, state, unused, use_acc=False, is_async=True)
+    weights = gl.where(s <= t, scores * decays, 0.0).to(gl.bfloat16)
+    xs = x.load(SQUARE).to(gl.float32)
+    probe = gl.sum(gl.sum(xs * 0.0, 1), 0)
+    y = hopper.warpgroup_mma_wait(0, deps=(y,)) * gl.exp2(to)[:, None]
+    sync_partition()
+    mbarrier.arrive(copies.used.index(TURN))
+    if skip is not None:
+        y += skip * xs
+    if probe != 0.0:
+        clean, spoiled = quarantine(x.load(SQUARE).to(gl.float32), t)
+        y = gl.where(t < gl.min(spoiled, 0)[None, :], y, float("nan"))
+        x.store(clean.to(gl.bfloat16))
+        hopper.fence_async_shared()
+        sync_partition()
+    y = hopper.warpgroup_mma(gl.convert_layout(weights, gl.DotOperandLayout(0, SQUARE, 2)), x, y)
+    if stages.z is not None:
+        y *= silu(_tile(stages.z, slot).load(SQUARE).to(gl.float32))
+    y = y.to(gl.bfloat16)
+    tma.store_wait(0)  # the barrier below then also frees the staging tile
+    sync_partition()
+    mbarrier.arrive(stages.drained.index(slot))
+    return y
+
+
+@gluon.jit
 def _store(
-    out: gl.tuple, y: gl.tensor, job: gl.tuple, piece: gl.tuple, start: gl.tensor, P: gl.constexpr
+    out: gl.tuple,
+    y: gl.tensor,
+    job: gl.tuple,
+    piece: gl.tuple,
+    start: gl.tensor,
+    P: gl.constexpr,
+    TURN: gl.constexpr,
 ) -> None:
     descriptor, tensor, staging = out
-    tile = staging.reshape([SIDE, SIDE])
-    tile.permute((1, 0)).store(y.to(gl.bfloat16))
-    hopper.fence_async_shared()
-    sync_partition()
     if piece.stop - start >= SIDE:
-        tma_store(descriptor, [piece.row, job.head, start, job.channel], staging)
+        _tile(staging, TURN).store(y)
+        hopper.fence_async_shared()
+        sync_partition()
+        tma_store(descriptor, [piece.row, job.head, start, job.channel], staging.index(TURN))
     else:
-        t = start + gl.arange(0, SIDE, gl.SliceLayout(1, ROWS))[:, None]
-        p = job.channel + gl.arange(0, SIDE, gl.SliceLayout(0, ROWS))[None, :]
-        gl.store(
-            at(tensor, (piece.row, t, job.head, p)), tile.load(ROWS), (t < piece.stop) & (p < P)
-        )
+        t = start + gl.arange(0, SIDE, DOWN)[:, None]
+        p = job.channel + gl.arange(0, SIDE, ACROSS)[None, :]
+        gl.store(at(tensor, (piece.row, t, job.head, p)), y, (t < piece.stop) & (p < P))
 
 
 @gluon.jit
@@ -307,21 +337,23 @@ def hopper_scan_kernel(
         _tiles(B, STAGES),
         _tiles(C, STAGES),
         None if z is None else _tiles(z, STAGES),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDE, SIDE], gl.NVMMASharedLayout(128, 16)),
         make_barriers(STAGES, 1),
-        make_barriers(STAGES, 1),
-        make_barriers(STAGES, 1),
+        make_barriers(STAGES, 2),
     )
-    vectors = Vectors(_rows(STAGES), _rows(STAGES), _rows(STAGES), _rows(STAGES), _rows(STAGES))
-    out = (y, y_tensor, gl.allocate_shared_memory(y.dtype, y.block_shape, y.layout))
+    shape: gl.constexpr = [EMITTERS, SIDE, B.block_shape[3]]
+    states = gl.allocate_shared_memory(gl.bfloat16, shape, gl.NVMMASharedLayout(128, 16))
+    copies = Copies(states, make_barriers(EMITTERS, 1), make_barriers(EMITTERS, 1))
+    vectors = Vectors(_rows(STAGES), _rows(STAGES), _rows(STAGES))
+    out = (y, y_tensor, _tiles(y, EMITTERS))
     gl.warp_specialize(
         [
-            (_scan, (out, (initial, final, summaries), D, job, stages, vectors, P, N)),
-            (_weigh, (job, stages, vectors)),
+            (_carry, ((initial, final, summaries), job, stages, copies, vectors, P, N)),
+            (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(0))),
+            (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(1))),
             (_load, ((x, B, C, z), rates, job.head // group_heads, job, stages, vectors)),
         ],
-        [4, 1],  # warps of the partitions after the first
-        [136, 104],  # and their registers
+        [4, 4, 1],  # warps of the partitions after the first
+        [152, 152, 72],  # and their registers
     )
 
 
@@ -337,7 +369,7 @@ def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int) -> None
         *(None if z is None else _by_head(z, side), _by_head(y, side), strided(y)),
         *(*rest, configs.hopper_stages(z is not None)),
         num_warps=4,
-        maxnreg=168,
+        maxnreg=128,
     )
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.jit import INTERPRETED, dot, narrow
+from mixkern._core.jit import INTERPRETED, LOG2E, dot, narrow
 
 
 class Strided(NamedTuple):
@@ -71,7 +71,13 @@ def product(a: tl.tensor, b: tl.tensor, main: tl.constexpr, acc: tl.tensor = Non
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp(-x))
+    divisor = 1.0 + tl.exp2(x * -LOG2E)
+    if INTERPRETED:
+        return 1.0 / divisor
+    else:  # one instruction, good to one ulp
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, is_pure=True, pack=1
+        )
 
 
 @triton.jit
