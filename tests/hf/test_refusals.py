@@ -16,7 +16,7 @@ from tests.support import DEVICE
         *[
             (name, {}, "not among the supported")
             for name in (
-                *("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "mamba", "jamba"),
+                *("mamba", "jamba"),
                 *("bert", "t5", "bloom", "llama4_text", "doge"),
             )
         ],

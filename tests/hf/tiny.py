@@ -97,6 +97,7 @@ MODELS = {
         o_groups=2,
         o_lora_rank=16,
         hc_mult=2,
+        hc_sinkhorn_iters=2,
         swiglu_limit=2.0,
         layer_types=[
             "sliding_attention",

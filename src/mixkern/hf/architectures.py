@@ -24,7 +24,7 @@ DECODERS = frozenset(
 # Architectures with Mamba-2 layers.
 RECURRENT = frozenset({"bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"})
 # Architectures with layers of kinds other than dense attention, all of which have adapters.
-MIXED = RECURRENT
+MIXED = RECURRENT | {"deepseek_v32", "deepseek_v4", "glm_moe_dsa"}
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _REFUSED_SETTINGS = {

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import nn
 from transformers import PreTrainedConfig
 
-from mixkern.hf import attention, mamba
+from mixkern.hf import attention, deepseek_latent, deepseek_v4, mamba
 from mixkern.hf.architectures import models_in
 from mixkern.hf.guard import IMPLEMENTATION, Guard
 
@@ -27,7 +27,7 @@ class Adapter(Protocol):
 
 
 # A layer goes to the first adapter that takes it.
-ADAPTERS: tuple[Adapter, ...] = (mamba, attention)
+ADAPTERS: tuple[Adapter, ...] = (mamba, deepseek_latent, deepseek_v4, attention)
 
 
 def plan(model: nn.Module) -> list[tuple[str, nn.Module, Adapter]]:
