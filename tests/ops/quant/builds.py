@@ -1,24 +1,32 @@
-import functools
-
 import torch
 
+from mixkern import GroupedTensor
 from tests.ops.quant.cases import MAIN, RECIPES
 
+RHT = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
 
-def _call(name, dtype=torch.bfloat16, columns=256, back=False):
+
+def _call(name, dtype=torch.bfloat16, columns=256, back=False, **options):
     def call():
-        make = RECIPES[name]
-        if name.startswith("delayed"):
-            make = functools.partial(make, device="cpu")
-        quantized = make(backend="triton")(torch.empty(3, columns, dtype=dtype))
+        place = {"device": "cpu"} if name.startswith("delayed") else {}
+        quantizer = RECIPES[name](backend="triton", **place, **options)
+        quantized = quantizer(torch.empty(16, columns, dtype=dtype))
         if back:
             quantized.dequantize(dtype)
 
-    return f"{name} {dtype} K={columns}", call
+    return f"{name} {dtype} K={columns} {' '.join(options)}", call
+
+
+def _rows(name, **options):
+    def call():
+        x, sizes = torch.empty(8, 256, dtype=torch.bfloat16), torch.tensor([3, 4])
+        GroupedTensor.from_rows(x, sizes, RECIPES[name](backend="triton", **options))
+
+    return f"{name} from rows {' '.join(options)}", call
 
 
 def once():
-    yield _call("mxfp8")
+    yield _rows("mxfp8")
     yield _call("nvfp4", back=True)
 
 
@@ -28,3 +36,6 @@ def every():
     yield _call("delayed-e5m2", torch.float16, back=True)
     yield _call("block-2d-epsilon", torch.float32, 131)
     yield _call("nvfp4-2d", torch.float32, 130, back=True)
+    yield _call("nvfp4", stochastic_rounding=True, **RHT)
+    yield _call("block-2d", rowwise=False, columnwise=True)
+    yield _rows("block-1d", rowwise=False, columnwise=True)

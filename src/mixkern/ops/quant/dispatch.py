@@ -1,5 +1,6 @@
 """The registered ops. Each works on a group's flat buffers; a lone tensor is a group of one."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from mixkern._core.backends import use_kernels
 from mixkern._core.registry import register
 from mixkern.ops.quant import portable, reference
 from mixkern.ops.quant.recipe import Recipe, size, split
+from mixkern.ops.quant.rows import offsets_of
 
 
 def quantize(
@@ -20,10 +22,20 @@ def quantize(
     scale_inv: Tensor,
     amax: Tensor | None,
     scale: Tensor | None,
+    seed: Tensor | None,
+    group_sizes: Tensor | None = None,
+    row_offsets: Tensor | None = None,
+    transposed: bool = False,
 ) -> None:
-    """Write checked tensors into the buffers. `scale` is the stored one of delayed scaling."""
+    """Write checked tensors into the buffers. `scale` is the stored one of delayed scaling.
+
+    With `group_sizes`, the members are runs of the one tensor's rows, or their transposes. Then
+    `row_offsets` is written too, and whatever they leave of the buffers is zeroed.
+    """
+    arguments = data, scale_inv, amax, scale, seed, tensors, group_sizes, row_offsets, transposed
+    everything = *arguments, backend, is_compiling(), *recipe
     with torch.no_grad():
-        _quantize(data, scale_inv, amax, scale, tensors, backend, is_compiling(), *recipe)
+        _quantize(*everything)
 
 
 def dequantize(
@@ -40,13 +52,17 @@ def dequantize(
     return split(_dequantize(data, scale_inv, amax, rows, columns, *options), shapes)
 
 
-@register("quantize", fake=lambda *_: None, mutates=("data", "scale_inv", "amax"))
+@register("quantize", fake=lambda *_: None, mutates=("data", "scale_inv", "amax", "row_offsets"))
 def _quantize(
     data: Tensor,
     scale_inv: Tensor,
     amax: Tensor | None,
     scale: Tensor | None,
+    seed: Tensor | None,
     tensors: Sequence[Tensor],
+    group_sizes: Tensor | None,
+    row_offsets: Tensor | None,
+    transposed: bool,
     backend: str,
     compiled: bool,
     scaling: str,
@@ -55,17 +71,37 @@ def _quantize(
     power_of_2: bool,
     round_up: bool,
     amax_epsilon: float,
+    stochastic: bool,
+    signs: int | None,
+    amax_after: bool,
 ) -> None:
-    recipe = Recipe(scaling, element, square, power_of_2, round_up, amax_epsilon)
-    if use_kernels("quantize", backend, tensors[0]):
+    recipe = Recipe(
+        scaling, element, square, power_of_2, round_up, amax_epsilon, stochastic, signs, amax_after
+    )
+    first = tensors[0]
+    if use_kernels("quantize", backend, first):
         from mixkern.ops.quant.kernels import quantize as kernels
+        from mixkern.ops.quant.kernels import tables
 
-        kernels.quantize(tensors, recipe, data, scale_inv, amax, scale, compiled)
+        if group_sizes is None or row_offsets is None:
+            plan = tables.plan_tensors(tensors, recipe, compiled)
+        else:
+            buffers = data, scale_inv, row_offsets
+            plan = tables.plan_rows(first, group_sizes, transposed, recipe, *buffers)
+        kernels.quantize(first, plan, recipe, data, scale_inv, amax, scale, seed)
         return
+
+    if group_sizes is not None and row_offsets is not None:
+        row_offsets.copy_(offsets_of(group_sizes, len(first)))
+        tensors = [first[start:end] for start, end in itertools.pairwise(row_offsets.tolist())]
+        tensors = [x.T for x in tensors] if transposed else tensors
+        data.zero_()
+        scale_inv.zero_()
+    generator = None if seed is None else torch.Generator(first.device).manual_seed(int(seed))
     one = reference.quantize if backend == "reference" else portable.quantize
     members = recipe.members([x.shape for x in tensors], data, scale_inv, amax)
-    for i, (x, buffers) in enumerate(zip(tensors, members, strict=True)):
-        one(x, recipe, *buffers, None if scale is None else scale[i : i + 1])
+    for i, (x, views) in enumerate(zip(tensors, members, strict=True)):
+        one(x, recipe, *views, None if scale is None else scale[i : i + 1], generator)
 
 
 def _values(

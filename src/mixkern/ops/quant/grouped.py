@@ -7,46 +7,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._core.checks import FLOATS, Arguments, check_int
-from mixkern.ops.quant import delayed, dispatch
-from mixkern.ops.quant.quantizers import Device, Float8Quantizer, Quantizer
-from mixkern.ops.quant.recipe import Shape, size, split
-from mixkern.ops.quant.tensor import QuantizedTensor, check_dtype
+from mixkern._core.backends import Backend
+from mixkern._core.checks import Arguments, check_int
+from mixkern._core.registry import needs_grad
+from mixkern.ops.quant import checks, delayed, dispatch
+from mixkern.ops.quant.quantizers import Device, Float8Quantizer, MXFP4Quantizer, Quantizer
+from mixkern.ops.quant.recipe import Recipe, Shape, split, total
+from mixkern.ops.quant.rows import Rows, buffer_sizes, offsets_of
+from mixkern.ops.quant.shapes import MemberShapes
+from mixkern.ops.quant.tensor import QuantizedTensor, check_dtype, check_swizzle, swizzle
 
-_BUFFERS = ("data", "scale_inv", "amax", "scale", "amax_history")
+BUFFERS = ("data", "scale_inv", "amax", "scale", "amax_history")
 
 
-class GroupedTensor:
+class GroupedTensor(MemberShapes):
     """2-D members of any shapes, back to back with no gaps, each with scales of its own.
 
-    Make one with `make_grouped_tensor_with_shapes` or `create_and_quantize`.
+    Make one with `make_grouped_tensor_with_shapes`, `create_and_quantize` or a `from_` method.
 
     Attributes:
-        shape: the members' (rows, columns), as a list.
-        data: their payloads, flat: uint8, or values of `dtype` if there is no quantizer.
-        scale_inv: their scales, flat.
+        data: the payloads, flat: uint8, or values of `dtype` if there is no quantizer.
+        scale_inv: the scales, flat. Both are None if the group has only the columnwise copy.
         amax: float32 (num_tensors,), for delayed and current scaling and NVFP4; else None.
         scale: float32 (num_tensors,), for delayed scaling; else None.
+        columnwise: the group of the members' transposes, if the quantizer makes that copy.
+        recipe: the format, or None.
+        source: the x of `from_rows` if it needs a gradient, which products pass straight to it.
     """
 
     def __init__(
         self,
-        shape: list[Shape],
+        layout: list[Shape] | Rows,
         quantizer: Quantizer | None,
         dtype: torch.dtype,
-        data: Tensor,
-        scale_inv: Tensor | None = None,
-        amax: Tensor | None = None,
-        scale: Tensor | None = None,
+        device: torch.device,
     ) -> None:
-        self.shape = shape
+        """A group with no buffers yet."""
+        self.layout = layout
         self.quantizer = quantizer
+        self.recipe: Recipe | None = None if quantizer is None else quantizer.recipe
         self.dtype = dtype
-        self.data: Tensor | None = data
-        self.scale_inv = scale_inv
-        self.amax = amax
-        self.scale = scale
+        self.device = device
+        self.data: Tensor | None = None
+        self.scale_inv: Tensor | None = None
+        self.amax: Tensor | None = None
+        self.scale: Tensor | None = None
         self.amax_history: Tensor | None = None
+        self.columnwise: GroupedTensor | None = None
+        self.source: Tensor | None = None
         self._views: list[Any] | None = None
 
     @classmethod
@@ -63,33 +71,22 @@ class GroupedTensor:
         `device` defaults to the quantizer's, or else PyTorch's default. `dtype` (float32 unless
         given) is that of the values, which are stored as they are if there is no quantizer.
         """
-        shapes = _check_shapes(check_int("num_tensors", num_tensors, 0), shape)
+        shapes = checks.check_shapes(check_int("num_tensors", num_tensors, 0), shape)
         dtype = torch.float32 if dtype is None else dtype
         check_dtype(dtype)
-        if quantizer is None:
-            data = torch.zeros(_total(shapes), dtype=dtype, device=device)
-            return cls(shapes, None, dtype, data)
-        if not isinstance(quantizer, Quantizer):
-            raise TypeError(f"quantizer is {quantizer!r}; it needs to be a Quantizer or None")
-        recipe, device = quantizer.recipe, quantizer.device if device is None else device
-        for i, one in enumerate(shapes):
-            recipe.check_columns(f"member {i}", one)
-        payloads = _total([recipe.data_shape(one) for one in shapes])
-        scales = _total([recipe.scale_shape(one) for one in shapes])
-        data = torch.zeros(payloads, dtype=torch.uint8, device=device)
-        scale_inv = data.new_zeros(scales, dtype=recipe.scale_dtype)
-        amax = data.new_zeros(len(shapes), dtype=torch.float32) if recipe.has_amax else None
-        scale = None
-        if isinstance(quantizer, Float8Quantizer):
-            scale = quantizer.scale.detach().to(data.device).view(1).repeat(len(shapes))
-        return cls(shapes, quantizer, dtype, data, scale_inv, amax, scale)
+        if quantizer is not None:
+            checks.check_quantizer(quantizer)
+            device = quantizer.device if device is None else device
+            for i, one in enumerate(shapes):
+                quantizer.check_shape(f"member {i}", one)
+        return cls(shapes, quantizer, dtype, torch.empty(0, device=device).device)._allocate()
 
     @classmethod
     def create_and_quantize(
         cls, tensors: Sequence[Tensor], quantizer: Quantizer | None, device: Device | None = None
     ) -> "GroupedTensor":
         """A group that holds these matrices, on their device unless `device` names another."""
-        tensors = _check_tensors(tensors)
+        tensors = checks.check_tensors(tensors)
         if device is not None:
             tensors = [x.to(device) for x in tensors]
         device, dtype = (tensors[0].device, tensors[0].dtype) if tensors else (device, None)
@@ -98,106 +95,139 @@ class GroupedTensor:
         group._write(tensors)
         return group
 
+    @classmethod
+    def from_rows(
+        cls, x: Tensor, group_sizes: Tensor, quantizer: Quantizer | None = None
+    ) -> "GroupedTensor":
+        """The group whose members are consecutive runs of x's (M, K) rows, of `group_sizes` (E,).
+
+        The sizes stay on the device, so the buffers fit the worst case; what the members leave of
+        them is zero. Asking for the members or their shapes waits for the device.
+        """
+        checks.check_rows(x, group_sizes, quantizer)
+        height, width = x.shape
+        plain = quantizer is None or len(group_sizes) == 0
+        if plain:
+            offsets = offsets_of(group_sizes, height)
+        else:
+            offsets = group_sizes.new_empty(len(group_sizes) + 1, dtype=torch.int64)
+        group = cls(Rows(offsets, height, width), quantizer, x.dtype, x.device)
+        if quantizer is None:
+            used = torch.arange(height, device=x.device) < offsets[-1]
+            group.data = torch.where(used[:, None], x.detach(), 0).flatten()
+        else:
+            group._allocate(zeroed=plain)._write([] if plain else [x], group_sizes)
+        group.source = x if needs_grad(x) else None
+        return group
+
+    @classmethod
+    def from_quantized(
+        cls, data: Tensor, scale_inv: Tensor, quantizer: Quantizer, amax: Tensor | None = None
+    ) -> "GroupedTensor":
+        """Wrap E members (N, K) that were quantized elsewhere, with no copy.
+
+        Args:
+            data: (E, N, K), or (E, N, K/2) for FP4, as uint8 or the payload's own dtype.
+            scale_inv: the members' scales in the quantizer's format, stacked; (E,) if each has one.
+            amax: float32 (E,). NVFP4 needs it; block scaling and MX have none.
+        """
+        shape = checks.check_quantized(data, scale_inv, quantizer, amax)
+        group = cls([shape] * len(data), quantizer, torch.float32, data.device)
+        group.data = data.detach().view(torch.uint8).view(-1)
+        group.scale_inv = scale_inv.detach().view(quantizer.recipe.scale_dtype).view(-1)
+        group._allocate_state()
+        if amax is not None:
+            group.amax = amax.detach().view(-1)
+        return group
+
+    @classmethod
+    def from_mxfp4(
+        cls, blocks: Tensor, scales: Tensor, *, backend: Backend = "auto"
+    ) -> "GroupedTensor":
+        """Wrap gpt-oss's `blocks` (E, N, K/32, 16) and `scales` (E, N, K/32), with no copy."""
+        args = Arguments()
+        args.sizes["bytes"] = 16
+        args.tensor("blocks", blocks, "E N K/32 bytes", (torch.uint8,))
+        args.tensor("scales", scales, "E N K/32", (torch.uint8, torch.float8_e8m0fnu))
+        checks.check_contiguous(blocks=blocks, scales=scales)
+        return cls.from_quantized(blocks.flatten(2), scales, MXFP4Quantizer(backend=backend))
+
     def quantize(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Overwrite the members in place, and return their views.
 
         `tensors` have the members' shapes, one dtype and any strides. If they are refused, nothing
         has changed. Autocast leaves them alone, and no gradient flows.
         """
-        device = self._data().device
-        if not self._accepts(tensors, device):
-            tensors = _check_tensors(tensors)
-            self._check_members(tensors, device)
-        self._write(tensors)
+        self._check_held()
+        self._write(checks.check_members(tensors, self.shape, self.device))
+        if self.source is not None:
+            self.source = None
         return self.split_into_quantized_tensors()
 
     def split_into_quantized_tensors(self) -> list[Any]:
         """The members as views: `QuantizedTensor`s, or plain tensors if there is no quantizer."""
-        if torch.compiler.is_compiling():  # kept views would be inputs that alias the buffers
+        self._check_held()
+        # To the compiler, kept views would be inputs that alias the buffers. And each replay of a
+        # graph may move the members of `from_rows`.
+        if torch.compiler.is_compiling() or isinstance(self.layout, Rows):
             return self._make_views()
         if self._views is None:
             self._views = self._make_views()
         return self._views.copy()
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-        """The members' values, in new memory."""
-        check_dtype(dtype)
-        data, quantizer = self._data(), self.quantizer
-        if quantizer is None or not self.shape:
-            return split(data.to(dtype, copy=True), self.shape)
-        assert self.scale_inv is not None
-        buffers = data, self.scale_inv, self.amax
-        return dispatch.dequantize(self.shape, quantizer.recipe, quantizer.backend, *buffers, dtype)
-
-    def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:
-        """`Float8Quantizer.update_scale` for each member, from that member's own history."""
-        self._data()
-        if self.quantizer is None or self.scale is None or self.amax is None:
-            raise ValueError(
-                f"the group's quantizer is {self.quantizer}; update_scale needs a Float8Quantizer"
-            )
-        recipe = self.quantizer.recipe
-        self.amax_history = delayed.update_scale(
-            self.scale, self.amax, self.amax_history, recipe, margin, history_len, algo
-        )
-
-    def to(self, device: Device) -> "GroupedTensor":
-        """A copy on `device`, or this group if it is there already."""
-        data = self._data().to(torch.device(device))
-        if data is self.data:
-            return self
-        moved = copy.copy(self)
-        moved.data, moved._views = data, None
-        for name in _BUFFERS[1:]:
-            if (buffer := getattr(self, name)) is not None:
-                setattr(moved, name, buffer.to(device))
-        return moved
-
-    def clear(self) -> None:
-        """Let go of the members and their buffers. Views taken earlier stay valid."""
-        for name in _BUFFERS:
-            setattr(self, name, None)
-        self.shape, self.quantizer, self._views = [], None, None
-
-    @property
-    def num_tensors(self) -> int:
-        return len(self.shape)
-
-    @property
-    def logical_shape(self) -> Shape:
-        """(Σ rows, K), or (1, Σ elements) if K varies."""
-        if not self.shape:
-            return 0, 0
-        if self.all_same_last_dim():
-            return sum([rows for rows, _ in self.shape]), self.shape[0][1]
-        return 1, _total(self.shape)
 
     @property
     def quantized_tensors(self) -> list[Any]:
         """The views that `split_into_quantized_tensors` gives; none after `clear`."""
         return self.split_into_quantized_tensors() if self.has_data() else []
 
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """The members' values, in new memory."""
+        check_dtype(dtype)
+        if self.data is None or not self.num_tensors:
+            return [member.dequantize(dtype) for member in self.split_into_quantized_tensors()]
+        if self.quantizer is None:
+            return split(self.data.to(dtype, copy=True), self.shape)
+        assert self.recipe is not None and self.scale_inv is not None
+        buffers = self.data, self.scale_inv, self.amax
+        return dispatch.dequantize(self.shape, self.recipe, self.quantizer.backend, *buffers, dtype)
+
+    def swizzled_scale_inv(self) -> Tensor:
+        """Each member's `QuantizedTensor.swizzled_scale_inv`, back to back."""
+        self._check_held()
+        flat = check_swizzle(self.scale_inv, self.recipe)
+        assert self.recipe is not None
+        shapes = [self.recipe.scale_shape(shape) for shape in self.shape]
+        if not shapes:
+            return flat.new_empty(0)
+        if shapes == [shapes[0]] * len(shapes):
+            return swizzle(flat[: total(shapes)].view(len(shapes), *shapes[0]))
+        return torch.cat([swizzle(scales[None]) for scales in split(flat, shapes)])
+
+    def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:
+        """`Float8Quantizer.update_scale` for each member, from that member's own history."""
+        self._check_held()
+        if self.recipe is None or self.scale is None or self.amax is None:
+            raise ValueError(
+                f"the group's quantizer is {self.quantizer}; update_scale needs a Float8Quantizer"
+            )
+        self.amax_history = delayed.update_scale(
+            self.scale, self.amax, self.amax_history, self.recipe, margin, history_len, algo
+        )
+
+    def to(self, device: Device) -> "GroupedTensor":
+        """A copy on `device`, or this group if it is there already."""
+        self._check_held()
+        device = torch.empty(0, device=device).device
+        return self if device == self.device else self._moved(device, {})
+
+    def clear(self) -> None:
+        """Let go of the members and their buffers. Views taken earlier stay valid."""
+        for name in (*BUFFERS, "columnwise", "source", "quantizer", "recipe", "_views"):
+            setattr(self, name, None)
+        self.layout = []
+
     def has_data(self) -> bool:
-        return self.data is not None
-
-    def all_same_shape(self) -> bool:
-        return self.all_same_first_dim() and self.all_same_last_dim()
-
-    def all_same_first_dim(self) -> bool:
-        return all(rows == self.shape[0][0] for rows, _ in self.shape)
-
-    def all_same_last_dim(self) -> bool:
-        return all(columns == self.shape[0][1] for _, columns in self.shape)
-
-    def get_common_first_dim(self) -> int:
-        if not self.shape or not self.all_same_first_dim():
-            raise ValueError(f"the members have no common first dim: their shapes are {self.shape}")
-        return self.shape[0][0]
-
-    def get_common_last_dim(self) -> int:
-        if not self.shape or not self.all_same_last_dim():
-            raise ValueError(f"the members have no common last dim: their shapes are {self.shape}")
-        return self.shape[0][1]
+        return self.data is not None or self.columnwise is not None
 
     def __repr__(self) -> str:
         return (
@@ -209,81 +239,97 @@ class GroupedTensor:
         # Pickling would turn the views into copies.
         return self.__dict__ | {"_views": None}
 
-    def _data(self) -> Tensor:
-        if self.data is None:
+    def _allocate(self, zeroed: bool = True) -> "GroupedTensor":
+        """Make the buffers of the copies that the quantizer has in use."""
+        quantizer, layout = self.quantizer, self.layout
+        if quantizer is None:
+            rows, columns = self.logical_shape
+            self.data = torch.zeros(rows * columns, dtype=self.dtype, device=self.device)
+            return self
+        self._allocate_state()
+        if quantizer.rowwise:
+            self._allocate_codes(zeroed)
+        if quantizer.columnwise:
+            flipped = (
+                layout.transpose() if isinstance(layout, Rows) else [(k, m) for m, k in layout]
+            )
+            other = self.columnwise = GroupedTensor(flipped, quantizer, self.dtype, self.device)
+            other.recipe = quantizer.columnwise_recipe
+            other._allocate_codes(zeroed)
+            # Both copies find the same amax, unless one looks for it after its transform.
+            if other.recipe.amax_after:
+                other._allocate_state()
+                self.amax = self.amax if quantizer.rowwise else None
+            else:
+                other.amax, other.scale = self.amax, self.scale
+        return self
+
+    def _allocate_codes(self, zeroed: bool) -> None:
+        assert self.recipe is not None
+        payloads, scales = buffer_sizes(self.layout, self.recipe)
+        make = torch.zeros if zeroed else torch.empty
+        self.data = make(payloads, dtype=torch.uint8, device=self.device)
+        self.scale_inv = make(scales, dtype=self.recipe.scale_dtype, device=self.device)
+
+    def _allocate_state(self) -> None:
+        if self.recipe is not None and self.recipe.has_amax:
+            self.amax = torch.zeros(self.num_tensors, dtype=torch.float32, device=self.device)
+        if isinstance(self.quantizer, Float8Quantizer):
+            start = self.quantizer.scale.detach().to(self.device)
+            self.scale = start.view(1).repeat(self.num_tensors)
+
+    def _moved(self, device: torch.device, copies: dict[int, Tensor]) -> "GroupedTensor":
+        """`copies` keeps what the two copies share shared."""
+        moved = copy.copy(self)
+        moved.device = device
+        for name in (*BUFFERS, "source"):
+            if (buffer := getattr(self, name)) is not None:
+                setattr(moved, name, copies.setdefault(id(buffer), buffer.to(device)))
+        if isinstance(self.layout, Rows):
+            moved.layout = self.layout._replace(offsets=self.layout.offsets.to(device))
+        if self.columnwise is not None:
+            moved.columnwise = self.columnwise._moved(device, copies)
+        return moved
+
+    def _check_held(self) -> None:
+        if not self.has_data():
             raise ValueError("the group has been cleared; it needs to hold data")
-        return self.data
 
     def _make_views(self) -> list[Any]:
-        if self.quantizer is None:
-            return split(self._data(), self.shape)
-        assert self.scale_inv is not None
-        recipe, backend = self.quantizer.recipe, self.quantizer.backend
-        members = recipe.members(self.shape, self._data(), self.scale_inv, self.amax)
-        return [QuantizedTensor(*buffers, recipe, backend) for buffers in members]
+        if self.quantizer is None or self.recipe is None:
+            assert self.data is not None
+            return split(self.data, self.shape)
+        count, amax = self.num_tensors, self.amax
+        others = [None] * count if self.columnwise is None else self.columnwise._make_views()
+        members: list[tuple[Tensor | None, Tensor | None, Tensor | None]]
+        if self.data is None or self.scale_inv is None:
+            members = [
+                (None, None, None if amax is None else amax[i : i + 1]) for i in range(count)
+            ]
+        else:
+            members = list(self.recipe.members(self.shape, self.data, self.scale_inv, amax))
+        return [
+            QuantizedTensor(*buffers, self.recipe, self.quantizer.backend, other)
+            for buffers, other in zip(members, others, strict=True)
+        ]
 
-    def _accepts(self, tensors: Sequence[Tensor], device: torch.device) -> bool:
-        """A quick yes: the checks that explain a refusal take longer than the kernels do."""
-        if not isinstance(tensors, (list, tuple)) or len(tensors) != len(self.shape):
-            return False
-        found = [(x.shape, x.dtype, x.device) for x in tensors if isinstance(x, Tensor)]
-        dtype = found[0][1] if found else None
-        return dtype in FLOATS and found == [(shape, dtype, device) for shape in self.shape]
-
-    def _check_members(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        if len(tensors) != len(self.shape):
-            raise ValueError(f"tensors has {len(tensors)} members; it needs {len(self.shape)}")
-        for i, (x, shape) in enumerate(zip(tensors, self.shape, strict=True)):
-            if x.shape != shape:
-                raise ValueError(f"tensors[{i}] has shape {tuple(x.shape)}; it needs {shape}")
-            if x.device != device:
-                raise ValueError(
-                    f"tensors[{i}] is on {x.device}; it needs to be on {device}, as the group is"
-                )
-
-    def _write(self, tensors: Sequence[Tensor]) -> None:
+    def _write(self, tensors: Sequence[Tensor], group_sizes: Tensor | None = None) -> None:
+        """Quantize the members, or with `group_sizes` the one tensor whose rows they are."""
         if not tensors:
             return
-        if self.quantizer is None:
+        if self.quantizer is None or self.recipe is None:
+            assert self.data is not None
             # Joined first, because the tensors may be this group's own views.
-            self._data().copy_(torch.cat([x.detach().reshape(-1) for x in tensors]))
+            values = torch.cat([x.detach().reshape(-1) for x in tensors])
+            self.data[: len(values)] = values
             return
-        assert self.scale_inv is not None
-        buffers = self._data(), self.scale_inv, self.amax, self.scale
-        dispatch.quantize(tensors, self.quantizer.recipe, self.quantizer.backend, *buffers)
-
-
-def _total(shapes: Sequence[Sequence[int]]) -> int:
-    return sum([size(shape) for shape in shapes])
-
-
-def _check_shapes(count: int, shapes: Sequence[Sequence[int]]) -> list[Shape]:
-    if not isinstance(shapes, (list, tuple)):
-        raise TypeError(f"shape is {shapes!r}; it needs to be a list of (rows, columns)")
-    if len(shapes) != count:
-        raise ValueError(f"shape has {len(shapes)} members; it needs num_tensors={count}")
-    checked = []
-    for i, shape in enumerate(shapes):
-        if not isinstance(shape, (list, tuple)):
-            raise TypeError(f"shape[{i}] is {shape!r}; it needs to be (rows, columns)")
-        if len(shape) != 2:
-            raise ValueError(f"shape[{i}] is {tuple(shape)}; it needs to be (rows, columns)")
-        rows, columns = (check_int(f"shape[{i}][{axis}]", shape[axis], 0) for axis in (0, 1))
-        checked.append((rows, columns))
-    return checked
-
-
-def _check_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Matrices of one float dtype on one device, as a list. A 3-D tensor is a stack of them."""
-    if isinstance(tensors, Tensor) and tensors.ndim != 3:
-        raise TypeError(
-            f"tensors is one tensor of shape {tuple(tensors.shape)}; it needs to be a list of them"
-        )
-    if not isinstance(tensors, (list, tuple, Tensor, torch.nn.ParameterList)):
-        raise TypeError(f"tensors is of type {type(tensors).__name__}; it needs to be a list")
-    members, args = list(tensors), Arguments()
-    for i, x in enumerate(members):
-        args.tensor(f"tensors[{i}]", x, None, (members[0].dtype,) if i else FLOATS)
-        if x.ndim != 2:
-            raise ValueError(f"tensors[{i}] has shape {tuple(x.shape)}; it needs (rows, columns)")
-    return members
+        if self.data is not None and self.scale_inv is not None:
+            rows: tuple[Any, ...] = ()
+            if group_sizes is not None and isinstance(self.layout, Rows):
+                rows = group_sizes, self.layout.offsets, self.layout.transposed
+            seed = self.quantizer.draw_seed(self.device)
+            buffers = self.data, self.scale_inv, self.amax, self.scale, seed
+            dispatch.quantize(tensors, self.recipe, self.quantizer.backend, *buffers, *rows)
+        if self.columnwise is not None:
+            flipped = [x.T for x in tensors] if group_sizes is None else tensors
+            self.columnwise._write(flipped, group_sizes)

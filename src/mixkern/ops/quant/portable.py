@@ -22,24 +22,27 @@ def quantize(
     scale_inv: Tensor,
     amax: Tensor | None,
     scale: Tensor | None,
+    generator: torch.Generator | None,
 ) -> None:
     """Write x's payloads, scales and amax. `scale` is the stored one of delayed scaling."""
     if amax is not None:
         if recipe.scaling != "delayed":
             amax.zero_()
         for rows, _ in _bands(x, recipe):
-            torch.maximum(amax, _float32(x[rows]).abs().nan_to_num(0, 0).max(), out=amax)
+            band = _float32(x[rows], recipe.signs if recipe.amax_after else None)
+            torch.maximum(amax, band.abs().nan_to_num(0, 0).max(), out=amax)
         if recipe.scaling == "current":
             scale = _float_scale(amax, recipe, FLOAT32_MAX)
     if scale is not None:
         scale_inv.copy_(_divide(1, scale))
 
     for rows, scale_rows in _bands(x, recipe):
-        band = _float32(x[rows])
+        band = _float32(x[rows], recipe.signs)
         if scale is not None:
             data[rows] = _encode(band * scale, recipe.element).masked_fill_(~band.isfinite(), 0x7F)
             continue
-        codes, scales = _quantize_blocks(_blocks(band, recipe.block), recipe, amax, x.dtype)
+        blocks = _blocks(band, recipe.block)
+        codes, scales = _quantize_blocks(blocks, recipe, amax, x.dtype, generator)
         codes = _matrix(codes, band)
         data[rows] = codes[:, ::2] | codes[:, 1::2] << 4 if recipe.element == "e2m1" else codes
         if recipe.scaling == "nvfp4":
@@ -59,14 +62,19 @@ def dequantize(
         if recipe.per_tensor:
             value = payload * scale_inv
         else:
-            block = recipe.block if recipe.scaling == "block" else (1, recipe.block[1])
             scales = _decode_scales(scale_inv[scale_rows], recipe, amax)
-            value = _matrix(_blocks(payload, block) * scales[:, None, :, None], payload)
+            value = _matrix(
+                _blocks(payload, recipe.stored_block) * scales[:, None, :, None], payload
+            )
         out[rows] = torch.where(payload.isinf(), value, value.clamp(-limit, limit))
 
 
 def _quantize_blocks(
-    x: Tensor, recipe: Recipe, tensor_amax: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    recipe: Recipe,
+    tensor_amax: Tensor | None,
+    dtype: torch.dtype,
+    generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor]:
     """The codes and the stored scales of the result of `_blocks`."""
     if recipe.scaling == "block":
@@ -92,7 +100,8 @@ def _quantize_blocks(
         gain = _divide(2688, tensor_amax).clamp_(max=FLOAT32_MAX).masked_fill_(tensor_amax == 0, 1)
         stored = _encode(amax * (gain * (1 / 6)), "e4m3").masked_fill_(spoiled, 0x7F)
         scale = _divide(1, _decode(stored, "e4m3") * _divide(1, gain)).clamp_(max=FLOAT32_MAX)
-    return _encode(x * scale, recipe.element).masked_fill_(spoiled, 0), stored
+    codes = _encode(x * scale, recipe.element) if generator is None else _draw(x * scale, generator)
+    return codes.masked_fill_(spoiled, 0), stored
 
 
 def _float_scale(amax: Tensor, recipe: Recipe, on_overflow: float) -> Tensor:
@@ -129,6 +138,15 @@ def _encode(x: Tensor, name: str) -> Tensor:
     return codes | x.signbit().byte() << (element.bits - 1)
 
 
+def _draw(x: Tensor, generator: torch.Generator) -> Tensor:
+    """E2M1 codes by stochastic rounding."""
+    size = x.abs()
+    # The code that each magnitude would have, were there codes between the whole ones.
+    exact = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).clamp_(max=7)
+    draw = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=x.device)
+    return (exact.byte() + (draw < exact.frac())) | x.signbit().byte() << 3
+
+
 def _decode(codes: Tensor, name: str) -> Tensor:
     element = ELEMENTS[name]
     every = torch.arange(1 << (element.bits - 1), dtype=torch.int32, device=codes.device)
@@ -146,10 +164,30 @@ def _divide(number: float, x: Tensor) -> Tensor:
     return torch.full_like(x, number).div_(x)
 
 
-def _float32(x: Tensor) -> Tensor:
+def _float32(x: Tensor, signs: int | None) -> Tensor:
+    """The values to quantize: x, after the Hadamard transform with these signs if there are any."""
     if x.dtype == torch.float64:
         x = torch.where(x.isinf(), x, x.clamp(-FLOAT32_MAX, FLOAT32_MAX))
-    return x.float()
+    return x.float() if signs is None else _hadamard(_flip(x.float(), signs))
+
+
+def undo_hadamard(x: Tensor, signs: int) -> Tensor:
+    return _flip(_hadamard(x), signs)
+
+
+def _flip(x: Tensor, signs: int) -> Tensor:
+    column = torch.arange(x.shape[1], device=x.device)
+    return torch.where(torch.full_like(column, signs) >> column % 16 & 1 == 1, -x, x)
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    """Each run of 16 times H16 / 4, saturating."""
+    runs = x.reshape(x.numel() // 16, 16) / 16  # so that no sum overflows
+    for _ in range(4):
+        even, odd = runs[:, ::2], runs[:, 1::2]
+        runs = torch.cat([even + odd, even - odd], 1)
+    saturated = (4 * runs).clamp(-FLOAT32_MAX, FLOAT32_MAX)
+    return torch.where(runs.isinf(), runs, saturated).view(x.shape)
 
 
 def _bands(x: Tensor, recipe: Recipe) -> Iterator[tuple[slice, slice]]:
@@ -158,7 +196,7 @@ def _bands(x: Tensor, recipe: Recipe) -> Iterator[tuple[slice, slice]]:
         return
     block_rows = recipe.block[0]
     height = max(BAND_ELEMENTS // (x.shape[1] * block_rows), 1) * block_rows
-    shrink = block_rows if recipe.scaling == "block" else 1
+    shrink = recipe.stored_block[0]
     for top in range(0, x.shape[0], height):
         yield slice(top, top + height), slice(top // shrink, (top + height) // shrink)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, int]
+HADAMARD_SIGNS = 0xD7E8  # bit i set: the ith of 16 values is negated
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -37,6 +38,9 @@ class Recipe(NamedTuple):
     power_of_2: bool = False  # float scales lose their mantissa
     round_up: bool = False  # MX scales round up, so that no payload saturates
     amax_epsilon: float = 0.0
+    stochastic: bool = False
+    signs: int | None = None  # the sign mask of a Hadamard transform of each 16 values, if any
+    amax_after: bool = False  # the tensor's amax is that of the transformed values
 
     @property
     def format(self) -> tuple[str, str, bool]:
@@ -58,6 +62,11 @@ class Recipe(NamedTuple):
         return columns if self.square else 1, columns
 
     @property
+    def stored_block(self) -> Shape:
+        """The elements under one entry of scale_inv. NVFP4 repeats a square's scale on each row."""
+        return self.block if self.scaling == "block" else (1, self.block[1])
+
+    @property
     def scale_dtype(self) -> torch.dtype:
         return torch.uint8 if self.scaling in ("mx", "nvfp4") else torch.float32
 
@@ -67,15 +76,12 @@ class Recipe(NamedTuple):
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if self.per_tensor:
             return (1,)
-        # NVFP4 repeats a square block's scale on each of its rows.
-        rows, columns = self.block if self.scaling == "block" else (1, self.block[1])
+        rows, columns = self.stored_block
         return (shape[0] + rows - 1) // rows, (shape[1] + columns - 1) // columns
 
-    def check_columns(self, name: str, shape: Sequence[int]) -> None:
-        if self.element == "e2m1" and shape[1] % 2:
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}; FP4 needs an even number of columns"
-            )
+    @property
+    def column_multiple(self) -> int:
+        return 16 if self.signs is not None else 2 if self.element == "e2m1" else 1
 
     def members(
         self, shapes: Sequence[Sequence[int]], data: Tensor, scale_inv: Tensor, amax: Tensor | None
@@ -90,6 +96,10 @@ class Recipe(NamedTuple):
 def size(shape: Sequence[int]) -> int:
     """The elements in a shape of one or two axes."""
     return shape[0] * shape[1] if len(shape) == 2 else shape[0]
+
+
+def total(shapes: Sequence[Sequence[int]]) -> int:
+    return sum([size(shape) for shape in shapes])
 
 
 def split(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -50,6 +50,35 @@ def spread(x: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
     return x.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
 
 
+def cast_at_random(x: Tensor, element: str, generator: torch.Generator) -> Tensor:
+    """The code of one of the two neighbouring values, the nearer one the likelier."""
+    table = values(element, x.device)
+    steps = table[: len(table) // 2]
+    size = x.abs().clamp(max=steps[-1]).contiguous()
+    low = torch.bucketize(size, steps[1:-1], right=True)
+    chance = (size - steps[low]) / (steps[low + 1] - steps[low])
+    draw = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=x.device)
+    return low + (draw < chance) + x.signbit() * len(steps)
+
+
+def hadamard(x: Tensor, mask: int) -> Tensor:
+    """Each run of 16 times diag(signs) · H16 / 4, summed in pairs 1, 2, 4 and then 8 apart."""
+    column = torch.arange(x.shape[1], device=x.device)
+    x = fl(x * (1 - 2 * (mask >> column % 16 & 1)) / 16)
+    for apart in (1, 2, 4, 8):
+        other = x[:, column ^ apart]
+        x = fl(torch.where(column & apart == 0, x + other, other - x))
+    return saturate(4 * x)
+
+
+def saturate(x: Tensor) -> Tensor:
+    return fl(torch.where(x.isinf(), x, x.clamp(-BIG, BIG)))
+
+
+def finite_max(x: Tensor) -> Tensor:
+    return torch.cat([x[x.isfinite()].abs(), x.new_zeros(1)]).max()
+
+
 def quantize(
     x: Tensor,
     recipe: "Recipe",
@@ -57,13 +86,15 @@ def quantize(
     scale_inv: Tensor,
     amax: Tensor | None,
     scale: Tensor | None,
+    generator: torch.Generator | None,
 ) -> None:
     input_max = min(torch.finfo(x.dtype).max, BIG)
-    finite = x.isfinite()
-    x = fl(torch.where(finite, x.double().clamp(-BIG, BIG), 0))
+    given = saturate(x.double())
+    x = given if recipe.signs is None else hadamard(given, recipe.signs)
+    whole, finite = finite_max(x if recipe.amax_after else given), x.isfinite()
+    x = torch.where(finite, x, 0)
     top = values(recipe.element, x.device).nan_to_num(0, 0, 0).max()
     one = torch.ones_like(top)
-    whole = torch.cat([x.abs().flatten(), x.new_zeros(1)]).max()
     a = whole if recipe.per_tensor else block_max(x.abs(), recipe.block)
     spoiled = block_max((~finite).double(), recipe.block) > 0
 
@@ -80,7 +111,9 @@ def quantize(
         g = torch.where(whole == 0, 1, fl(2688 * one / whole).clamp(max=BIG))
         b = cast(fl(a * fl(g * fl(one / 6))), "e4m3")
         s = fl(one / fl(values("e4m3", x.device)[b] * fl(one / g))).clamp(max=BIG)
-        codes = cast(fl(x * s), "e2m1").masked_fill(spoiled, 0)
+        y = fl(x * s)
+        codes = cast(y, "e2m1") if generator is None else cast_at_random(y, "e2m1", generator)
+        codes = codes.masked_fill(spoiled, 0)
         stored = b.masked_fill(spoiled, 0x7F)
     else:
         if scale is not None:

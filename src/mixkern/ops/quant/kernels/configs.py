@@ -11,10 +11,12 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def quantize_tiles(recipe: Recipe, aligned: bool) -> Tiles:
+def quantize_tiles(recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
     """Both passes use these. A tile holds whole blocks."""
     if recipe.block == (128, 128):
         return Tiles(128, 128, 8 if aligned else 16)
+    if transposed:  # 64 rows of 16-bit values fill a line of memory
+        return Tiles(64, 128, 8)
     if not aligned:  # every element takes an address, so a thread holds fewer
         return Tiles(16, 128, 4)
     if recipe.has_amax:  # each tile makes an atomic update, and they all queue on one line
@@ -22,5 +24,5 @@ def quantize_tiles(recipe: Recipe, aligned: bool) -> Tiles:
     return Tiles(32, 128, 4)
 
 
-def dequantize_tiles(recipe: Recipe, aligned: bool) -> Tiles:
+def dequantize_tiles(recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
     return Tiles(32 if aligned else 16, 128, 4)

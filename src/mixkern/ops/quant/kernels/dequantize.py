@@ -8,18 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.jit import narrow
-from mixkern.ops.quant.kernels import configs
+from mixkern.ops.quant.kernels import tables
 from mixkern.ops.quant.kernels.codes import decode_e8m0, decode_fp4, decode_fp8
 from mixkern.ops.quant.kernels.members import (
     find_tile,
     payloads_of,
-    plan,
     scales_of,
     square_scale_of,
     values_of,
 )
 from mixkern.ops.quant.kernels.scales import is_finite
-from mixkern.ops.quant.recipe import Recipe, Shape, size
+from mixkern.ops.quant.recipe import Recipe, Shape
 
 NVFP4_UNIT = tl.constexpr(1 / 2688)
 
@@ -33,27 +32,21 @@ def dequantize(
     amax: Tensor | None,
     compiled: bool,
 ) -> None:
-    places, offset = [], 0
-    for shape in shapes:
-        places.append((offset, shape, (shape[1], 1)))
-        offset += size(shape) * out.element_size()
-    table, tile_count, tiles, aligned = plan(
-        out, tuple(places), recipe, configs.dequantize_tiles, compiled
-    )
-    dequantize_kernel[(tile_count,)](
+    plan = tables.plan_output(out, shapes, recipe, compiled)
+    dequantize_kernel[(plan.tile_count,)](
         out,
-        table,
-        len(shapes),
+        plan.table,
+        plan.members,
         data,
         scale_inv,
         amax,
         *recipe.format,
         recipe.block[1],
         torch.finfo(out.dtype).max,
-        tiles.rows,
-        tiles.columns,
-        aligned,
-        num_warps=tiles.warps,
+        plan.tiles.rows,
+        plan.tiles.columns,
+        plan.aligned,
+        num_warps=plan.tiles.warps,
     )
 
 

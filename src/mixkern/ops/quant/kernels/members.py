@@ -1,22 +1,15 @@
-"""The table that lets one launch cover a group: a record for each member, cut into tiles.
+"""Device functions that find a program's tile in a table with a record for each member.
 
 A member's values lie at an offset from one base tensor, even if they are in another allocation.
+The constants are those of a `Plan`.
 """
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.jit import INTERPRETED
 from mixkern.ops.quant.kernels.codes import widen
-from mixkern.ops.quant.kernels.configs import Tiles
-from mixkern.ops.quant.recipe import Recipe, size
 
 # A record's int64 fields. Offsets and strides count elements.
 FIRST_TILE = tl.constexpr(0)
@@ -28,85 +21,6 @@ WIDTH = tl.constexpr(5)
 DATA_AT = tl.constexpr(6)
 SCALES_AT = tl.constexpr(7)
 FIELDS = tl.constexpr(8)
-
-KEPT_TABLES = 256
-
-# A member's values: bytes from the base, shape and strides.
-Place = tuple[int, tuple[int, ...], tuple[int, ...]]
-
-
-class Plan(NamedTuple):
-    table: Tensor
-    tile_count: int
-    tiles: Tiles
-    aligned: bool  # every row is contiguous, and is made of whole runs of 16 elements
-
-
-def plan(
-    base: Tensor,
-    places: tuple[Place, ...],
-    recipe: Recipe,
-    choose: Callable[[Recipe, bool], Tiles],
-    compiled: bool,
-) -> Plan:
-    """The table on base's device. Recent ones are kept, which saves building and copying them."""
-    key = places, base.element_size(), base.data_ptr() % 16 == 0, recipe, choose
-    if not base.is_cuda:
-        return _build(*key)
-    if INTERPRETED:  # it would copy only the base tensor to the host
-        raise ValueError("the tensors are on a GPU; TRITON_INTERPRET=1 needs them on the CPU")
-    # A CUDA graph outlives what is kept, so it records a copy of its own. Compiled code may be
-    # warming up in a graph's memory pool, where nothing but its results may stay allocated.
-    if compiled or torch.cuda.is_current_stream_capturing():
-        return _upload(key)
-    device = base.get_device()
-    return _kept(key, device, triton.runtime.driver.active.get_current_stream(device))
-
-
-@functools.lru_cache(maxsize=KEPT_TABLES)
-def _kept(key: tuple, device: int, stream: int) -> Plan:
-    """Kept by stream, since only that one is ordered after the copy and before the release."""
-    return _upload(key)
-
-
-def _upload(key: tuple) -> Plan:
-    built = _build(*key)
-    return built._replace(table=built.table.pin_memory().cuda(non_blocking=True))
-
-
-@functools.lru_cache(maxsize=KEPT_TABLES)
-def _build(
-    places: tuple[Place, ...],
-    itemsize: int,
-    aligned: bool,
-    recipe: Recipe,
-    choose: Callable[[Recipe, bool], Tiles],
-) -> Plan:
-    run = choose(recipe, True).columns
-    members, data_at, scales_at = [], 0, 0
-    for offset, shape, (row_stride, column_stride) in places:
-        height, width = shape
-        if height * width == 0:
-            offset, height, width, row_stride, column_stride = 0, 0, 0, 0, 1
-        elif (row_stride, column_stride) == (width, 1) and not recipe.square:
-            # Recut into rows a tile wide: the blocks stay, and each tile is one run of memory.
-            if width % recipe.block[1] == 0 and height * width % run == 0:
-                height, width, row_stride = height * width // run, run, run
-        aligned &= column_stride == 1 and (offset | row_stride * itemsize | width) % 16 == 0
-        members.append(
-            (offset // itemsize, row_stride, column_stride, height, width, data_at, scales_at)
-        )
-        data_at += size(recipe.data_shape(shape))
-        scales_at += size(recipe.scale_shape(shape))
-
-    tiles, tile_count = choose(recipe, aligned), 0
-    records: list[int] = []
-    for member in members:
-        records += (tile_count, *member)
-        height, width = member[3:5]
-        # An empty member gets a tile too, which writes its scale.
-        tile_count += max(cdiv(height, tiles.rows) * cdiv(width, tiles.columns), 1)
-    return Plan(torch.tensor(records, dtype=torch.int64, device="cpu"), tile_count, tiles, aligned)
 
 
 class Tile(NamedTuple):
@@ -169,10 +83,23 @@ def values_of(
 
 @triton.jit
 def load_values(
-    base: tl.tensor, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIGNED: tl.constexpr
+    base: tl.tensor,
+    tile: Tile,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    RUNS: tl.constexpr,
 ) -> tl.tensor:
-    """A tile's values in float32, with zeros outside the member."""
-    if ALIGNED and base.dtype.element_ty.primitive_bitwidth == 16:
+    """A tile's values in float32, with zeros outside the member. RUNS: each 16 belong together."""
+    if TRANSPOSED:
+        VECTOR: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+        row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        start = base + _field(tile.record, VALUES_AT, VECTOR) + tile.top
+        pointers = start + row + (tile.left + column) * _field(tile.record, COLUMN_STRIDE, VECTOR)
+        mask = (row < tl.multiple_of(tile.rows & -16, 16)) & (column < tile.columns)
+        return widen(tl.load(pointers, mask, 0))
+    elif RUNS and ALIGNED and base.dtype.element_ty.primitive_bitwidth == 16:
         # Two loads of 8 leave each run of 16 in one thread, which then scales and packs it alone.
         half = tl.arange(0, COLUMNS // 2)
         pointers, mask = values_of(base, tile, ROWS, half // 8 * 16 + half % 8, ALIGNED)

@@ -1,7 +1,6 @@
 """Quantize a group in one launch, after one more for recipes that need each member's amax first."""
 
 import struct
-from collections.abc import Sequence
 
 import torch
 import triton
@@ -10,17 +9,14 @@ from torch import Tensor
 
 from mixkern._core.gpu import gpu_of
 from mixkern._core.jit import INTERPRETED
-from mixkern.ops.quant.kernels import configs
-from mixkern.ops.quant.kernels.codes import as_bits, encode_fp4, encode_fp8, widen
+from mixkern.ops.quant.kernels.codes import as_bits, draw_fp4, encode_fp4, encode_fp8
 from mixkern.ops.quant.kernels.members import (
     Tile,
     find_tile,
     load_values,
     payloads_of,
-    plan,
     scales_of,
     square_scale_of,
-    values_of,
 )
 from mixkern.ops.quant.kernels.scales import (
     FLOAT32_MAX,
@@ -32,39 +28,43 @@ from mixkern.ops.quant.kernels.scales import (
     mx_scale,
     nvfp4_scale,
 )
+from mixkern.ops.quant.kernels.tables import Plan
 from mixkern.ops.quant.recipe import ELEMENTS, Recipe
 
 
 def quantize(
-    tensors: Sequence[Tensor],
+    base: Tensor,
+    plan: Plan,
     recipe: Recipe,
     data: Tensor,
     scale_inv: Tensor,
     amax: Tensor | None,
     scale: Tensor | None,
-    compiled: bool,
+    seed: Tensor | None,
 ) -> None:
-    base = tensors[0]
-    start = base.data_ptr()
-    places = tuple([(x.data_ptr() - start, x.shape, x.stride()) for x in tensors])
-    table, tile_count, tiles, aligned = plan(base, places, recipe, configs.quantize_tiles, compiled)
-    layout = tiles.rows, tiles.columns, aligned
+    table, count, tile_count, tiles, aligned, transposed = plan
+    layout = tiles.rows, tiles.columns, aligned, transposed
     if amax is not None and scale is None:
         amax.zero_()
-        amax_kernel[(tile_count,)](base, table, len(tensors), amax, *layout, num_warps=tiles.warps)
+        signs = recipe.signs if recipe.amax_after else None
+        amax_kernel[(tile_count,)](
+            base, table, count, amax, signs, *layout, num_warps=tiles.warps, enable_fp_fusion=False
+        )
     element = ELEMENTS[recipe.element]
     quantize_kernel[(tile_count,)](
         base,
         table,
-        len(tensors),
+        count,
         data,
         scale_inv,
         amax,
         scale,
+        seed,
         *struct.unpack("i", struct.pack("f", abs(recipe.amax_epsilon))),
         *recipe.format,
         recipe.power_of_2,
         recipe.round_up,
+        recipe.signs,
         recipe.block[1],
         element.largest,
         element.largest_exponent,
@@ -82,19 +82,25 @@ def amax_kernel(
     table: tl.tensor,
     count: tl.tensor,
     amax: tl.tensor,
+    SIGNS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     # Backwards, so that the next pass starts on what is still in L2.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     tile = find_tile(table, count, index, ROWS, COLUMNS, ALIGNED)
-    # Plain loads: here it does not matter which values a thread gets.
-    pointers, mask = values_of(base, tile, ROWS, tl.arange(0, COLUMNS), ALIGNED)
-    _raise_amax(amax + tile.member, infinities_to_nan(widen(tl.load(pointers, mask, 0))))
+    x = load_values(base, tile, ROWS, COLUMNS, ALIGNED, TRANSPOSED, SIGNS is not None)
+    if SIGNS is not None:
+        x = _hadamard(x, SIGNS)
+    _raise_amax(amax + tile.member, infinities_to_nan(x))
 
 
-@triton.jit(do_not_specialize=["count", "epsilon_bits"], do_not_specialize_on_alignment=["scale"])
+@triton.jit(
+    do_not_specialize=["count", "epsilon_bits"],
+    do_not_specialize_on_alignment=["scale_inv", "amax", "scale"],
+)
 def quantize_kernel(
     base: tl.tensor,
     table: tl.tensor,
@@ -103,12 +109,14 @@ def quantize_kernel(
     scale_inv: tl.tensor,
     amax: tl.tensor,
     scale: tl.tensor,
+    seed: tl.tensor,
     epsilon_bits: tl.tensor,
     SCALING: tl.constexpr,
     ELEMENT: tl.constexpr,
     SQUARE: tl.constexpr,
     POWER_OF_2: tl.constexpr,
     ROUND_UP: tl.constexpr,
+    SIGNS: tl.constexpr,
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
     EXPONENT: tl.constexpr,
@@ -117,9 +125,12 @@ def quantize_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     tile = find_tile(table, count, tl.program_id(0), ROWS, COLUMNS, ALIGNED)
-    x = load_values(base, tile, ROWS, COLUMNS, ALIGNED)
+    x = load_values(base, tile, ROWS, COLUMNS, ALIGNED, TRANSPOSED, True)
+    if SIGNS is not None:
+        x = _hadamard(x, SIGNS)
     BLOCKS: tl.constexpr = COLUMNS // BLOCK
 
     if SCALING == "delayed" or SCALING == "current":
@@ -138,7 +149,9 @@ def quantize_kernel(
         largest = max_of_numbers(x, None)
         factor, inverse = float_scale(largest, epsilon_bits, POWER_OF_2, LARGEST, INPUT_MAX)
         codes = encode_fp8(x * factor, ELEMENT, NATIVE)
-        tl.store(square_scale_of(scale_inv, tile, BLOCK), inverse, tile.rows > 0)
+        tl.store(
+            square_scale_of(scale_inv, tile, BLOCK), inverse, (tile.rows > 0) & (tile.columns > 0)
+        )
     elif SCALING == "block":
         x = infinities_to_nan(tl.reshape(x, (ROWS, BLOCKS, BLOCK)))
         largest = max_of_numbers(x, 2)
@@ -158,7 +171,9 @@ def quantize_kernel(
             factor, byte = nvfp4_scale(largest, tl.load(amax + tile.member), NATIVE)
         finite = is_finite(largest)
         x *= factor[:, :, None]
-        if ELEMENT == "e2m1":
+        if seed is not None:
+            codes = tl.where(finite[:, :, None], draw_fp4(x, tl.load(seed), tl.program_id(0)), 0)
+        elif ELEMENT == "e2m1":
             codes = tl.where(finite[:, :, None], encode_fp4(x), 0)
         else:
             codes = encode_fp8(tl.where(finite[:, :, None], x, 0.0), ELEMENT, NATIVE)
@@ -169,6 +184,21 @@ def quantize_kernel(
     PER_BYTE: tl.constexpr = 2 if ELEMENT == "e2m1" else 1
     pointers, mask = payloads_of(data, tile, ROWS, COLUMNS, PER_BYTE, ALIGNED)
     tl.store(pointers, tl.reshape(codes, (ROWS, COLUMNS // PER_BYTE)), mask)
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, SIGNS: tl.constexpr) -> tl.tensor:
+    """Each run of 16 times diag(signs) · H16 / 4, saturating."""
+    ROWS: tl.constexpr = x.shape[0]
+    RUNS: tl.constexpr = x.shape[1] // 16
+    negated = (tl.full((16,), SIGNS, tl.int32) >> tl.arange(0, 16) & 1) == 1
+    # A sixteenth first, so that no sum overflows.
+    x = tl.reshape(x, (ROWS, RUNS, 16)) * tl.where(negated, -0.0625, 0.0625)[None, None, :]
+    for _ in tl.static_range(4):
+        even, odd = tl.split(tl.reshape(x, (ROWS, RUNS, 8, 2)))
+        x = tl.permute(tl.join(even + odd, even - odd), (0, 1, 3, 2))
+    x = infinities_to_nan(tl.reshape(x, (ROWS, RUNS * 16))) * 4.0
+    return tl.clamp(x, -FLOAT32_MAX, FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
