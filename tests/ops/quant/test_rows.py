@@ -1,5 +1,7 @@
 """Groups made from runs of rows, and from bytes that exist already."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -149,6 +151,21 @@ def test_a_graph_follows_new_sizes(name):
     for now in ([64, 64], [0, 128], [3, 1]):
         sizes.copy_(sizes_of(*now))
         check_rows(replay(), x, now, MAIN[name](backend="reference"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["delayed", "nvfp4"])
+def test_repeated_calls_are_replayed_from_plans(name):
+    def check():  # it quantizes both runs of rows and a list
+        x = varied(40, 256, torch.bfloat16)
+        group = GroupedTensor.from_rows(x, sizes_of(7, 30), MAIN[name]())
+        check_rows(group, x, [7, 30], MAIN[name]())
+        check_rows(group, x, [7, 30], MAIN[name](backend="reference"))
+
+    check()
+    check()
+    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+        check()
 
 
 def checkpoint(experts, rows, blocks):

@@ -84,11 +84,11 @@ def _quantize(
         from mixkern.ops.quant.kernels import tables
 
         if group_sizes is None or row_offsets is None:
-            plan = tables.plan_tensors(tensors, recipe, compiled)
+            tiling = tables.tile_tensors(tensors, recipe, compiled)
         else:
             buffers = data, scale_inv, row_offsets
-            plan = tables.plan_rows(first, group_sizes, transposed, recipe, *buffers)
-        kernels.quantize(first, plan, recipe, data, scale_inv, amax, scale, seed)
+            tiling = tables.tile_runs(first, group_sizes, transposed, recipe, *buffers)
+        kernels.quantize(first, tiling, recipe, data, scale_inv, amax, scale, seed)
         return
 
     if group_sizes is not None and row_offsets is not None:

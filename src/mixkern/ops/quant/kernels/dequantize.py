@@ -32,21 +32,21 @@ def dequantize(
     amax: Tensor | None,
     compiled: bool,
 ) -> None:
-    plan = tables.plan_output(out, shapes, recipe, compiled)
-    dequantize_kernel[(plan.tile_count,)](
+    tiling = tables.tile_output(out, shapes, recipe, compiled)
+    dequantize_kernel[(tiling.tile_count,)](
         out,
-        plan.table,
-        plan.members,
+        tiling.table,
+        tiling.members,
         data,
         scale_inv,
         amax,
         *recipe.format,
         recipe.block[1],
         torch.finfo(out.dtype).max,
-        plan.tiles.rows,
-        plan.tiles.columns,
-        plan.aligned,
-        num_warps=plan.tiles.warps,
+        tiling.tiles.rows,
+        tiling.tiles.columns,
+        tiling.aligned,
+        num_warps=tiling.tiles.warps,
     )
 
 

@@ -1,7 +1,7 @@
 """Device functions that find a program's tile in a table with a record for each member.
 
 A member's values lie at an offset from one base tensor, even if they are in another allocation.
-The constants are those of a `Plan`.
+The constants are those of a `Tiling`.
 """
 
 from typing import NamedTuple

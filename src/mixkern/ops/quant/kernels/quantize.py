@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import gpu_of
 from mixkern._core.jit import INTERPRETED
+from mixkern._core.plans import launch, planned
 from mixkern.ops.quant.kernels.codes import as_bits, draw_fp4, encode_fp4, encode_fp8
 from mixkern.ops.quant.kernels.members import (
     Tile,
@@ -28,13 +29,13 @@ from mixkern.ops.quant.kernels.scales import (
     mx_scale,
     nvfp4_scale,
 )
-from mixkern.ops.quant.kernels.tables import Plan
+from mixkern.ops.quant.kernels.tables import Tiling
 from mixkern.ops.quant.recipe import ELEMENTS, Recipe
 
 
 def quantize(
     base: Tensor,
-    plan: Plan,
+    tiling: Tiling,
     recipe: Recipe,
     data: Tensor,
     scale_inv: Tensor,
@@ -42,16 +43,42 @@ def quantize(
     scale: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    table, count, tile_count, tiles, aligned, transposed = plan
-    layout = tiles.rows, tiles.columns, aligned, transposed
     if amax is not None and scale is None:
         amax.zero_()
+    _launch(base, tiling, recipe, data, scale_inv, amax, scale, seed)
+
+
+@planned
+def _launch(
+    base: Tensor,
+    tiling: Tiling,
+    recipe: Recipe,
+    data: Tensor,
+    scale_inv: Tensor,
+    amax: Tensor | None,
+    scale: Tensor | None,
+    seed: Tensor | None,
+) -> None:
+    table, count, tile_count, tiles, aligned, transposed = tiling
+    layout = tiles.rows, tiles.columns, aligned, transposed
+    if amax is not None and scale is None:
         signs = recipe.signs if recipe.amax_after else None
-        amax_kernel[(tile_count,)](
-            base, table, count, amax, signs, *layout, num_warps=tiles.warps, enable_fp_fusion=False
+        launch(
+            amax_kernel,
+            (tile_count,),
+            base,
+            table,
+            count,
+            amax,
+            signs,
+            *layout,
+            num_warps=tiles.warps,
+            enable_fp_fusion=False,
         )
     element = ELEMENTS[recipe.element]
-    quantize_kernel[(tile_count,)](
+    launch(
+        quantize_kernel,
+        (tile_count,),
         base,
         table,
         count,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import INTERPRETED
+from mixkern._core.plans import launch, planned
 from mixkern.ops.quant.kernels import configs
 from mixkern.ops.quant.kernels.configs import Tiles
 from mixkern.ops.quant.kernels.members import (
@@ -34,7 +35,7 @@ Place = tuple[int, Sequence[int], Sequence[int]]
 Choice = Callable[[Recipe, bool, bool], Tiles]
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     table: Tensor
     members: int
     tile_count: int  # or more: a tile past the last does nothing
@@ -43,24 +44,24 @@ class Plan(NamedTuple):
     transposed: bool  # the columns of the values are such runs
 
 
-def plan_tensors(tensors: Sequence[Tensor], recipe: Recipe, compiled: bool) -> Plan:
+def tile_tensors(tensors: Sequence[Tensor], recipe: Recipe, compiled: bool) -> Tiling:
     start = tensors[0].data_ptr()
     places = tuple([(x.data_ptr() - start, x.shape, x.stride()) for x in tensors])
-    return _plan(tensors[0], places, recipe, configs.quantize_tiles, compiled)
+    return _tiling(tensors[0], places, recipe, configs.quantize_tiles, compiled)
 
 
-def plan_output(out: Tensor, shapes: Sequence[Shape], recipe: Recipe, compiled: bool) -> Plan:
+def tile_output(out: Tensor, shapes: Sequence[Shape], recipe: Recipe, compiled: bool) -> Tiling:
     """For values that lie back to back in `out`."""
     places, offset = [], 0
     for shape in shapes:
         places.append((offset, shape, (shape[1], 1)))
         offset += size(shape) * out.element_size()
-    return _plan(out, tuple(places), recipe, configs.dequantize_tiles, compiled)
+    return _tiling(out, tuple(places), recipe, configs.dequantize_tiles, compiled)
 
 
-def _plan(
+def _tiling(
     base: Tensor, places: tuple[Place, ...], recipe: Recipe, choose: Choice, compiled: bool
-) -> Plan:
+) -> Tiling:
     """The table on base's device. Recent ones are kept, which saves building and copying them."""
     key = places, base.element_size(), base.data_ptr() % 16, recipe, choose
     if not base.is_cuda:
@@ -76,12 +77,12 @@ def _plan(
 
 
 @functools.lru_cache(maxsize=KEPT_TABLES)
-def _kept(key: tuple, device: int, stream: int) -> Plan:
+def _kept(key: tuple, device: int, stream: int) -> Tiling:
     """Kept by stream, since only that one is ordered after the copy and before the release."""
     return _upload(key)
 
 
-def _upload(key: tuple) -> Plan:
+def _upload(key: tuple) -> Tiling:
     built = _build(*key)
     return built._replace(table=built.table.pin_memory().cuda(non_blocking=True))
 
@@ -89,7 +90,7 @@ def _upload(key: tuple) -> Plan:
 @functools.lru_cache(maxsize=KEPT_TABLES)
 def _build(
     places: tuple[Place, ...], itemsize: int, misalignment: int, recipe: Recipe, choose: Choice
-) -> Plan:
+) -> Tiling:
     filled = [place for place in places if size(place[1])]
     transposed = bool(filled) and all(
         _in_runs(at | misalignment, shape[::-1], strides[::-1], itemsize)
@@ -119,7 +120,7 @@ def _build(
         # An empty member gets a tile too, which writes its scale.
         tile_count += max(cdiv(height, tiles.rows) * cdiv(width, tiles.columns), 1)
     table = torch.tensor(records, dtype=torch.int64, device="cpu")
-    return Plan(table, len(members), tile_count, tiles, aligned, transposed)
+    return Tiling(table, len(members), tile_count, tiles, aligned, transposed)
 
 
 def _in_runs(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
@@ -132,7 +133,7 @@ def _can_recut(shape: Sequence[int], strides: Sequence[int], recipe: Recipe) -> 
     return contiguous and not recipe.square and shape[1] % recipe.block[1] == 0
 
 
-def plan_rows(
+def tile_runs(
     x: Tensor,
     group_sizes: Tensor,
     transposed: bool,
@@ -140,7 +141,7 @@ def plan_rows(
     data: Tensor,
     scale_inv: Tensor,
     row_offsets: Tensor,
-) -> Plan:
+) -> Tiling:
     """For runs of x's rows, or their transposes. Also writes `row_offsets`, and zeroes what the
     members leave of the buffers."""
     (height, width), strides, members = x.shape, x.stride(), len(group_sizes)
@@ -152,29 +153,28 @@ def plan_rows(
     down, across = (tiles.columns, tiles.rows) if transposed else (tiles.rows, tiles.columns)
     tile_count = (height * fold // down + members) * max(cdiv(width, across), 1)
     table = row_offsets.new_empty(members * FIELDS.value)
-    rows_kernel[(gpu_of(x).multiprocessors,)](
-        table,
-        row_offsets,
-        group_sizes,
-        group_sizes.stride(0),
-        members,
-        height,
-        fold,
-        width,
-        *strides,
-        int(transposed),
-        tiles.rows,
-        tiles.columns,
-        *((0, 0) if recipe.per_tensor else recipe.stored_block),
-        2 if recipe.element == "e2m1" else 1,
-        data,
-        len(data),
-        scale_inv.view(torch.uint8),
-        len(scale_inv),
-        scale_inv.element_size(),
-        num_warps=8,
-    )
-    return Plan(table, members, tile_count, tiles, aligned, in_columns)
+    block = (0, 0) if recipe.per_tensor else recipe.stored_block
+    per_byte = 2 if recipe.element == "e2m1" else 1
+    numbers = height, fold, width, *strides, int(transposed), *tiles[:2], *block, per_byte
+    scale_bytes, scale_size = scale_inv.view(torch.uint8), scale_inv.element_size()
+    _fill(table, row_offsets, group_sizes, numbers, data, scale_bytes, scale_size)
+    return Tiling(table, members, tile_count, tiles, aligned, in_columns)
+
+
+@planned
+def _fill(
+    table: Tensor,
+    row_offsets: Tensor,
+    sizes: Tensor,
+    numbers: tuple[int, ...],
+    data: Tensor,
+    scale_bytes: Tensor,
+    scale_size: int,
+) -> None:
+    members = sizes, sizes.stride(0), len(sizes)
+    buffers = data, len(data), scale_bytes, len(scale_bytes), scale_size
+    grid = (gpu_of(table).multiprocessors,)
+    launch(rows_kernel, grid, table, row_offsets, *members, *numbers, *buffers, num_warps=8)
 
 
 # None of the numbers is specialised, so that one build serves every format.
@@ -199,7 +199,7 @@ def rows_kernel(
     data: tl.tensor,
     data_count: tl.int64,
     scale_bytes: tl.tensor,
-    scale_count: tl.int64,
+    scale_byte_count: tl.int64,
     scale_size: tl.int64,
 ) -> None:
     STEP: tl.constexpr = 256
@@ -238,7 +238,7 @@ def rows_kernel(
         scales_done += tl.sum(scales, 0)
     tl.store(row_offsets, 0, tl.program_id(0) == 0)
     _clear(data, data_done, data_count)
-    _clear(scale_bytes, scales_done * scale_size, scale_count.to(tl.int64) * scale_size)
+    _clear(scale_bytes, scales_done * scale_size, scale_byte_count)
 
 
 @triton.jit
