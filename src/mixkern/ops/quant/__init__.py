@@ -1,5 +1,6 @@
 """FP8 and FP4 tensors, alone or in groups, and the quantizers that make them."""
 
+from mixkern.ops.quant.files import load, save
 from mixkern.ops.quant.grouped import GroupedTensor
 from mixkern.ops.quant.quantizers import (
     Float8BlockQuantizer,
@@ -22,4 +23,6 @@ __all__ = [
     "NVFP4Quantizer",
     "QuantizedTensor",
     "Quantizer",
+    "load",
+    "save",
 ]

@@ -218,7 +218,7 @@ class GroupedTensor(MemberShapes):
         """A copy on `device`, or this group if it is there already."""
         self._check_held()
         device = torch.empty(0, device=device).device
-        return self if device == self.device else self._moved(device, {})
+        return self if device == self.device else self._moved(device)
 
     def clear(self) -> None:
         """Let go of the members and their buffers. Views taken earlier stay valid."""
@@ -256,13 +256,17 @@ class GroupedTensor(MemberShapes):
             other = self.columnwise = GroupedTensor(flipped, quantizer, self.dtype, self.device)
             other.recipe = quantizer.columnwise_recipe
             other._allocate_codes(zeroed)
-            # Both copies find the same amax, unless one looks for it after its transform.
             if other.recipe.amax_after:
                 other._allocate_state()
                 self.amax = self.amax if quantizer.rowwise else None
-            else:
-                other.amax, other.scale = self.amax, self.scale
+            self._share_state()
         return self
+
+    def _share_state(self) -> None:
+        """Both copies find the same amax, unless one looks for it after its transform."""
+        other = self.columnwise
+        if other is not None and other.recipe is not None and not other.recipe.amax_after:
+            other.amax, other.scale = self.amax, self.scale
 
     def _allocate_codes(self, zeroed: bool) -> None:
         assert self.recipe is not None
@@ -278,17 +282,17 @@ class GroupedTensor(MemberShapes):
             start = self.quantizer.scale.detach().to(self.device)
             self.scale = start.view(1).repeat(self.num_tensors)
 
-    def _moved(self, device: torch.device, copies: dict[int, Tensor]) -> "GroupedTensor":
-        """`copies` keeps what the two copies share shared."""
+    def _moved(self, device: torch.device) -> "GroupedTensor":
         moved = copy.copy(self)
         moved.device = device
         for name in (*BUFFERS, "source"):
             if (buffer := getattr(self, name)) is not None:
-                setattr(moved, name, copies.setdefault(id(buffer), buffer.to(device)))
+                setattr(moved, name, buffer.to(device))
         if isinstance(self.layout, Rows):
             moved.layout = self.layout._replace(offsets=self.layout.offsets.to(device))
         if self.columnwise is not None:
-            moved.columnwise = self.columnwise._moved(device, copies)
+            moved.columnwise = self.columnwise._moved(device)
+            moved._share_state()
         return moved
 
     def _check_held(self) -> None:
