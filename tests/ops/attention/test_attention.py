@@ -15,6 +15,7 @@ from tests.support import (
     DEVICE,
     DTYPES,
     assert_accurate,
+    check_plan,
     misaligned,
     needs_triton,
     randn,
@@ -237,6 +238,11 @@ def test_cuda_graph_follows_new_bounds():
     end.copy_(ints(75, 12))
     expected = attention(**tensors, causal=True, kv_end=end, backend="reference")
     assert_accurate(replay(), expected, BF16)
+
+
+@pytest.mark.gpu
+def test_planned_calls():
+    check_plan(attention, inputs, causal=True)
 
 
 @pytest.mark.gpu

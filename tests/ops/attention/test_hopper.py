@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from mixkern import attention
+from mixkern._core.plans import forget_plans
 from tests.ops.attention.cases import BF16, check, inputs, ints
-from tests.support import assert_accurate, randn, replayed
+from tests.support import assert_accurate, check_plan, randn, replayed
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
@@ -18,6 +19,7 @@ def _small_calls_reach_it(monkeypatch):
     """With few programs and a small cache, they also take many waves and sections."""
     from mixkern.ops.attention.kernels import configs, hopper_forward
 
+    forget_plans()
     choose = configs.hopper_tiles
     monkeypatch.setattr(configs, "HOPPER_LOGITS", 0)
     monkeypatch.setattr(
@@ -25,6 +27,7 @@ def _small_calls_reach_it(monkeypatch):
     )
     with mock.patch.object(hopper_forward, "forward", wraps=hopper_forward.forward) as launch:
         yield
+    forget_plans()
     assert launch.called
 
 
@@ -89,3 +92,7 @@ def test_rows_past_two_to_the_31():
         fused = pool[..., first : first + 20 * 64].unflatten(2, (20, 64))
         q, k, v = fused.copy_(randn(1, 300, 20, 64)).split([16, 2, 2], 2)
         check({"q": q, "k": k, "v": v, "sinks": randn(16)}, "triton", causal=True)
+
+
+def test_planned_calls():
+    check_plan(attention, lambda: inputs(Tq=300, Tk=300, Hq=16), causal=True)

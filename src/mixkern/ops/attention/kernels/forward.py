@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv
 from mixkern._core.jit import LN2, LOG2E, dot, narrow
+from mixkern._core.plans import launch
 from mixkern.ops.attention.kernels.configs import Tiles
 from mixkern.ops.attention.kernels.shared import (
     LOWEST,
@@ -177,7 +178,9 @@ def forward(
 ) -> None:
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
     group = Hq // Hkv
-    forward_kernel[(B * Hkv * cdiv(Tq * group, tiles.rows),)](
+    launch(
+        forward_kernel,
+        (B * Hkv * cdiv(Tq * group, tiles.rows),),
         q,
         k,
         v,

@@ -28,6 +28,7 @@ from mixkern._core.hopper import (
     tma_store,
 )
 from mixkern._core.jit import LN2, LOG2E
+from mixkern._core.plans import launch
 from mixkern.ops.attention.kernels.configs import HopperTiles
 from mixkern.ops.attention.kernels.shared import (
     LOWEST,
@@ -380,7 +381,9 @@ def forward(
     tokens = ROWS.value // tiles.pack
     blocks, batch_lanes = cdiv(Tq, tiles.warpgroups * tokens), Hq // tiles.pack
     lanes = B * batch_lanes
-    hopper_forward_kernel[(min(blocks * lanes, tiles.programs),)](
+    launch(
+        hopper_forward_kernel,
+        (min(blocks * lanes, tiles.programs),),
         describe(q, (1, tokens, tiles.pack, tiles.dim)),
         _from_any_start(k, tiles.keys, tiles.dim),
         _from_any_start(v, tiles.keys, tiles.v_dim),
