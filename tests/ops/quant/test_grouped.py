@@ -1,6 +1,7 @@
 """GroupedTensor's layout, methods and refusals."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import mixkern
 from mixkern import GroupedTensor
 from tests.ops.quant.cases import MAIN, assert_same, assert_same_bits, quiet_numpy, varied
-from tests.support import BACKENDS, DEVICE, replayed
+from tests.support import BACKENDS, DEVICE, needs_triton, replayed
 
 pytestmark = quiet_numpy
 SHAPES = [(3, 64), (0, 32), (18, 160)]
@@ -63,6 +64,26 @@ def test_quantizing_again_forgets_the_old_values(name, backend):
     group.quantize(tensors)
     assert_same_bits(group, reference(name, tensors))
     assert not group.amax.requires_grad and not group.scale_inv.requires_grad
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_the_same_memory_takes_the_shortcut_and_other_views_of_it_do_not(name):
+    tensors = [varied(16, 16, torch.bfloat16) for _ in range(2)]
+    group = make(2, [(16, 16)] * 2, MAIN[name](backend="triton"), DEVICE)
+    group.quantize(tensors)
+    for _ in range(3):
+        tensors[1].copy_(tensors[1].flip(0) / 3)
+        with mock.patch("mixkern.ops.quant.dispatch.quantize", side_effect=AssertionError):
+            group.quantize(tensors)
+        assert_same_bits(group, reference(name, tensors))
+    with pytest.raises(ValueError, match="has shape"):
+        group.quantize([tensors[0], tensors[1][:8]])
+    with pytest.raises(TypeError, match="has dtype"):
+        group.quantize([tensors[0], tensors[1].view(torch.float16)])
+    for others in ([x.T for x in tensors], tensors[::-1], tensors[::-1]):
+        group.quantize(others)
+        assert_same_bits(group, reference(name, others))
 
 
 def test_without_a_quantizer_members_are_plain_tensors():

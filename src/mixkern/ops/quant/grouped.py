@@ -15,6 +15,7 @@ from mixkern.ops.quant.quantizers import Device, Float8Quantizer, MXFP4Quantizer
 from mixkern.ops.quant.recipe import Recipe, Shape, split, total
 from mixkern.ops.quant.rows import Rows, buffer_sizes, offsets_of
 from mixkern.ops.quant.shapes import MemberShapes
+from mixkern.ops.quant.shortcut import Shortcut, signature_of
 from mixkern.ops.quant.tensor import QuantizedTensor, check_dtype, check_swizzle, swizzle
 
 BUFFERS = ("data", "scale_inv", "amax", "scale", "amax_history")
@@ -56,6 +57,7 @@ class GroupedTensor(MemberShapes):
         self.columnwise: GroupedTensor | None = None
         self.source: Tensor | None = None
         self._views: list[Any] | None = None
+        self._shortcut = Shortcut()
 
     @classmethod
     def make_grouped_tensor_with_shapes(
@@ -159,7 +161,11 @@ class GroupedTensor(MemberShapes):
         has changed. Autocast leaves them alone, and no gradient flows.
         """
         self._check_held()
-        self._write(checks.check_members(tensors, self.shape, self.device))
+        signature = None if torch.compiler.is_compiling() else signature_of(self, tensors)
+        if signature is None or not self._shortcut.run(self, tensors, signature):
+            self._write(checks.check_members(tensors, self.shape, self.device))
+            if signature is not None:
+                self._shortcut.accept(signature)
         if self.source is not None:
             self.source = None
         return self.split_into_quantized_tensors()
@@ -224,7 +230,7 @@ class GroupedTensor(MemberShapes):
         """Let go of the members and their buffers. Views taken earlier stay valid."""
         for name in (*BUFFERS, "columnwise", "source", "quantizer", "recipe", "_views"):
             setattr(self, name, None)
-        self.layout = []
+        self.layout, self._shortcut = [], Shortcut()
 
     def has_data(self) -> bool:
         return self.data is not None or self.columnwise is not None
@@ -236,8 +242,8 @@ class GroupedTensor(MemberShapes):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickling would turn the views into copies.
-        return self.__dict__ | {"_views": None}
+        # In a copy, the views would be copies too, and the shortcut's table on the wrong device.
+        return self.__dict__ | {"_views": None, "_shortcut": Shortcut()}
 
     def _allocate(self, zeroed: bool = True) -> "GroupedTensor":
         """Make the buffers of the copies that the quantizer has in use."""
