@@ -1,6 +1,7 @@
 import torch
 
 from mixkern import attention
+from tests.ops.attention import paged_builds
 
 LENGTH = 4096
 
@@ -15,6 +16,7 @@ def case(D, *, Tq=LENGTH, Dv=None, dtype=torch.bfloat16, **options):
 
 
 def once():
+    yield from paged_builds.once()
     ends = torch.zeros(1, dtype=torch.int64)
     yield case(192, Dv=128, softcap=30.0, kv_end=ends)
     yield case(64, Tq=64, softcap=30.0, kv_end=ends)
@@ -23,6 +25,7 @@ def once():
 def every():
     """Each configuration at its widest heads. On sm_90, short queries take the Triton kernel."""
     yield from once()
+    yield from paged_builds.others()
     yield case(64)
     yield case(64, window=400)
     for D in 128, 256:

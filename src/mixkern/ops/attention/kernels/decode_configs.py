@@ -1,0 +1,59 @@
+"""Tile sizes for the decode kernel, and how many programs share a call's keys."""
+
+from typing import NamedTuple
+
+from mixkern._core.gpu import Gpu, cdiv, power_of_2
+
+FEW_ROWS = 16
+LEAST_KEYS = 256  # a part with fewer keys costs more to merge than it saves
+DENSE_ROWS = 128  # a dense call with more rows per KV head has better kernels
+DENSE_KEYS = 1024  # and one with fewer keys is over before a second launch
+# With this many tiles per resident program, even ragged lengths keep the chip full unsplit.
+AMPLE_WAVES = 8
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # programs that a multiprocessor holds at once
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may use, for that many programs to fit."""
+        return min(2**16 // (self.resident * self.warps * 32) // 8 * 8, 255)
+
+
+def tiles(rows: int, widest: int, element_bytes: int, gpu: Gpu) -> Tiles:
+    """`rows` is a sequence's mean queries × group, and `widest` the larger head size."""
+    widest = power_of_2(widest, 64)
+    roomy = gpu.shared_bytes >= 160 * 1024
+    if element_bytes == 4:
+        return Tiles(FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2)
+    if rows <= FEW_ROWS:
+        keys = 64 if widest == 64 else 32
+        return Tiles(FEW_ROWS, keys, 4, 3 if roomy else 2, {64: 4, 128: 3, 256: 2}[widest])
+    keys = 64 if widest <= 128 else 32
+    return Tiles(64, keys, 4, 3 if roomy and widest == 64 else 2, 3 if widest == 64 else 2)
+
+
+def parts(tiles: Tiles, Hkv: int, keys: int, gpu: Gpu) -> int:
+    """How many parts one KV head's work is cut into, or 0 if no tile's keys are to be split."""
+    wanted = tiles.resident * gpu.multiprocessors // Hkv
+    return wanted if wanted > 1 and keys >= 2 * LEAST_KEYS else 0
+
+
+def ample(tiles: Tiles, programs: int, gpu: Gpu) -> bool:
+    return programs >= AMPLE_WAVES * tiles.resident * gpu.multiprocessors
+
+
+def suits_dense(rows: int, lanes: int, keys: int, gpu: Gpu) -> bool:
+    """Whether a dense call with `lanes` = B × Hkv is a decode step, or cannot fill the chip."""
+    few = rows <= DENSE_ROWS and lanes * cdiv(rows, 64) <= 2 * gpu.multiprocessors
+    return (few or rows <= FEW_ROWS) and keys >= DENSE_KEYS
+
+
+def merge_tiles(parts_per_tile: int, v_dim: int) -> tuple[int, int]:
+    """The parts that the merge reads in one step, and its warps."""
+    return (4096 // max(v_dim, 64), 4) if parts_per_tile > 8 else (8, 1)

@@ -1,0 +1,39 @@
+import torch
+
+from mixkern import append_paged, attention_paged
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def cache(D, stored):
+    pool = torch.empty(256, 16, 2, D, dtype=stored)
+    return pool, pool, torch.arange(256)[None], torch.tensor([4096])
+
+
+def attend(D, T, dtype=BF16, stored=None, **options):
+    def call():
+        q, offsets = torch.empty(T, 16, D, dtype=dtype), torch.tensor([0, T])
+        common = {"sinks": torch.empty(16), "cu_seqlens_q": offsets, "backend": "triton"}
+        attention_paged(q, *cache(D, stored or dtype), **common, **options)
+
+    return f"paged D={D} T={T} {dtype} {stored or ''}", call
+
+
+def append():
+    k, offsets = torch.empty(3, 2, 64, dtype=BF16), torch.tensor([0, 3])
+    scales = {"k_scale": torch.ones(2), "v_scale": 2.0}
+    append_paged(k, k, *cache(64, FP8), **scales, cu_seqlens_q=offsets, backend="triton")
+
+
+def once():
+    yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(2))
+    yield "append", append
+
+
+def others():
+    """The configurations that `once` does not reach."""
+    yield attend(64, 64)
+    for D in 128, 256:
+        yield attend(D, 1)
+        yield attend(D, 64)
+        yield attend(D, 1, torch.float32)
