@@ -5,8 +5,9 @@ from torch import Tensor
 
 from mixkern._core.gpu import gpu_of, tma_ready
 from mixkern._core.plans import allocate, planned
-from mixkern.ops.attention.kernels import configs, hopper_forward
+from mixkern.ops.attention.kernels import configs, decode, decode_configs, hopper_forward
 from mixkern.ops.attention.kernels import forward as triton_forward
+from mixkern.ops.attention.paged_cache import Cache
 from mixkern.ops.attention.rule import Rule
 
 
@@ -32,7 +33,9 @@ def _forward(
     problem = configs.Problem(
         Tq * group, group, min(window, Tk), window < Tk, D, Dv, q.element_size(), bias is not None
     )
-    if (
+    if bias is None and decode_configs.suits_dense(problem.rows, B * Hkv, problem.keys, gpu):
+        decode.decode(q, Cache(k, v), sinks, rule, out, lse)
+    elif (
         B * Hq * Tq * problem.keys >= configs.HOPPER_LOGITS
         and gpu.hopper
         and problem.rows >= configs.HOPPER_ROWS
