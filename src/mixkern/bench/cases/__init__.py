@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterable
 
 from mixkern.bench.case import Case
-from mixkern.bench.cases import attention, conv_norm, quant, sparse, ssd
+from mixkern.bench.cases import attention, conv_norm, decode, quant, sparse, ssd
 
 FAMILIES: dict[str, list[Case]] = {
     "ssd": [*ssd.CASES, *conv_norm.CASES],
-    "attention": attention.CASES,
+    "attention": [*attention.CASES, *decode.CASES],
     "sparse": sparse.CASES,
     "quant": quant.CASES,
 }

@@ -1,0 +1,100 @@
+"""Decode steps over a paged cache."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import mixkern
+from mixkern.bench.case import Bar, Call, Case, Peer, Setup, Work
+from mixkern.bench.checking import sampled, spread
+
+
+def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) -> Work:
+    q, sinks = setup.randn(B, 1, Hq, D), torch.randn(Hq, device=setup.device)
+    k_cache, v_cache = (setup.randn(B * keys // page, page, Hkv, D) for _ in range(2))
+    table = torch.randperm(len(k_cache), device=setup.device).int().view(B, -1)
+    lengths = table.new_full((B,), keys)
+    rows = spread(B, 4)
+
+    def exact(q: Tensor) -> Tensor:
+        # A KV head's queries go in as the tokens of one head, so that its keys are not repeated.
+        queries = q[rows].view(len(rows), Hkv, -1, D).transpose(1, 2).double()
+        k, v = (x[table[rows]].flatten(1, 2).double() for x in (k_cache, v_cache))
+        out, lse = mixkern.attention(queries, k, v, return_lse=True, backend="reference")
+        kept = torch.sigmoid(lse - sinks.view(Hkv, -1))
+        return (out.transpose(1, 2) * kept[..., None]).reshape(len(rows), 1, Hq, D)
+
+    @functools.cache
+    def unpaged() -> list[Tensor]:
+        return [x[table].flatten(1, 2).transpose(1, 2).contiguous() for x in (k_cache, v_cache)]
+
+    def sdpa() -> Tensor:
+        k, v = unpaged()
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, enable_gqa=True)
+
+    def cudnn() -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return sdpa()
+
+    call: Call = functools.partial(
+        mixkern.attention_paged,
+        q,
+        k_cache,
+        v_cache,
+        table,
+        lengths,
+        sinks=sinks,
+        backend=setup.backend,
+    )
+    less = "unpaged, no sinks"
+    return Work(
+        call=replayed(call) if setup.gpu else call,
+        check=sampled({"q": q}, lambda out: out[rows], exact),
+        bytes=k_cache.nbytes + v_cache.nbytes + 2 * q.nbytes,
+        peers=[Peer("cuDNN", replayed(cudnn), less) if setup.gpu else Peer("SDPA", sdpa, less)],
+    )
+
+
+def replayed(call: Call) -> Call:
+    """The call as the replay of a CUDA graph, which is captured on first use."""
+
+    @functools.cache
+    def captured() -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        call()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = call()
+        return graph, out
+
+    def replay() -> Tensor:
+        graph, out = captured()
+        graph.replay()
+        return out
+
+    return replay
+
+
+_OSS = {"page": 16, "Hq": 64, "Hkv": 8, "D": 64}
+_ABOUT = "shuffled pages, sinks; a CUDA graph replay"
+
+CASES = [
+    Case(
+        "decode-batch",
+        step,
+        {"B": 32, "keys": 8192} | _OSS,
+        Bar(0.195),
+        _ABOUT,
+        small={"B": 4, "keys": 512},
+    ),
+    Case(
+        "decode-long",
+        step,
+        {"B": 1, "keys": 131072} | _OSS,
+        Bar(0.105),
+        _ABOUT,
+        small={"keys": 4096},
+    ),
+]
