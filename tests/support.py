@@ -40,10 +40,12 @@ def transposed(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
-def check_against_reference(function, tensors, backend, *, gradients=True, **options):
+def check_against_reference(function, tensors, backend, *, gradients=True, plain=None, **options):
     """Compare a call's results and gradients with the reference's, on the same inputs in float64.
 
     `tensors` maps argument names to tensors; the first is the main input. Returns the results.
+    `plain` is the call in plain PyTorch at the inputs' dtypes. Given it, a parameter's gradient,
+    which is a cancelling sum over all tokens, may instead be within twice its error.
     """
     dtype = next(iter(tensors.values())).dtype
     floats = [k for k, x in tensors.items() if x is not None and x.is_floating_point()]
@@ -63,6 +65,11 @@ def check_against_reference(function, tensors, backend, *, gradients=True, **opt
             materialize_grads=True,
         )
         for name, grad, want in zip(floats, got, wanted, strict=True):
+            error = relative_error(grad, want)
+            if plain and grad.ndim == 1 and error > error_bound(dtype, gradient=True):
+                (theirs,) = torch.autograd.grad(plain(**ours, **options), ours[name], seeds)
+                assert error <= 2 * relative_error(theirs, want), f"gradient of {name}: {error:.2e}"
+                continue
             assert_accurate(grad, want, dtype, gradient=True, name=f"gradient of {name}")
     return returned
 

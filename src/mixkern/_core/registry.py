@@ -1,6 +1,7 @@
 """Registering a function as a PyTorch op, which torch.compile calls without tracing it."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -28,7 +29,11 @@ def register(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         call = cast(Callable[..., R], function)
 
+        written = [list(inspect.signature(function).parameters).index(name) for name in mutates]
+
         def run(first: Tensor, *rest: Any) -> R:
+            for position in written:  # autograd does not see a kernel's writes
+                torch.autograd.graph.increment_version(rest[position - 1] if position else first)
             elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
             if not (elsewhere or autocasting(first)):
                 return call(first, *rest)

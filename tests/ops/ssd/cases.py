@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import mixkern
 from tests.support import DEVICE, randn
@@ -30,6 +31,21 @@ def scan_inputs(b=2, T=70, H=4, P=16, G=2, N=32, dtype=torch.float32, extras=(),
         "B": randn(b, T, G, N, dtype=dtype),
         "C": randn(b, T, G, N, dtype=dtype),
     } | {name: optional[name]() for name in extras}
+
+
+def plain_scan(x, dt, A, B, C, D, z, dt_bias, initial_states, cu_seqlens=None, **_):
+    """SOFT with every option, as plain PyTorch computes it in x's dtype."""
+    A, D, dt_bias, initial = (v.to(x.dtype) for v in (A, D, dt_bias, initial_states))
+    B, C = (v.repeat_interleave(x.shape[2] // v.shape[2], 2)[:, :, :, None] for v in (B, C))
+    delta, y = F.softplus(dt + dt_bias)[..., None, None], torch.zeros_like(x)
+    cuts = [0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
+    states = list(initial.chunk(len(cuts) - 1))
+    for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        for t in range(start, stop):
+            added = delta[:, t] * x[:, t, :, :, None] * B[:, t]
+            states[i] = (delta[:, t] * A[:, None, None]).exp() * states[i] + added
+            y[:, t] = ((states[i] * C[:, t]).sum(-1) + D[:, None] * x[:, t]) * F.silu(z[:, t])
+    return y, torch.cat(states).float()
 
 
 def conv_inputs(b=2, T=21, C=48, W=4, dtype=torch.float32, sequences=None):
@@ -63,12 +79,14 @@ class Layer(NamedTuple):
     call: Callable
     step: Callable
     inputs: Callable
+    plain: Callable | None = None
 
 
 SCAN = Layer(
     partial(mixkern.ssd, **SOFT),
     partial(mixkern.ssd_step, **SOFT),
     partial(scan_inputs, extras=EVERY_OPTION),
+    plain_scan,
 )
 CONVOLUTION = Layer(
     partial(mixkern.causal_conv1d, activation="silu"),

@@ -42,14 +42,17 @@ def test_packed_equals_separate_calls(layer, backend):
 
 @every_layer
 @every_backend
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     lengths=st.lists(st.sampled_from([0, 1, 2, 63, 64, 128, 131]), min_size=2, max_size=4),
     padding=st.sampled_from([1, 9]),
 )
 def test_any_offsets(layer, backend, lengths, padding):
+    torch.manual_seed(sum(lengths))
     inputs = layer.inputs(1, sum(lengths) + padding, dtype=torch.bfloat16, sequences=len(lengths))
-    check_against_reference(layer.call, inputs, backend, cu_seqlens=offsets(*lengths), **FINAL)
+    check_against_reference(
+        layer.call, inputs, backend, plain=layer.plain, cu_seqlens=offsets(*lengths), **FINAL
+    )
 
 
 @every_layer

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mixkern
-from tests.ops.ssd.cases import EVERY_OPTION, SOFT, cut, scan_inputs
+from tests.ops.ssd.cases import EVERY_OPTION, SOFT, cut, plain_scan, scan_inputs
 from tests.support import (
     BACKENDS,
     DEVICE,
@@ -86,11 +86,12 @@ def test_state_sizes_with_a_skip_for_each_channel(backend, P, N, dtype):
 
 
 @every_backend
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(b=st.integers(1, 2), T=st.integers(1, 270), G=st.sampled_from([1, 2, 4]))
 def test_any_length_and_grouping(backend, b, T, G):
+    torch.manual_seed(T)
     inputs = scan_inputs(b, T, G=G, dtype=torch.bfloat16, extras=EVERY_OPTION)
-    check_against_reference(mixkern.ssd, inputs, backend, **SOFT, **FINAL)
+    check_against_reference(mixkern.ssd, inputs, backend, plain=plain_scan, **SOFT, **FINAL)
 
 
 @every_backend

@@ -1,8 +1,8 @@
-"""The scan for Hopper, in Gluon: `forward.scan_kernel`, as a pipeline of four partitions.
+"""The scan for Hopper, in Gluon: `forward.scan_kernel`, as a pipeline of five partitions.
 
-Only the state makes one chunk wait for the last, so one warpgroup does nothing but carry it. A
-loading warp fetches the tiles and works out the decays, and two more warpgroups take turns to
-make a chunk's outputs from a copy of its state.
+Only the state makes one chunk wait for the last, so one warpgroup does nothing but carry it. Ahead
+of it, some warps work out the decays and one fetches the tiles. Behind it, two warpgroups take
+turns to make a chunk's outputs from a copy of its state.
 """
 
 from typing import Any, NamedTuple
@@ -64,6 +64,8 @@ class Vectors(NamedTuple):
     delta: Any
     logs: Any
     intake: Any  # δ · the decay to the chunk's end
+    offered: Any  # a batch is written
+    taken: Any  # its first chunk is in flight, so the next batch's rows are free
 
 
 class Job(NamedTuple):
@@ -90,10 +92,10 @@ def _vector(rows: gl.shared_memory_descriptor, row: gl.tensor, layout: gl.conste
 
 
 @gluon.jit
-def _put(rows: gl.shared_memory_descriptor, row: gl.tensor, batch: gl.tensor) -> None:
+def _put(rows: gl.shared_memory_descriptor, batch: gl.tensor, values: gl.tensor) -> None:
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     batches = rows._reinterpret(gl.float32, [rows.shape[0] // BATCH, BATCH, SIDE], PLAIN)
-    batches.index(row % rows.shape[0] // BATCH).store(batch)
+    batches.index(batch % batches.shape[0]).store(values)
 
 
 @gluon.jit
@@ -102,47 +104,54 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load(
-    sources: gl.tuple,
-    rates: gl.tuple,
-    group: gl.tensor,
-    job: gl.tuple,
-    stages: gl.tuple,
-    vectors: gl.tuple,
-) -> None:
-    x, B, C, z = sources
-    WARP: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
-    within = gl.arange(0, SIDE, gl.SliceLayout(0, WARP))[None, :]
-    offsets = gl.arange(0, BATCH, gl.SliceLayout(1, WARP))[:, None] * SIDE + within
-    size: gl.constexpr = x.block_type.nbytes * (1 if z is None else 2) + B.block_type.nbytes * 2
-    step, row = 0, 0
+def _tabulate(rates: gl.tuple, job: gl.tuple, vectors: gl.tuple) -> None:
+    WARPS: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [2, 1], [1, 0])
+    within = gl.arange(0, SIDE, gl.SliceLayout(0, WARPS))[None, :]
+    offsets = gl.arange(0, BATCH, gl.SliceLayout(1, WARPS))[:, None] * SIDE + within
+    batch = 0
     for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
         piece = piece_at(job.sequences, index, job.span)
         tokens = piece.start + offsets
         dt = load(rates.dt, (piece.row, tokens, job.head), tokens < piece.stop)
-        for first in range(piece.start, piece.stop, BATCH * SIDE):
+        for _ in range(piece.start, piece.stop, BATCH * SIDE):
+            ahead = tokens + BATCH * SIDE
+            dt_ahead = load(rates.dt, (piece.row, ahead, job.head), ahead < piece.stop)
             delta, log = steps(rates, dt, job.head, tokens < piece.stop, gl.bfloat16)
-            tokens += BATCH * SIDE
-            dt = load(rates.dt, (piece.row, tokens, job.head), tokens < piece.stop)
             logs = gl.associative_scan(log, 1, _add)
             whole = gl.sum(gl.where(within == SIDE - 1, logs, 0.0), 1)[:, None]
-            _put(vectors.delta, row, delta)
-            _put(vectors.logs, row, logs)
-            _put(vectors.intake, row, delta * gl.exp2(whole - logs))
-            sync_partition()  # the tiles' barrier then announces the vectors too
-            row += BATCH
-            for start in range(first, gl.minimum(first + BATCH * SIDE, piece.stop), SIDE):
-                slot, phase = _slot(stages, step)
-                loaded = stages.loaded.index(slot)
-                mbarrier.wait(stages.drained.index(slot), phase ^ 1)  # passes on the first lap
-                mbarrier.expect(loaded, size)
-                tma_load(C, [piece.row, group, start, 0], loaded, stages.C.index(slot))
-                tma_load(B, [piece.row, group, start, 0], loaded, stages.B.index(slot))
-                tma_load(x, [piece.row, job.head, start, job.channel], loaded, stages.x.index(slot))
-                if z is not None:
-                    place = [piece.row, job.head, start, job.channel]
-                    tma_load(z, place, loaded, stages.z.index(slot))
-                step += 1
+            mbarrier.wait(vectors.taken, (batch & 1) ^ 1)
+            _put(vectors.delta, batch, delta)
+            _put(vectors.logs, batch, logs)
+            _put(vectors.intake, batch, delta * gl.exp2(whole - logs))
+            sync_partition()
+            mbarrier.arrive(vectors.offered)
+            tokens, dt, batch = ahead, dt_ahead, batch + 1
+
+
+@gluon.jit
+def _load(
+    sources: gl.tuple, group: gl.tensor, job: gl.tuple, stages: gl.tuple, vectors: gl.tuple
+) -> None:
+    x, B, C, z = sources
+    size: gl.constexpr = x.block_type.nbytes * (1 if z is None else 2) + B.block_type.nbytes * 2
+    step, batch = 0, 0
+    for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
+        piece = piece_at(job.sequences, index, job.span)
+        for start in range(piece.start, piece.stop, SIDE):
+            slot, phase = _slot(stages, step)
+            mbarrier.wait(stages.drained.index(slot), phase ^ 1)  # passes on the first lap
+            if (start - piece.start) % (BATCH * SIDE) == 0:
+                mbarrier.wait(vectors.offered, batch & 1)  # `loaded` then announces them too
+                mbarrier.arrive(vectors.taken)
+                batch += 1
+            loaded, place = stages.loaded.index(slot), [piece.row, job.head, start, job.channel]
+            mbarrier.expect(loaded, size)
+            tma_load(x, place, loaded, stages.x.index(slot))
+            tma_load(B, [piece.row, group, start, 0], loaded, stages.B.index(slot))
+            tma_load(C, [piece.row, group, start, 0], loaded, stages.C.index(slot))
+            if z is not None:
+                tma_load(z, place, loaded, stages.z.index(slot))
+            step += 1
 
 
 @gluon.jit
@@ -343,17 +352,19 @@ def hopper_scan_kernel(
     shape: gl.constexpr = [EMITTERS, SIDE, B.block_shape[3]]
     states = gl.allocate_shared_memory(gl.bfloat16, shape, gl.NVMMASharedLayout(128, 16))
     copies = Copies(states, make_barriers(EMITTERS, 1), make_barriers(EMITTERS, 1))
-    vectors = Vectors(_rows(STAGES), _rows(STAGES), _rows(STAGES))
+    offered, taken = make_barriers(1, 1).index(0), make_barriers(1, 1).index(0)
+    vectors = Vectors(_rows(STAGES), _rows(STAGES), _rows(STAGES), offered, taken)
     out = (y, y_tensor, _tiles(y, EMITTERS))
     gl.warp_specialize(
         [
             (_carry, ((initial, final, summaries), job, stages, copies, vectors, P, N)),
             (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(0))),
             (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(1))),
-            (_load, ((x, B, C, z), rates, job.head // group_heads, job, stages, vectors)),
+            (_tabulate, (rates, job, vectors)),
+            (_load, ((x, B, C, z), job.head // group_heads, job, stages, vectors)),
         ],
-        [4, 4, 1],  # warps of the partitions after the first
-        [152, 152, 72],  # and their registers
+        [4, 4, 2, 1],  # warps of the partitions after the first
+        [160, 160, 56, 56],  # and their registers
     )
 
 
