@@ -221,7 +221,8 @@ def decode(
         B, page_size, Tk = table.shape[0], Tk, table.shape[1] * Tk
     k, v = addressable(k), addressable(v)
 
-    rows = Tq * group if offsets is None else cdiv(Tq * group, B)
+    # In a packed call, one sequence may have all the tokens that are left once each has one.
+    rows = group * (Tq if offsets is None else max(Tq - B + 1, 1))
     tiles = configs.tiles(rows, max(D, Dv), max(q.element_size(), k.element_size()), gpu)
     if offsets is None:
         tile_count = B * cdiv(rows, tiles.rows)

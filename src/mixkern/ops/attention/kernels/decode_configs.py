@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
 
 
 def tiles(rows: int, widest: int, element_bytes: int, gpu: Gpu) -> Tiles:
-    """`rows` is a sequence's mean queries × group, and `widest` the larger head size."""
+    """`rows` is a sequence's queries × group, and `widest` the larger head size."""
     widest = power_of_2(widest, 64)
     roomy = gpu.shared_bytes >= 160 * 1024
     if element_bytes == 4:
