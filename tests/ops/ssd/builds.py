@@ -62,7 +62,7 @@ def every():
     yield "scan, N 256", partial(scan, BF16, 256, extras=True)
     yield "scan, float32, N 128", partial(scan, FP32, 128, train=False, extras=True)
     yield "scan, float32, N 256", partial(scan, FP32, 256)
-    yield "widest convolution", partial(convolution, 16, FP32)
+    yield "widest convolution", partial(convolution, 8, FP32)
     yield "widest step", partial(step, 256)
     for size in (128, 8192, 32768):
         yield f"norm of {size}", partial(norm, size, FP32)

@@ -79,18 +79,21 @@ class Layer(NamedTuple):
     call: Callable
     step: Callable
     inputs: Callable
+    piece: int  # the tokens that a kernel takes together, at these sizes
     plain: Callable | None = None
 
 
 SCAN = Layer(
     partial(mixkern.ssd, **SOFT),
     partial(mixkern.ssd_step, **SOFT),
-    partial(scan_inputs, extras=EVERY_OPTION),
+    partial(scan_inputs, H=2, G=1, extras=EVERY_OPTION),
+    128,
     plain_scan,
 )
 CONVOLUTION = Layer(
     partial(mixkern.causal_conv1d, activation="silu"),
     partial(mixkern.causal_conv1d_step, activation="silu"),
     conv_inputs,
+    16,
 )
 LAYERS = [pytest.param(SCAN, id="scan"), pytest.param(CONVOLUTION, id="convolution")]

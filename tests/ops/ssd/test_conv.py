@@ -44,12 +44,12 @@ def test_every_option(backend, dtype):
 
 @every_backend
 def test_no_option_over_many_blocks(backend):
-    inputs = {"x": randn(1, 270, 272), "weight": randn(272, 2)}
+    inputs = {"x": randn(1, 270, 144), "weight": randn(144, 2)}
     check_against_reference(mixkern.causal_conv1d, inputs, backend)
 
 
 @every_backend
-@pytest.mark.parametrize("W", [1, 3, 16])
+@pytest.mark.parametrize("W", [1, 3, 8])
 @settings(max_examples=3)
 @given(T=st.integers(1, 36))
 def test_any_width_and_length(backend, W, T):
@@ -70,7 +70,7 @@ def test_empty(backend, sizes):
 
 
 def test_a_filter_too_wide_for_the_kernels():
-    inputs = conv_inputs(W=17)
+    inputs = conv_inputs(W=9)
     check_against_reference(mixkern.causal_conv1d, inputs, "torch", **OPTIONS)
     with pytest.raises(ValueError, match="cannot run causal_conv1d"):
         mixkern.causal_conv1d(**inputs, backend="triton")

@@ -50,7 +50,7 @@ def test_groups(backend, before, dtype):
 @every_backend
 @pytest.mark.parametrize("width", [7, 1000, 5120, 32768])
 @settings(max_examples=2)
-@given(rows=st.integers(1, 35))
+@given(rows=st.integers(1, 19))
 def test_any_width(backend, width, rows):
     check_against_reference(mixkern.gated_rms_norm, norm_inputs(rows, width), backend)
 

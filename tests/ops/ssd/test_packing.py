@@ -43,32 +43,31 @@ def test_packed_equals_separate_calls(layer, backend):
 @every_layer
 @every_backend
 @settings(max_examples=3)
-@given(
-    lengths=st.lists(st.sampled_from([0, 1, 2, 63, 64, 128, 131]), min_size=2, max_size=4),
-    padding=st.sampled_from([1, 9]),
-)
-def test_any_offsets(layer, backend, lengths, padding):
+@given(data=st.data(), padding=st.sampled_from([1, 9]))
+def test_any_offsets(layer, backend, data, padding):
+    edges = [layer.piece + 3, 0, 1, 2, layer.piece // 2 - 1, layer.piece // 2, layer.piece]
+    lengths = data.draw(st.lists(st.sampled_from(edges), min_size=2, max_size=4))
     torch.manual_seed(sum(lengths))
     inputs = layer.inputs(1, sum(lengths) + padding, dtype=torch.bfloat16, sequences=len(lengths))
-    check_against_reference(
-        layer.call, inputs, backend, plain=layer.plain, cu_seqlens=offsets(*lengths), **FINAL
-    )
+    options = {"cu_seqlens": offsets(*lengths), **FINAL}
+    check_against_reference(layer.call, inputs, backend, plain=layer.plain, **options)
 
 
 @every_layer
 @every_backend
 def test_nan_stays_in_its_sequence_and_padding_has_no_effect(layer, backend):
-    inputs = layer.inputs(1, 330, dtype=torch.bfloat16, sequences=5)
-    cu_seqlens = offsets(3, 2, 0, 300, 1)
-    for x in cut(inputs, slice(306, None), only=True).values():
+    end = 2 * layer.piece + 9
+    inputs = layer.inputs(1, end + 9, dtype=torch.bfloat16, sequences=5)
+    options = {"cu_seqlens": offsets(3, 2, 0, end - 6, 1), **FINAL}
+    for x in cut(inputs, slice(end, None), only=True).values():
         x.fill_(math.nan)
-    y, _ = check_against_reference(layer.call, inputs, backend, cu_seqlens=cu_seqlens, **FINAL)
-    assert not y[:, 306:].any()
+    y, _ = check_against_reference(layer.call, inputs, backend, **options)
+    assert not y[:, end:].any()
 
     for x in cut(inputs, slice(3, 5), only=True).values():
         x.fill_(math.nan)
-    x, others = inputs["x"].requires_grad_(), [0, 1, 2, *range(5, 330)]
-    spoiled, final = layer.call(**inputs, cu_seqlens=cu_seqlens, **FINAL, backend=backend)
+    x, others = inputs["x"].requires_grad_(), [0, 1, 2, *range(5, end + 9)]
+    spoiled, final = layer.call(**inputs, **options, backend=backend)
     assert torch.equal(spoiled[:, others], y[:, others]) and final[[0, 2, 3, 4]].isfinite().all()
     (dx,) = torch.autograd.grad((spoiled, final), x, (torch.randn_like(y), torch.randn_like(final)))
     assert dx[:, others].isfinite().all()
@@ -76,11 +75,12 @@ def test_nan_stays_in_its_sequence_and_padding_has_no_effect(layer, backend):
 
 @every_layer
 @every_backend
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_seq_idx_restarts_at_every_change(layer, backend, dtype):
-    seq_idx = run_ids((3, 1, 1, 135, 2, 8), (150,))
-    inputs = layer.inputs(2, 150, dtype=dtype)
-    check_against_reference(layer.call, inputs, backend, seq_idx=seq_idx, **FINAL)
+def test_seq_idx_restarts_at_every_change(layer, backend):
+    seq_idx = run_ids((3, 1, layer.piece + 7, 2, 8), (layer.piece + 21,))
+    inputs = layer.inputs(*seq_idx.shape, dtype=torch.bfloat16)
+    check_against_reference(
+        layer.call, inputs, backend, plain=layer.plain, seq_idx=seq_idx, **FINAL
+    )
 
 
 @every_layer

@@ -33,7 +33,7 @@ def test_a_mixer_trains_compiled_at_any_length(compiler):
 
     compiled = torch.compile(mixer, fullgraph=True, dynamic=True, backend=compiler)
     for T in (21, 70):
-        args = (SCAN.inputs(1, T, sequences=2), randn(64, 4), randn(64), offsets(9, T - 9))
+        args = (SCAN.inputs(1, T, H=4, sequences=2), randn(64, 4), randn(64), offsets(9, T - 9))
         leaves = [v.requires_grad_() for v in (*args[0].values(), *args[1:3])]
         ours, eager = compiled(*args), mixer(*args)
         seeds = [torch.randn_like(out) for out in eager]
@@ -123,7 +123,7 @@ def test_a_device_that_is_not_the_current_one(layer):
 )
 def test_bad_scan_arguments(change, error, message):
     with pytest.raises(error, match=message):
-        SCAN.call(**SCAN.inputs() | change)
+        SCAN.call(**SCAN.inputs(H=4, G=2) | change)
 
 
 @pytest.mark.parametrize(

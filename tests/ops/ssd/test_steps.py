@@ -42,7 +42,7 @@ def test_any_strides(layer, backend):
 @every_backend
 @pytest.mark.parametrize(("P", "N"), [(64, 128), (19, 300)])
 def test_state_sizes_and_limits(backend, P, N):
-    inputs = SCAN.inputs(1, 2, P=P, N=N) | {"D": randn(4, P)}
+    inputs = SCAN.inputs(1, 2, H=4, G=2, P=P, N=N) | {"D": randn(4, P)}
     check_steps(SCAN, inputs, backend, dt_limit=(0.1, 0.2))
 
 
@@ -91,7 +91,7 @@ def test_a_graph_replays_steps(layer):
 
 @pytest.mark.gpu
 def test_a_pool_row_past_two_billion_elements():
-    inputs = SCAN.inputs(1, 1, P=64, N=128, dtype=torch.bfloat16)
+    inputs = SCAN.inputs(1, 1, H=4, P=64, N=128, dtype=torch.bfloat16)
     pool = torch.empty(66_000, 4, 64, 128, dtype=torch.bfloat16, device=DEVICE)
     pool[-1:] = inputs.pop("initial_states")
     expected, final = SCAN.call(**inputs, initial_states=pool[-1:], **EXACT)

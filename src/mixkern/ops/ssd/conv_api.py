@@ -12,7 +12,7 @@ from mixkern._core.registry import needs_grad
 from mixkern.ops.ssd import packing, portable_conv, reference
 from mixkern.ops.ssd.inputs import Convolution, gradients_like, present, register_call, restored
 
-MAX_WIDTH = 16  # the kernels keep a filter's inputs in registers
+MAX_WIDTH = 8  # the kernels unroll a filter, and a wider one takes long to compile
 
 
 def causal_conv1d(

@@ -95,7 +95,7 @@ def conv(length: int, channels: int, gpu: Gpu) -> Walk:
 
 
 def conv_backward(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(256, _conv_span(length, cdiv(channels, 256), 128, gpu), 8, 4)
+    return Walk(256, _conv_span(length, cdiv(channels, 256), 128, gpu), 4, 2)
 
 
 def norm(size: int) -> Rows:
