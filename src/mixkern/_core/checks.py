@@ -77,9 +77,7 @@ class Arguments:
             return False
         sizes = self.sizes.copy()
         for axis, size in zip(axes, shape, strict=True):
-            if axis not in sizes:
-                sizes[axis] = size
-            elif sizes[axis] != size:
+            if sizes.setdefault(axis, size) != size:
                 return False
         self.sizes = sizes
         return True
@@ -87,13 +85,15 @@ class Arguments:
 
 def autocast(x: Tensor) -> Tensor:
     """Cast x as autocast casts the inputs of a matrix product."""
-    if x.dtype in (torch.float32, torch.bfloat16, torch.float16) and autocasting(x):
+    if autocasting(x) and x.dtype in (torch.float32, torch.bfloat16, torch.float16):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 
 def autocasting(x: Tensor) -> bool:
     """Whether autocast is on for x's device."""
+    if x.is_cuda:  # naming a device's type takes longer than the rest of this
+        return torch.is_autocast_enabled("cuda")
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 

@@ -20,6 +20,7 @@ Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 # A plan holds all its scratch buffers at once. Larger calls hide their host time anyway.
 MAX_SCRATCH = 64 << 20
 ALIGNMENT = 512
+_SCALARS = frozenset({type(None), bool, int, float})
 
 _recording: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
 
@@ -97,11 +98,13 @@ def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """What a plan depends on. Adds the tensors among `args` to `tensors`."""
     parts = []
     for arg in args:
-        if isinstance(arg, Tensor):
-            tensors.append(arg)
-            arg = arg.shape, arg.stride(), arg.dtype, arg.data_ptr() % 16
+        if type(arg) in _SCALARS:  # asking whether something is a Tensor is slow when it is not
+            pass
         elif isinstance(arg, tuple):
             arg = _signature(arg, tensors)
+        elif isinstance(arg, Tensor):
+            tensors.append(arg)
+            arg = arg.shape, arg.stride(), arg.dtype, arg.data_ptr() % 16
         parts.append(arg)
     return tuple(parts)
 
@@ -123,12 +126,15 @@ class _Recording:
     """Writes a plan as Python source. Walking nested arguments at each call would be too slow."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
+        from triton.runtime import driver
+
         self.inputs = {id(x): i for i, x in enumerate(tensors)}
         # One tensor passed twice could not be told from itself.
         self.possible = len(self.inputs) == len(tensors)
         self.buffers: list[tuple[torch.Size, torch.dtype]] = []
         self.storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.constants: dict[str, Any] = {"descriptor": _descriptor, "byte": torch.uint8}
+        self.constants["current_stream"] = driver.active.get_current_stream
         self.launches: list[str] = []
 
     def add_buffer(self, buffer: Tensor) -> None:
@@ -136,7 +142,7 @@ class _Recording:
         self.buffers.append((buffer.shape, buffer.dtype))
 
     def add_launch(self, runner: Callable[..., None], args: tuple[Any, ...]) -> None:
-        self.launches.append(self._constant(runner) + self._argument(args))
+        self.launches.append(f"{self._constant(runner)}{self._argument(args)[:-1]}stream=stream)")
 
     def finish(self, results: Any) -> Callable[[list[Tensor]], Any] | None:
         returned: set[int] = set()
@@ -152,6 +158,7 @@ class _Recording:
                 scratch += (shape.numel() * dtype.itemsize // ALIGNMENT + 1) * ALIGNMENT
         if not self.possible or scratch > MAX_SCRATCH:
             return None
+        lines.append("stream = current_stream(tensors[0].get_device())")
         if scratch:
             lines.insert(0, f"scratch = tensors[0].new_empty({scratch}, dtype=byte)")
         exec("\n    ".join(["def plan(tensors):", *lines, *self.launches, ending]), self.constants)

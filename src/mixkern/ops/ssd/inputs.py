@@ -72,7 +72,7 @@ def register_call(
 def present(gradients: Gradients, inputs: tuple[Any, ...]) -> list[Tensor]:
     """The gradients of the inputs that were given, in their dtypes. Ops return no None."""
     return [
-        gradient.to(x.dtype).contiguous()
+        (gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)).contiguous()
         for gradient, x in zip(gradients, inputs, strict=False)
         if x is not None and gradient is not None
     ]
