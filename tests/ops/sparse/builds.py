@@ -1,6 +1,7 @@
 """Calls that reach the sparse kernels; see tests/builds.py."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -9,25 +10,50 @@ import mixkern
 BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 
 
-def indexer(heads, dim, dtype):
+def _integers(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def _indexer_inputs(heads, dim, dtype, train):
     q, k = torch.empty(8, heads, dim, dtype=dtype), torch.empty(64, dim, dtype=dtype)
-    edge, k_scale = torch.empty(8, dtype=torch.int32), torch.empty(64) if dtype == FP8 else None
-    mixkern.indexer_scores(
-        q, k, torch.empty(8, heads), edge, edge, k_scale=k_scale, backend="triton"
-    )
+    return q, k, torch.empty(8, heads, requires_grad=train)
+
+
+def indexer(heads, dim, dtype, train=False):
+    edge, k_scale = _integers(8), torch.empty(64) if dtype == FP8 else None
+    inputs = _indexer_inputs(heads, dim, dtype, train)
+    scores = mixkern.indexer_scores(*inputs, edge, edge, k_scale=k_scale, backend="triton")
+    if train:
+        scores.backward(scores.detach())
+
+
+def loss(heads, dim, dtype):
+    inputs = _indexer_inputs(heads, dim, dtype, True)
+    mixkern.indexer_loss(*inputs, _integers(8, 64), torch.ones(8, 64), backend="triton").backward()
 
 
 def topk(count):
-    edge = torch.empty(8, dtype=torch.int64)
+    edge = _integers(8).long()
     mixkern.select_topk(torch.empty(8, 64), count, edge, edge, backend="triton")
 
 
-def attention(heads, dim, v_dim, dtype):
-    q, kv = torch.empty(8, heads, dim, dtype=dtype), torch.empty(64, dim, dtype=dtype)
-    indices, ranges = torch.empty(8, 64, dtype=torch.int32), torch.empty(8, 2, 2, dtype=torch.int32)
-    mixkern.sparse_attention(
-        q, kv, indices, ranges=ranges, sinks=torch.empty(heads), v_dim=v_dim, backend="triton"
-    )
+def attention(heads, dim, v_dim, dtype, splits=1, train=False):
+    q = torch.empty(8, heads, dim, dtype=BF16 if dtype == FP8 else dtype)
+    kv = torch.empty(64, dim, dtype=dtype)
+    with mock.patch("mixkern.ops.sparse.kernels.configs.attention_splits", return_value=splits):
+        out, *_ = mixkern.sparse_attention(
+            q,
+            kv.requires_grad_(train),
+            _integers(8, 64),
+            ranges=_integers(8, 2, 2),
+            sinks=torch.empty(heads),
+            v_dim=v_dim,
+            kv_scale=torch.empty(64, dim // 64) if dtype == FP8 else None,
+            return_target=train and dtype != F32,
+            backend="triton",
+        )
+    if out.requires_grad:
+        out.backward(out.detach())
 
 
 def _labelled(*calls):
@@ -35,24 +61,28 @@ def _labelled(*calls):
 
 
 def once():
-    return _labelled((indexer, 64, 128, FP8), (topk, 512), (attention, 64, 512, 512, BF16))
+    return _labelled(
+        (indexer, 64, 128, BF16, True),
+        (loss, 64, 128, BF16),
+        (topk, 512),
+        (attention, 64, 512, 512, BF16, 1, True),
+        (attention, 128, 576, 512, BF16, 4),
+    )
 
 
 def every():
     """Each configuration at the largest shape that it serves."""
     return once() + _labelled(
-        (indexer, 64, 256, FP8),
-        (indexer, 64, 128, BF16),
+        (indexer, 64, 128, FP8),
         (indexer, 24, 256, F16),
         (indexer, 64, 128, F32),
-        (indexer, 64, 256, F32),
+        (indexer, 32, 256, F32, True),
         (topk, 2048),
         (topk, 4096),
-        (attention, 128, 576, 512, BF16),
-        (attention, 128, 576, 576, F16),
+        (attention, 128, 576, 512, F16),
+        (attention, 128, 576, 576, FP8),
         (attention, 16, 576, 512, BF16),
         (attention, 64, 256, 256, F16),
-        (attention, 16, 256, 256, BF16),
-        (attention, 16, 576, 512, F32),
+        (attention, 16, 576, 512, F32, 1, True),
         (attention, 16, 128, 128, F32),
     )

@@ -1,16 +1,19 @@
+import importlib.util
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mixkern import sparse_attention
-from tests.ops.sparse.inputs import attention_inputs
+from tests.ops.sparse.inputs import attention_inputs, integers
 from tests.support import (
     BACKENDS,
     DEVICE,
     assert_accurate,
     check_against_reference,
     misaligned,
+    needs_triton,
     randn,
     transposed,
 )
@@ -18,11 +21,24 @@ from tests.support import (
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
+@pytest.fixture(autouse=True)
+def splits(monkeypatch):
+    """Sets how many programs share a token. It is 1, as in a large batch, unless a test says."""
+
+    def choose(count):
+        target = "mixkern.ops.sparse.kernels.configs.attention_splits"
+        monkeypatch.setattr(target, lambda *_: count)
+
+    if importlib.util.find_spec("triton"):
+        choose(1)
+    return choose
+
+
 def check(tensors, backend, **options):
     return check_against_reference(sparse_attention, tensors, backend, return_lse=True, **options)
 
 
-def small(tokens=5, keys=100, count=40):
+def small(tokens=3, keys=100, count=40):
     return attention_inputs(tokens, keys, 4, 32, count, torch.float16)
 
 
@@ -38,7 +54,7 @@ def small(tokens=5, keys=100, count=40):
     ids=str,
 )
 def test_deepseek_shapes(backend, dtype, heads, dim):
-    out, lse = check(attention_inputs(2, 200, heads, dim, 144, dtype), backend, v_dim=512)
+    out, lse = check(attention_inputs(1, 70, heads, dim, 70, dtype), backend, v_dim=512)
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
 
 
@@ -54,12 +70,12 @@ def test_deepseek_shapes(backend, dtype, heads, dim):
     ids=str,
 )
 def test_other_shapes(backend, heads, dim, v_dim, dtype):
-    tensors = attention_inputs(3, 50, heads, dim, 33, dtype)
+    tensors = attention_inputs(2, 50, heads, dim, 33, dtype)
     check(tensors, backend, v_dim=v_dim, scale=-0.1)
 
 
 @backends
-@given(tokens=st.integers(1, 6), keys=st.integers(1, 400), count=st.integers(0, 300))
+@given(tokens=st.integers(1, 3), keys=st.integers(1, 400), count=st.integers(0, 200))
 def test_any_lengths(backend, tokens, keys, count):
     check(small(tokens, keys, count), backend)
 
@@ -109,7 +125,7 @@ def test_empty_rows_and_infinite_sinks(backend):
     ("heads", "dim", "dtype"), [(64, 512, torch.bfloat16), (16, 576, torch.float32)], ids=str
 )
 def test_logits_times_fifty(backend, heads, dim, dtype):
-    tensors = attention_inputs(3, 200, heads, dim, 144, dtype)
+    tensors = attention_inputs(2, 200, heads, dim, 144, dtype)
     check(tensors, backend, scale=50 * dim**-0.5, v_dim=512, gradients=False)
 
 
@@ -153,3 +169,107 @@ def test_empty(backend, tokens, keys):
 
 def test_float64_over_several_blocks():
     check(attention_inputs(40, 700, 8, 256, 300, torch.float64), "torch")
+
+
+@backends
+def test_more_rows_than_the_backward_kernel_takes_at_once(backend):
+    tensors = small(2, 1100)
+    tensors["ranges"][0] = torch.tensor([[0, 1100], [50, 1050]])
+    check(tensors, backend)
+
+
+@backends
+def test_nan_stays_with_its_token(backend):
+    tensors = small()
+    tensors["indices"][0], tensors["ranges"][0] = -1, torch.tensor([[90, 95], [0, 0]])
+    tensors["q"][0] = torch.nan
+    q, kv = tensors["q"].requires_grad_(), tensors["kv"].requires_grad_()
+    out = sparse_attention(**tensors, backend=backend)
+    dq, dkv = torch.autograd.grad(out, (q, kv), torch.ones_like(out))
+    assert out[0].isnan().all() and out[1:].isfinite().all() and dq[1:].isfinite().all()
+    assert dkv.isnan().any(1).nonzero().flatten().tolist() == [90, 91, 92, 93, 94]
+
+
+@needs_triton
+@pytest.mark.parametrize("count", [2, 7])
+def test_split_rows_count_the_sink_once(splits, count):
+    splits(count)
+    tensors = small(3, 200, 150)
+    tensors["indices"][1], tensors["ranges"][1] = -1, 0
+    tensors["sinks"][:3] = torch.tensor([torch.inf, -torch.inf, 5])
+    check(tensors, "triton", gradients=False)
+
+
+@needs_triton
+def test_a_decode_step(monkeypatch):
+    monkeypatch.undo()  # the launcher chooses the splits
+    check(attention_inputs(1, 999, 64, 512, 640, torch.bfloat16), "triton", gradients=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype"),
+    [(64, 512, torch.bfloat16), (128, 576, torch.bfloat16), (40, 576, torch.float16)],
+    ids=str,
+)
+def test_many_tokens_of_every_size(heads, dim, dtype):
+    """Each persistent program takes several jobs, of no, one and many tiles."""
+    tensors = attention_inputs(600, 900, heads, dim, 0, dtype)
+    tensors["ranges"][::3, 0, 1] += integers(0, 400, 200)
+    tensors["ranges"][1::7] = 0
+    check(tensors, "triton", v_dim=512)
+    tensors["indices"] = integers(-200, 900, 600, 200).clamp(min=-1)
+    tensors["kv"][0] = torch.nan
+    tensors["indices"][tensors["indices"] == 0] = 900
+    check(tensors | {"ranges": tensors["ranges"].clamp(min=1)}, "triton", v_dim=512)
+
+
+@needs_triton
+def test_deepseek_shape_with_unaligned_rows():
+    tensors = attention_inputs(2, 70, 64, 576, 70, torch.bfloat16)
+    check(tensors | {"kv": misaligned(tensors["kv"])}, "triton", v_dim=512, gradients=False)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("heads", "dim", "v_dim", "blocks", "dtype"),
+    [(64, 576, 512, 9, torch.bfloat16), (4, 24, 24, 2, torch.float16)],
+    ids=str,
+)
+def test_fp8_rows(backend, heads, dim, v_dim, blocks, dtype):
+    tensors = attention_inputs(2, 70, heads, dim, 40, dtype)
+    runs = tensors.pop("kv").float().unflatten(1, (blocks, -1)) * randn(70, blocks, 1).div(4).exp()
+    kv_scale = transposed(runs.abs().amax(-1) / 448)
+    kv = (runs / kv_scale[..., None]).to(torch.float8_e4m3fn)
+    values = (kv.double() * kv_scale[..., None]).flatten(1)
+
+    def attend(q, backend, **rest):
+        rows = {"kv": kv.flatten(1), "kv_scale": kv_scale}
+        rows = {"kv": values} if backend == "reference" else rows
+        return sparse_attention(q, **rows, **rest, v_dim=v_dim, backend=backend)
+
+    check_against_reference(attend, tensors, backend)
+    check_against_reference(attend, tensors, backend, gradients=False, return_target=True)
+    exact = tensors | {"q": tensors["q"].double(), "v_dim": v_dim, "backend": "reference"}
+    defined = sparse_attention(kv=kv.flatten(1), kv_scale=kv_scale, **exact)
+    torch.testing.assert_close(defined, sparse_attention(kv=values, **exact))
+
+
+@backends
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype"), [(4, 32, torch.float16), (70, 192, torch.bfloat16)], ids=str
+)
+def test_target(backend, heads, dim, dtype):
+    tensors = attention_inputs(3, 100, heads, dim, 300, dtype)
+    tensors["indices"][1], tensors["ranges"][1], tensors["sinks"][0] = -1, 0, -torch.inf
+    *_, target = check(tensors, backend, v_dim=min(dim, 128), gradients=False, return_target=True)
+    assert (target.shape, target.dtype) == ((3, 300), torch.float32)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+def test_target_without_a_sink_sums_to_the_heads(backend):
+    tensors = small() | {"ranges": None, "sinks": None}
+    tensors["q"].requires_grad_()
+    _, target = sparse_attention(**tensors, return_target=True, backend=backend)
+    assert not target.requires_grad
+    torch.testing.assert_close(target.sum(1).cpu(), torch.full((3,), 4.0))

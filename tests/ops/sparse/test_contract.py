@@ -5,11 +5,17 @@ import torch
 
 import mixkern
 from mixkern._core.checks import FLOATS
-from tests.ops.sparse.inputs import attention_inputs, indexer_inputs, windows
-from tests.support import BACKENDS, DEVICE, needs_triton, randn, replayed
+from tests.ops.sparse.inputs import attention_inputs, indexer_inputs, integers, windows
+from tests.support import BACKENDS, DEVICE, assert_accurate, needs_triton, randn, replayed
 
 ON_KERNELS = ["indexer_scores", "select_topk", "indexer_topk", "sparse_attention"]
-DIFFERENTIABLE = ["indexer_scores", "sparse_attention", "softmax_with_sink", "grouped_output_lora"]
+DIFFERENTIABLE = [
+    "indexer_loss",
+    "indexer_scores",
+    "sparse_attention",
+    "softmax_with_sink",
+    "grouped_output_lora",
+]
 NAMES = sorted({*ON_KERNELS, *DIFFERENTIABLE})
 
 
@@ -17,6 +23,8 @@ def arguments(name, dtype=torch.float16):
     indexer = indexer_inputs(6, 48, 16, 32, dtype) | windows(6, 48)
     return {
         "indexer_scores": indexer,
+        "indexer_loss": indexer_inputs(6, 48, 16, 32, dtype)
+        | {"indices": integers(-2, 48, 6, 10), "target": randn(6, 10).exp()},
         "select_topk": {"scores": randn(6, 48), "topk": 5} | windows(6, 48),
         "indexer_topk": indexer | {"topk": 5},
         "sparse_attention": attention_inputs(6, 48, 4, 32, 10, dtype),
@@ -30,7 +38,7 @@ def arguments(name, dtype=torch.float16):
 
 
 def floats(given):
-    return [x for x in given.values() if torch.is_tensor(x) and x.dtype in FLOATS]
+    return [x for k, x in given.items() if getattr(x, "dtype", 0) in FLOATS and k != "target"]
 
 
 def zeros(*shape, dtype=torch.float16):
@@ -66,6 +74,17 @@ def zeros(*shape, dtype=torch.float16):
         ("sparse_attention", {"v_dim": 33}, ValueError, "v_dim is 33.*D=32"),
         ("sparse_attention", {"v_dim": 0}, ValueError, "v_dim is 0"),
         ("sparse_attention", {"return_lse": 1}, TypeError, "return_lse is 1"),
+        ("sparse_attention", {"indices": None, "return_target": True}, ValueError, "needs them"),
+        ("sparse_attention", {"kv_scale": zeros(48, 2)}, ValueError, "kv_scale is given"),
+        (
+            "sparse_attention",
+            {"kv": zeros(48, 32, dtype=torch.float8_e4m3fn), "kv_scale": zeros(48, 3)},
+            ValueError,
+            "blocks divides D=32",
+        ),
+        ("indexer_loss", {"target": zeros(6, 9)}, ValueError, "target has shape.*K=10"),
+        ("indexer_loss", {"indices": None}, TypeError, "indices is of type NoneType"),
+        ("indexer_loss", {"q": zeros(6, 16, 32, dtype=torch.float8_e4m3fn)}, TypeError, "q has dt"),
         ("softmax_with_sink", {"sink": zeros(9)}, ValueError, r"broadcast to \(6, 4\)"),
         ("softmax_with_sink", {"sink": "0"}, TypeError, "sink is '0'"),
         ("softmax_with_sink", {"scores": zeros()}, ValueError, "at least one axis"),
@@ -108,18 +127,45 @@ def test_compiles_whole(name):
     assert out.requires_grad == (name in DIFFERENTIABLE)
     if out.requires_grad:
         got, wanted = (torch.autograd.grad(x, leaves, torch.ones_like(x)) for x in (out, expected))
-        torch.testing.assert_close(got, wanted)
+        for grad, want in zip(got, wanted, strict=True):
+            assert_accurate(grad, want, torch.float16)
+
+
+def with_gradients(name, given):
+    leaves = [x.requires_grad_() for x in floats(given)]
+    out = getattr(mixkern, name)(**given)
+    grads = torch.autograd.grad(out, leaves, torch.ones_like(out)) if out.requires_grad else ()
+    return out.detach(), *grads
+
+
+def assert_same(got, wanted):
+    """Atomic sums make gradients differ in their last bits."""
+    assert torch.equal(got[0], wanted[0])
+    for grad, want in zip(got[1:], wanted[1:], strict=True):
+        assert_accurate(grad, want, torch.float16)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_a_cuda_graph_follows_new_values(name):
-    function, given = getattr(mixkern, name), arguments(name)
-    replay = replayed(lambda: function(**given))
+    given = arguments(name)
+    replay = replayed(lambda: with_gradients(name, given))
     for key, value in arguments(name).items():
         if torch.is_tensor(value):
-            given[key].copy_(value)
-    assert torch.equal(replay(), function(**given))
+            given[key].detach().copy_(value)
+    assert_same(replay(), with_gradients(name, given))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ON_KERNELS)
+def test_a_side_stream(name):
+    given, stream = arguments(name), torch.cuda.Stream()
+    expected = with_gradients(name, given)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        got = with_gradients(name, given)
+    stream.synchronize()
+    assert_same(got, expected)
 
 
 @pytest.mark.gpu
@@ -134,9 +180,10 @@ def test_a_cuda_graph_follows_new_values(name):
     ],
 )
 def test_a_view_that_ends_past_two_billion_elements(name, spread):
-    function, given = getattr(mixkern, name), arguments(name)
-    given |= dict.fromkeys({"start", "end"} & given.keys())
+    given = arguments(name)
+    if "end" in given:
+        given["end"][-1] = 48
     x = given[spread]
     stride = (2**31 // (len(x) - 1) // 16 + 1) * 16
     far = torch.empty_strided(x.shape, (stride, *x.stride()[1:]), dtype=x.dtype, device=DEVICE)
-    assert torch.equal(function(**given | {spread: far.copy_(x)}), function(**given))
+    assert_same(with_gradients(name, given | {spread: far.copy_(x)}), with_gradients(name, given))

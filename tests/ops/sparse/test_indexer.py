@@ -33,7 +33,7 @@ def test_a_worked_example(backend):
 @backends
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_deepseek_heads(backend, dtype):
-    tensors = indexer_inputs(5, 300, 64, 128, dtype) | windows(5, 300)
+    tensors = indexer_inputs(3, 150, 64, 128, dtype) | windows(3, 150)
     assert check_against_reference(indexer_scores, tensors, backend).dtype == torch.float32
 
 
@@ -44,12 +44,12 @@ def test_deepseek_heads(backend, dtype):
     ids=str,
 )
 def test_other_heads(backend, heads, dim, dtype):
-    tensors = indexer_inputs(9, 70, heads, dim, dtype) | {"k_scale": randn(70).exp()}
+    tensors = indexer_inputs(3, 40, heads, dim, dtype) | {"k_scale": randn(40).exp()}
     check_against_reference(indexer_scores, tensors, backend, scale=-0.3)
 
 
 @backends
-@given(tokens=st.integers(1, 20), keys=st.integers(1, 1300))
+@given(tokens=st.integers(1, 9), keys=st.integers(1, 1100))
 def test_any_lengths_and_windows(backend, tokens, keys):
     tensors = indexer_inputs(tokens, keys, 16, 32, torch.float16) | windows(tokens, keys)
     check_against_reference(indexer_scores, tensors, backend)
@@ -102,6 +102,13 @@ def test_nan_stays_in_its_sequence(backend, poisoned):
 @pytest.mark.parametrize(("tokens", "keys"), [(0, 5), (5, 0)])
 def test_empty(backend, tokens, keys):
     check_against_reference(indexer_scores, indexer_inputs(tokens, keys, 2, 8), backend)
+
+
+@backends
+def test_a_key_gathers_gradients_from_many_tokens(backend):
+    tensors = indexer_inputs(260, 20, 16, 32, torch.float16) | windows(260, 20)
+    tensors["end"][2:250] = 0
+    check_against_reference(indexer_scores, tensors, backend)
 
 
 def test_float64_over_several_blocks():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mixkern import indexer_scores, indexer_topk, select_topk
 from mixkern.ops.sparse.api import topk as api
 from tests.ops.sparse.inputs import indexer_inputs, integers, quantized, windows
-from tests.support import BACKENDS, DEVICE, misaligned, randn, transposed
+from tests.support import BACKENDS, DEVICE, misaligned, needs_triton, randn, transposed
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -85,6 +85,15 @@ def test_zeros_fill_up_from_the_lowest_index(backend):
 @backends
 def test_a_million_keys(backend):
     check(randn(1, 1 << 20), 4096, backend)
+
+
+@needs_triton
+def test_rows_cut_into_segments(monkeypatch):
+    monkeypatch.setattr("mixkern.ops.sparse.kernels.configs.topk_segments", lambda *_: 3)
+    scores = awkward_rows(4000)[[0, 2, 3, 6, 7, 13, 0, 0, 7]]
+    start = torch.tensor([0, 5, 77, 1, 0, 900, 3990, 50, 2600], device=DEVICE)
+    end = torch.tensor([4000, 3999, 1430, 2700, 1340, 5000, 4000, 20, 3944], device=DEVICE)
+    check(scores, 64, "triton", start=start, end=end)
 
 
 @backends

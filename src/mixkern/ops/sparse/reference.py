@@ -36,6 +36,19 @@ def select_topk(scores: Tensor, topk: int, start: Tensor | None, end: Tensor | N
     return best.where(best < length, -1).int()
 
 
+def indexer_loss(
+    q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, target: Tensor, scale: float
+) -> Tensor:
+    valid = (indices >= 0) & (indices < len(k))
+    keys = torch.cat([k.double(), k.new_zeros(1, k.shape[1])])[indices.where(valid, len(k))]
+    scores = scale * torch.einsum("th,thk->tk", weights.double(), (q.double() @ keys.mT).relu())
+    _, lse = softmax_with_sink(scores.where(valid, -torch.inf), scores.new_tensor(-torch.inf))
+    target = target.double().where(valid, 0)
+    target = (target / target.sum(1, keepdim=True)).where(target != 0, 0)
+    terms = target * (target.log() - scores + lse[:, None])
+    return terms.where(target != 0, 0).sum() / max(len(q), 1)
+
+
 def softmax_with_sink(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
     """The probabilities and the log of their denominator."""
     sink = sink.double().expand(scores.shape[:-1])[..., None]
@@ -51,14 +64,19 @@ def softmax_with_sink(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
+    kv_scale: Tensor | None,
     indices: Tensor | None,
     ranges: Tensor | None,
     sinks: Tensor | None,
     scale: float,
     v_dim: int,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the lse, and the probabilities of `indices` summed over heads."""
     tokens, length = len(q), len(kv)
-    q, kv = q.double(), torch.cat([kv.double(), kv.new_zeros(1, kv.shape[1]).double()])
+    q, kv = q.double(), kv.double()
+    if kv_scale is not None:
+        kv = kv * kv_scale.double().repeat_interleave(kv.shape[1] // kv_scale.shape[1], 1)
+    kv = torch.cat([kv, kv.new_zeros(1, kv.shape[1])])
     named = torch.zeros(tokens, 0, dtype=torch.int64, device=q.device)
     if indices is not None:
         named = torch.cat([named, indices], 1)
@@ -70,7 +88,7 @@ def sparse_attention(
     rows = kv[named.where(valid, length)]
     logits = (scale * q @ rows.mT).where(valid[:, None], -torch.inf)
     p, lse = softmax_with_sink(logits, q.new_tensor(-torch.inf) if sinks is None else sinks)
-    return p @ rows[..., :v_dim], lse
+    return p @ rows[..., :v_dim], lse, p.sum(1)[:, : 0 if indices is None else indices.shape[1]]
 
 
 def grouped_output_lora(o: Tensor, wo_a: Tensor, wo_b: Tensor) -> Tensor:

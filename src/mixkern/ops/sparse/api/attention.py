@@ -9,7 +9,7 @@ from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
 from mixkern._core.registry import needs_grad, register
 from mixkern.ops.sparse import reference
-from mixkern.ops.sparse.api.indexer import MAX_KEYS, check_keys
+from mixkern.ops.sparse.api.indexer import FP8, MAX_KEYS, check_keys
 from mixkern.ops.sparse.portable import attention as portable
 
 
@@ -22,9 +22,11 @@ def sparse_attention(
     sinks: Tensor | None = None,
     scale: float | None = None,
     v_dim: int | None = None,
+    kv_scale: Tensor | None = None,
     return_lse: bool = False,
+    return_target: bool = False,
     backend: Backend = "auto",
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Attend to the rows of `kv` that each token names, in one softmax with the sink.
 
     A row named twice counts twice. Rows that no token names have no effect, NaN or not. A token
@@ -33,25 +35,32 @@ def sparse_attention(
     Args:
         q: (T, H, D).
         kv: (S, D), shared by all heads. A row is a key; its first `v_dim` entries are its value.
+            Of q's dtype, or FP8 E4M3, which gets no gradient.
         indices: (T, K) rows. Those outside 0..S−1 are skipped.
         ranges: (T, R, 2) runs of rows, [start, end), clipped to 0..S.
         sinks: (H,), one more logit per head, which is not scaled and carries no value.
         scale: multiplies q·k; defaults to D^-½.
         v_dim: defaults to D.
+        kv_scale: (S, blocks), for FP8 rows: the scales of equal runs of D.
         return_lse: also return the log of the softmax's denominator, sink included.
+        return_target: also return the probabilities of `indices`, summed over heads, which is the
+            target of `indexer_loss`. It carries no gradient.
         backend: "auto", "triton", "torch" or "reference".
 
     Returns:
-        (T, H, v_dim), and with `return_lse` float32 (T, H).
+        (T, H, v_dim); then, where asked for, the float32 lse (T, H) and the float32 target (T, K).
     """
     check_backend(backend)
     check_flag("return_lse", return_lse)
+    check_flag("return_target", return_target)
     args = Arguments()
-    q, kv = args.main("q", q, "T H D"), args.main("kv", kv, "S D")
+    q = args.main("q", q, "T H D")
+    kv, kv_scale = _check_rows(args, kv, kv_scale)
     args.index("indices", indices, "T K")
     args.index("ranges", ranges, "T R 2")
     args.small("sinks", sinks, "H")
-    check_keys("kv", kv.shape[0], MAX_KEYS)
+    if return_target and indices is None:
+        raise ValueError("indices is None; return_target needs them")
     if indices is None and ranges is None:
         raise ValueError("indices and ranges are both None; it needs at least one of them")
     if ranges is not None and ranges.shape[2] != 2:
@@ -64,13 +73,46 @@ def sparse_attention(
         raise ValueError(f"v_dim is {v_dim}; it needs to be at most D={dim}")
     scale = dim**-0.5 if scale is None else check_float("scale", scale)
 
+    inputs = (q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
     if backend == "reference":
-        out, lse = reference.sparse_attention(q, kv, indices, ranges, sinks, scale, v_dim)
-        out, lse = out.to(q.dtype), lse.to(wide(q.dtype))
+        out, lse, target = reference.sparse_attention(*inputs)
+        out, lse, target = out.to(q.dtype), lse.to(wide(q.dtype)), target.detach().to(wide(q.dtype))
     else:
         call = _SparseAttention.apply if needs_grad(q, kv, sinks) else _forward
-        out, lse = call(q, kv, indices, ranges, sinks, scale, v_dim, backend)
+        out, lse = call(*inputs, backend)
+        if return_target and indices is not None:
+            with torch.no_grad():
+                target = _target(q, kv, kv_scale, indices, lse, scale, backend)
+    if return_target:
+        return (out, lse, target) if return_lse else (out, target)
     return (out, lse) if return_lse else out
+
+
+def _check_rows(
+    args: Arguments, kv: Tensor, kv_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if isinstance(kv, Tensor) and kv.dtype == FP8:
+        args.tensor("kv", kv, "S D", (FP8,))
+        kv = kv.detach()
+    else:
+        kv = args.main("kv", kv, "S D")
+    check_keys("kv", kv.shape[0], MAX_KEYS)
+    if kv_scale is None:
+        return kv, None
+    args.small("kv_scale", kv_scale, "S blocks")
+    if kv.dtype != FP8:
+        raise ValueError(f"kv_scale is given for kv of dtype {kv.dtype}; it needs {FP8}")
+    if kv_scale.shape[1] == 0 or kv.shape[1] % kv_scale.shape[1]:
+        raise ValueError(
+            f"kv_scale has shape {tuple(kv_scale.shape)}; "
+            f"it needs (S, blocks), where blocks divides D={kv.shape[1]}"
+        )
+    return kv, kv_scale.detach()
+
+
+def _on_kernels(q: Tensor, backend: str) -> bool:
+    limit = f"D is {q.shape[2]}; the kernels take at most 576" if q.shape[2] > 576 else None
+    return use_kernels("sparse_attention", backend, q, limit)
 
 
 def _empty_results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -82,6 +124,7 @@ def _empty_results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def _forward(
     q: Tensor,
     kv: Tensor,
+    kv_scale: Tensor | None,
     indices: Tensor | None,
     ranges: Tensor | None,
     sinks: Tensor | None,
@@ -89,42 +132,87 @@ def _forward(
     v_dim: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    limit = f"D is {q.shape[2]}; the kernels take at most 576" if q.shape[2] > 576 else None
-    if use_kernels("sparse_attention", backend, q, limit):
+    if _on_kernels(q, backend):
         from mixkern.ops.sparse.kernels import attention as kernels
 
-        return kernels.forward(q, kv, indices, ranges, sinks, scale, v_dim)
-    return portable.forward(q, kv, indices, ranges, sinks, scale, v_dim)
+        return kernels.forward(q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
+    return portable.forward(q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
+
+
+def _empty_target(q: Tensor, kv: Tensor, kv_scale: Any, indices: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(indices.shape, dtype=wide(q.dtype))
+
+
+@register("sparse_attention_target", fake=_empty_target)
+def _target(
+    q: Tensor,
+    kv: Tensor,
+    kv_scale: Tensor | None,
+    indices: Tensor,
+    lse: Tensor,
+    scale: float,
+    backend: str,
+) -> Tensor:
+    if _on_kernels(q, backend):
+        from mixkern.ops.sparse.kernels import attention_backward as kernels
+
+        return kernels.target(q, kv, kv_scale, indices, lse, scale)
+    return portable.target(q, kv, kv_scale, indices, lse, scale)
 
 
 def _empty_gradients(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    lse, q, kv = inputs[3:6]
-    return q.new_empty(q.shape), kv.new_empty(kv.shape), lse.new_empty(q.shape[1])
+    (lse, q, kv), wants_dkv = inputs[3:6], inputs[-2]
+    dkv = q.new_empty(kv.shape if wants_dkv else 0)
+    return q.new_empty(q.shape), dkv, lse.new_empty(q.shape[1])
 
 
-_backward = register("sparse_attention_backward", fake=_empty_gradients)(portable.backward)
+@register("sparse_attention_backward", fake=_empty_gradients)
+def _backward(
+    dout: Tensor,
+    dlse: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    kv_scale: Tensor | None,
+    indices: Tensor | None,
+    ranges: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    wants_dkv: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, kv (empty unless wanted) and, in lse's dtype, the sinks."""
+    backward = portable.backward
+    if _on_kernels(q, backend):
+        from mixkern.ops.sparse.kernels import attention_backward as kernels
+
+        backward = kernels.backward
+    dkv = lse.new_zeros(kv.shape if wants_dkv else 0)
+    inputs = (q, kv, kv_scale, indices, ranges, scale)
+    dq, delta = backward(dout, dlse, out, lse, *inputs, dkv if wants_dkv else None)
+    if sinks is None:
+        return dq, dkv.to(q.dtype), lse.new_zeros(q.shape[1])
+    # An infinite sink has all of the softmax, or none.
+    share = torch.where(sinks.isinf(), sinks > 0, (sinks.to(lse.dtype) - lse).exp())
+    return dq, dkv.to(q.dtype), -(share * delta).sum(0)
 
 
 class _SparseAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        q, kv, indices, ranges, sinks, ctx.scale, _, _ = inputs
+        *tensors, ctx.scale, _, ctx.backend = inputs
         out, lse = _forward(*inputs)
-        ctx.save_for_backward(out, lse, q, kv, indices, ranges, sinks)
+        ctx.save_for_backward(out, lse, *tensors)
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, kv, indices, ranges, sinks = ctx.saved_tensors
-        dq, dkv, dsinks = _backward(dout, dlse, out, lse, q, kv, indices, ranges, sinks, ctx.scale)
-        return (
-            dq,
-            dkv,
-            None,
-            None,
-            None if sinks is None else dsinks.to(sinks.dtype),
-            None,
-            None,
-            None,
+        out, lse, q, kv, kv_scale, indices, ranges, sinks = ctx.saved_tensors
+        inputs, wants_dkv = (q, kv, kv_scale, indices, ranges, sinks), ctx.needs_input_grad[1]
+        dq, dkv, dsinks = _backward(
+            dout, dlse, out, lse, *inputs, ctx.scale, wants_dkv, ctx.backend
         )
+        dsink = None if sinks is None else dsinks.to(sinks.dtype)
+        return dq, dkv if wants_dkv else None, None, None, None, dsink, None, None, None

@@ -45,8 +45,13 @@ def indexer_scores(
         q, k = q.detach(), k.detach()
     if backend == "reference":
         return reference.indexer_scores(q, k, weights, start, end, scale, k_scale).to(wide(q.dtype))
-    call = _IndexerScores.apply if needs_grad(q, k, weights, k_scale) else _scores
-    return call(q, k, weights, start, end, scale, k_scale, backend)
+    return score(q, k, weights, start, end, None, scale, k_scale, backend)
+
+
+def score(*inputs: Any) -> Tensor:
+    """`_scores`, with gradients."""
+    q, k, weights, _, _, _, _, k_scale, _ = inputs
+    return _IndexerScores.apply(*inputs) if needs_grad(q, k, weights, k_scale) else _scores(*inputs)
 
 
 def check_indexer(
@@ -85,8 +90,11 @@ def kernel_limit(q: Tensor) -> str | None:
     return f"D is {q.shape[2]}; the kernels take at most 256" if q.shape[2] > 256 else None
 
 
-def _empty_scores(q: Tensor, k: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape[0], k.shape[0], dtype=wide(q.dtype))
+def _empty_scores(
+    q: Tensor, k: Tensor, weights: Any, start: Any, end: Any, indices: Tensor | None, *_: Any
+) -> Tensor:
+    columns = k.shape[0] if indices is None else indices.shape[1]
+    return q.new_empty(q.shape[0], columns, dtype=wide(q.dtype))
 
 
 @register("indexer_scores", fake=_empty_scores)
@@ -96,39 +104,70 @@ def _scores(
     weights: Tensor,
     start: Tensor | None,
     end: Tensor | None,
+    indices: Tensor | None,
     scale: float,
     k_scale: Tensor | None,
     backend: str,
 ) -> Tensor:
-    out = _empty_scores(q, k)
-    if use_kernels("indexer_scores", backend, q, kernel_limit(q)):
+    """The scores in the windows or, if there are `indices`, only at those."""
+    on_kernels = _on_kernels(q, indices, backend)
+    if on_kernels:
         from mixkern.ops.sparse.kernels import indexer as kernels
-
+        from mixkern.ops.sparse.kernels import indexer_backward
+    if indices is not None:
+        scores_at = indexer_backward.scores_at if on_kernels else portable.scores_at
+        return scores_at(q, k, weights, indices, scale)
+    out = _empty_scores(q, k, weights, start, end, None)
+    if on_kernels:
         kernels.scores(q, k, weights, start, end, scale, k_scale, out, fill=True)
     else:
         portable.scores(q, k, weights, start, end, scale, k_scale, out)
     return out
 
 
+def _on_kernels(q: Tensor, indices: Tensor | None, backend: str) -> bool:
+    operation = "indexer_scores" if indices is None else "indexer_loss"
+    return use_kernels(operation, backend, q, kernel_limit(q))
+
+
 def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *_: Any) -> Any:
-    return tuple(map(grad.new_empty, (q.shape, k.shape, weights.shape, k.shape[:1])))
+    q_shape, k_shape = ((0,), (0,)) if q.dtype == FP8 else (q.shape, k.shape)
+    return q.new_empty(q_shape), *map(grad.new_empty, (k_shape, weights.shape, k.shape[:1]))
 
 
-_backward = register("indexer_scores_backward", fake=_empty_gradients)(portable.backward)
+@register("indexer_scores_backward", fake=_empty_gradients)
+def _backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    indices: Tensor | None,
+    scale: float,
+    k_scale: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if _on_kernels(q, indices, backend):
+        from mixkern.ops.sparse.kernels import indexer_backward as kernels
+
+        return kernels.backward(grad, q, k, weights, start, end, indices, scale, k_scale)
+    return portable.backward(grad, q, k, weights, start, end, indices, scale, k_scale)
 
 
 class _IndexerScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        q, k, weights, start, end, ctx.scale, k_scale, _ = inputs
-        ctx.save_for_backward(q, k, weights, start, end, k_scale)
+        *tensors, ctx.scale, k_scale, ctx.backend = inputs
+        ctx.save_for_backward(*tensors, k_scale)
         return _scores(*inputs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, weights, start, end, k_scale = ctx.saved_tensors
-        dq, dk, dweights, dscale = _backward(grad, q, k, weights, start, end, ctx.scale, k_scale)
-        dq_dk = (None, None) if q.dtype == FP8 else (dq.to(q.dtype), dk.to(k.dtype))
+        q, k, weights, start, end, indices, k_scale = ctx.saved_tensors
+        inputs = (q, k, weights, start, end, indices, ctx.scale, k_scale, ctx.backend)
+        dq, dk, dweights, dscale = _backward(grad, *inputs)
+        dq_dk = (None, None) if q.dtype == FP8 else (dq, dk.to(k.dtype))
         dk_scale = None if k_scale is None else dscale.to(k_scale.dtype)
-        return *dq_dk, dweights.to(weights.dtype), None, None, None, dk_scale, None
+        return *dq_dk, dweights.to(weights.dtype), None, None, None, None, dk_scale, None

@@ -1,6 +1,8 @@
 """Sparse attention, forward. A program takes one token's block of heads, which share its rows.
 
 D is cut into a power of two and a tail (576 is 512 + 64). One gathered tile is key and value.
+When there are too few tokens to fill the GPU, several programs deal out a token's tiles, and a
+second kernel merges their results with the sink.
 """
 
 import torch
@@ -8,17 +10,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of, power_of_2
+from mixkern._core.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._core.jit import LN2, LOG2E, dot, narrow
-from mixkern.ops.sparse.kernels import configs
-from mixkern.ops.sparse.kernels.windows import clip, dense
+from mixkern.ops.sparse.kernels import configs, rows
+from mixkern.ops.sparse.kernels.rows import (
+    indexed_rows,
+    load_columns,
+    load_rows,
+    run_of,
+    store_columns,
+)
+from mixkern.ops.sparse.kernels.softmax import LEAST, finish
+from mixkern.ops.sparse.kernels.windows import dense
 
-_LEAST = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so that empty tiles make no NaN
+_MAX_SPLITS = tl.constexpr(configs.MAX_SPLITS)
 
 
 def forward(
     q: Tensor,
     kv: Tensor,
+    kv_scale: Tensor | None,
     indices: Tensor | None,
     ranges: Tensor | None,
     sinks: Tensor | None,
@@ -29,98 +40,102 @@ def forward(
     out, lse = q.new_empty(tokens, heads, v_dim), q.new_empty(tokens, heads, dtype=torch.float32)
     if lse.numel() == 0:
         return out, lse
-    tiles = configs.attention(heads, dim, q.dtype, gpu_of(q))
+    gpu, sinks = gpu_of(q), dense(sinks)
+    tiles = configs.attention(heads, dim, q.dtype, gpu)
+    named = _, _, count, _, runs, length = rows.naming(indices, ranges, kv.shape[0])
+    programs = tokens * cdiv(heads, tiles.heads)
+    splits = configs.attention_splits(programs, count + runs * length, gpu)
+    deepseek = dim in (512, 576) and v_dim == 512 and q.element_size() == kv.element_size() == 2
+    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and _gatherable(kv):
+        from mixkern.ops.sparse.kernels import hopper_attention
+
+        hopper_attention.forward(q, kv, named, sinks, scale, out, lse, gpu)
+        return out, lse
+
+    parts, part_lse = out, lse
+    if splits > 1:
+        parts, part_lse = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
     main = power_of_2(dim // 2 + 1, 16)
-    tail = power_of_2(dim - main, 16) if dim > main else 0
-    if indices is not None and indices.stride(1) != 1:
-        indices = indices.contiguous()
-    _forward_kernel[(tokens * cdiv(heads, tiles.heads),)](
-        q, q.stride(), kv, kv.stride(), indices, 0 if indices is None else indices.stride(0),
-        dense(ranges), dense(sinks), out, lse, scale, len(kv),
-        0 if indices is None else indices.shape[1], 0 if ranges is None else ranges.shape[1],
-        H=heads, D=dim, V=v_dim, HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main, TAIL=tail,
-        AHEAD=tiles.ahead, num_warps=tiles.warps, num_stages=tiles.stages,
+    _forward_kernel[programs, splits](
+        q, q.stride(), rows.source(kv, kv_scale, gpu), *named, None if splits > 1 else sinks,
+        parts, part_lse, scale, H=heads, D=dim, V=v_dim, RUN=rows.scaled_run(kv, kv_scale),
+        HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
+        TAIL=power_of_2(dim - main, 16) if dim > main else 0,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
+    if splits > 1:
+        _merge_kernel[(tokens * heads,)](parts, part_lse, sinks, out, lse, splits, heads, v_dim)
     return out, lse
 
 
+def _gatherable(kv: Tensor) -> bool:
+    """Whether Triton can tell that kv's rows are made of aligned 16-byte pieces."""
+    return kv.stride(1) == 1 and kv.stride(0) % 16 == 0 and kv.data_ptr() % 16 == 0
+
+
 @triton.jit(
-    do_not_specialize=["index_stride", "length", "count", "runs"],
-    do_not_specialize_on_alignment=["indices", "ranges", "sinks"],
+    do_not_specialize=rows.LENGTHS, do_not_specialize_on_alignment=[*rows.POINTERS, "sinks"]
 )
 def _forward_kernel(
-    q: tl.tensor, q_strides: tl.tuple, kv: tl.tensor, kv_strides: tl.tuple,
-    indices: tl.tensor, index_stride: int, ranges: tl.tensor, sinks: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, scale: float, length: int, count: int, runs: int,
-    H: tl.constexpr, D: tl.constexpr, V: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
-    MAIN: tl.constexpr, TAIL: tl.constexpr, AHEAD: tl.constexpr,
+    q: tl.tensor, q_strides: tl.tuple, kv: tl.tuple,
+    indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
+    sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, scale: float,
+    H: tl.constexpr, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
+    named = (indices, index_stride, count, ranges, runs, length)
     blocks: tl.constexpr = (H + HEADS - 1) // HEADS
     token = (tl.program_id(0) // blocks).to(tl.int64)
     head = tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
     real = (head < H) | (H % HEADS == 0)
     q += token * q_strides[0] + head.to(tl.int64) * q_strides[1]
-    query = _columns(q, q_strides[2], real, 0, MAIN, D)
-    query_tail = _columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
-    inputs = (query, query_tail, kv, kv_strides, scale * LOG2E)
+    query = load_columns(q, q_strides[2], real, 0, MAIN, D)
+    query_tail = load_columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
+    inputs = (query, query_tail, kv, scale * LOG2E)
     state = (
-        tl.full([HEADS], _LEAST, tl.float32),
+        tl.full([HEADS], LEAST, tl.float32),
         tl.zeros([HEADS], tl.float32),
         tl.zeros([HEADS, MAIN], tl.float32),
         tl.zeros([HEADS, TAIL if TAIL else 1], tl.float32),
     )
+    begin, step, slot = tl.program_id(1) * KEYS, tl.num_programs(1) * KEYS, tl.arange(0, KEYS)
     if indices is not None:
-        indices += token * index_stride
-        slot = tl.arange(0, KEYS)
-        if AHEAD:
-            row = tl.load(indices + slot, slot < count, -1)
-        for base in range(0, count, KEYS):
-            if AHEAD:
-                following = tl.load(indices + base + KEYS + slot, slot < count - base - KEYS, -1)
-            else:
-                row = tl.load(indices + base + slot, slot < count - base, -1)
-            valid = row.to(tl.uint64 if row.dtype == tl.int64 else tl.uint32) < length
-            state = _attend(state, inputs, row, valid, D, V, MAIN, TAIL)
-            if AHEAD:
-                row = following
+        row = indexed_rows(named, token, begin + slot)
+        for base in range(begin, count, step):
+            following = indexed_rows(named, token, base + step + slot)  # the gather never waits
+            state = _attend(state, inputs, row, D, V, RUN, MAIN, TAIL)
+            row = following
     if ranges is not None:
         for run in range(runs):
-            first = clip(ranges, 2 * (token * runs + run), 0, length, 0)
-            last = clip(ranges, 2 * (token * runs + run) + 1, 0, length, 0)
-            for base in tl.range(first, last, KEYS, num_stages=2):
-                key = base + tl.arange(0, KEYS)
-                state = _attend(state, inputs, key, key < last, D, V, MAIN, TAIL)
+            first, size = run_of(named, token, run)
+            for base in range(begin, size, step):
+                key = tl.where(base + slot < size, first + base + slot, -1)
+                state = _attend(state, inputs, key, D, V, RUN, MAIN, TAIL)
 
     top, total, acc, acc_tail = state
-    log_total = top * LN2 + tl.log(total)
-    denominator = total
-    if sinks is not None:
-        sink = tl.load(sinks + head, real, 0.0).to(tl.float32)
-        denominator += tl.exp2(sink * LOG2E - top)
-        log_total = _log_add_exp(log_total, sink)
-    share = tl.where(total == 0, 0.0, 1 / denominator)[:, None]
-    tl.store(lse + token * H + head, log_total, real)
-    out += (token * H + head) * V
-    _store_columns(out, acc * share, real, 0, V)
+    sink = -float("inf") if sinks is None else tl.load(sinks + head, real, 0.0).to(tl.float32)
+    share, log_total = finish(top, total, sink)
+    at = (tl.program_id(1).to(tl.int64) * (tl.num_programs(0) // blocks) + token) * H + head
+    tl.store(lse + at, log_total, real)
+    store_columns(out + at * V, acc * share[:, None], real, 0, V)
     if V > MAIN:
-        _store_columns(out, acc_tail * share, real, MAIN, V)
+        store_columns(out + at * V, acc_tail * share[:, None], real, MAIN, V)
 
 
 @triton.jit
 def _attend(
-    state: tl.tuple, inputs: tl.tuple, row: tl.tensor, valid: tl.tensor,
-    D: tl.constexpr, V: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    state: tl.tuple, inputs: tl.tuple, row: tl.tensor,
+    D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Fold a tile of rows into the running softmax, whose logits are in base 2."""
     top, total, acc, acc_tail = state
-    query, query_tail, kv, strides, scale = inputs
-    rows = kv + row.to(tl.int64) * strides[0]
-    keys = _columns(rows, strides[1], valid, 0, MAIN, D)
+    query, query_tail, kv, gain = inputs
+    keys = load_rows(kv, row, 0, MAIN, D, RUN, query.dtype)
     logits = dot(query, keys.T)
     if TAIL:
-        keys_tail = _columns(rows, strides[1], valid, MAIN, TAIL, D)
+        keys_tail = load_rows(kv, row, MAIN, TAIL, D, RUN, query.dtype)
         logits = dot(query_tail, keys_tail.T, logits)
-    logits = tl.where(valid[None, :], logits * scale, -float("inf"))
+    logits = tl.where(row[None, :] >= 0, logits * gain, -float("inf"))
     new_top = tl.maximum(top, tl.max(logits, 1))
     p, fade = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
     total = total * fade + tl.sum(p, 1)
@@ -131,27 +146,22 @@ def _attend(
     return new_top, total, acc, acc_tail
 
 
-@triton.jit
-def _columns(
-    rows: tl.tensor, stride: int, valid: tl.tensor,
-    FIRST: tl.constexpr, WIDTH: tl.constexpr, END: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """WIDTH columns of each row, with zeros for invalid rows and from column END on."""
-    column = FIRST + tl.arange(0, WIDTH)[None, :]
-    inside = (column < END) | (FIRST + WIDTH <= END)
-    return tl.load(rows[:, None] + column.to(tl.int64) * stride, valid[:, None] & inside, 0.0)
-
-
-@triton.jit
-def _store_columns(
-    rows: tl.tensor, x: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr
-) -> None:
-    column = FIRST + tl.arange(0, x.shape[1])[None, :]
-    x = narrow(x, rows.dtype.element_ty)
-    tl.store(rows[:, None] + column, x, valid[:, None] & (column < END))
-
-
-@triton.jit
-def _log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    top = tl.maximum(a, b, tl.PropagateNan.ALL)
-    return tl.where(a == b, a + LN2, top + tl.log(1 + tl.exp(-tl.abs(a - b))))
+@triton.jit(do_not_specialize=["splits", "heads"], do_not_specialize_on_alignment=["sinks"])
+def _merge_kernel(
+    parts: tl.tensor, part_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    splits: int, heads: int, v_dim: int,
+) -> None:  # fmt: skip
+    at, split = tl.program_id(0), tl.arange(0, _MAX_SPLITS)
+    part = split * tl.num_programs(0) + at
+    logs = tl.load(part_lse + part, split < splits, -float("inf"))
+    top = tl.maximum(tl.max(logs), LEAST * LN2)
+    weights = tl.exp(logs - top)
+    sink = -float("inf") if sinks is None else tl.load(sinks + at % heads).to(tl.float32)
+    share, log_total = finish(top * LOG2E, tl.sum(weights), sink)
+    tl.store(lse + at, log_total)
+    for first in range(0, v_dim, 512):
+        column = first + tl.arange(0, 512)
+        inside = (split < splits)[:, None] & (column < v_dim)[None, :]
+        x = tl.load(parts + part[:, None] * v_dim + column[None, :], inside, 0.0)
+        x = tl.sum(x * weights[:, None], 0) * share
+        tl.store(out + at * v_dim + column, narrow(x, out.dtype.element_ty), column < v_dim)

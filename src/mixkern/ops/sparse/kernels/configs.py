@@ -1,49 +1,53 @@
 """Tile sizes, as pure functions of the shape, the dtype and the GPU."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from mixkern._core.gpu import Gpu, power_of_2
 
+MAX_SPLITS = 32
+
 
 class IndexerTiles(NamedTuple):
     tokens: int
     heads: int
     keys: int
-    warps: int
     stages: int
-    tma: bool = False
-    waves: int = 16  # programs per multiprocessor, which splitting the keys aims at
+    programs: int = 16  # per multiprocessor, which splitting the keys aims at
+    registers: int | None = None
 
 
 def indexer(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> IndexerTiles:
-    wide_rows = dim * dtype.itemsize > 256
     if dtype == torch.float32:
-        columns, keys, stages = (32, 32, 2) if dim > 128 else (64, 32, 2)
-    elif gpu.capability == 90:
-        # Every program reads all of its keys, so wide tiles spare L2.
-        columns, keys, stages = (
-            (128, 64, 2) if wide_rows else (256, 64, 3 if dtype.itemsize == 1 else 2)
-        )
+        columns, keys = 32 if dim > 128 else 64, 32
     else:
-        columns, keys, stages = 64 if dim > 128 else 128, 64, 2
+        columns, keys = 64 if dim > 128 else 128, 64
     heads = min(power_of_2(heads, 16), columns)
-    return IndexerTiles(columns // heads, heads, keys, 4, stages, gpu.capability == 90)
+    return IndexerTiles(columns // heads, heads, keys, 3 if dtype.itemsize == 1 else 2)
 
 
 class TopkTiles(NamedTuple):
     lanes: int  # also the most candidates that a row may keep
-    sample: int  # the first try at a bound reads one score in this many
     warps: int
     registers: int
     programs: int  # per multiprocessor
 
 
 def topk(count: int) -> TopkTiles:
-    if count <= 512:
-        return TopkTiles(1024, 4, 2, 64, 16)
-    return TopkTiles(4096, 4, 8, 64, 4) if count <= 2048 else TopkTiles(8192, 4, 16, 64, 2)
+    lanes = 1024 if count <= 512 else 4096 if count <= 2048 else 8192
+    warps = lanes // 1024
+    return TopkTiles(lanes, warps, 128, 16 // warps)
+
+
+def topk_segments(rows: int, length: int, count: int, gpu: Gpu) -> int:
+    """Into how many parts to cut each of a few long rows. Choosing among their winners is a second
+    round, so the square root balances the two."""
+    if length < 1 << 16:
+        return 1
+    segments = min(topk(count).programs * gpu.multiprocessors // rows, math.isqrt(length // count))
+    return segments if segments > 2 else 1
 
 
 class AttentionTiles(NamedTuple):
@@ -51,12 +55,52 @@ class AttentionTiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    ahead: bool = False  # keep the next tile's indices in registers
 
 
 def attention(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> AttentionTiles:
     if dtype == torch.float32:
         return AttentionTiles(8, 16, 8, 1) if dim > 128 else AttentionTiles(16, 16, 4, 1)
+    warps = 8 if dim > 256 else 4
     if gpu.capability == 90 and heads > 16:
-        return AttentionTiles(64, 64, 8 if dim > 256 else 4, 3)
-    return AttentionTiles(16 if heads <= 16 else 32, 32, 8 if dim > 256 else 4, 3)
+        return AttentionTiles(64, 64, warps, 2)
+    return AttentionTiles(16 if heads <= 16 else 32, 32, warps, 2)
+
+
+def attention_splits(programs: int, slots: int, gpu: Gpu) -> int:
+    """How many programs share a token's rows, of which there are at most `slots`."""
+    return max(min(gpu.multiprocessors // programs, slots // 128, MAX_SPLITS), 1)
+
+
+class GradientTiles(NamedTuple):
+    """For the kernels that walk D in chunks."""
+
+    heads: int
+    keys: int  # of a tile of logits
+    depth: int  # columns that one step adds to those logits
+    rows: int  # of a tile of kv's gradient
+    columns: int  # of that tile
+    warps: int
+    stages: int
+    row_stages: int = 2
+    programs: int = 2  # per multiprocessor
+    staged: int = 0
+
+
+def gradients(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> GradientTiles:
+    if dtype == torch.float32 or heads <= 16:
+        return GradientTiles(16, 64, 32, 32, 64, 4, 2)
+    if gpu.capability == 90:
+        return GradientTiles(64, 64, 64, 64, 64, 4, 3)
+    return GradientTiles(64, 64, 64, 32, 128, 4, 2)
+
+
+class IndexerGradientTiles(NamedTuple):
+    heads: int
+    keys: int
+    stages: int
+
+
+def indexer_gradients(heads: int, dim: int, dtype: torch.dtype) -> IndexerGradientTiles:
+    if dtype == torch.float32 or dim > 128:
+        return IndexerGradientTiles(16, 16, 1)
+    return IndexerGradientTiles(16 if heads <= 16 else 64, 64, 2)

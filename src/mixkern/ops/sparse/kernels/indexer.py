@@ -1,6 +1,5 @@
 """Indexer scores. Keys are the product's rows, so the sum over heads stays within four threads."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._core.jit import dot
 from mixkern.ops.sparse.kernels import configs
+from mixkern.ops.sparse.kernels.rows import decode, readable
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
 _LEAST_SPLIT = 512  # keys; fewer would not pay for loading the queries
@@ -32,12 +32,11 @@ def scores(
         return
     gpu = gpu_of(q)
     tiles = configs.indexer(heads, dim, q.dtype, gpu)
-    if q.dtype == torch.float8_e4m3fn and gpu.capability < 89:
-        q, k = q.view(torch.uint8), k.view(torch.uint8)
+    q, k = readable(q, gpu), readable(k, gpu)
     blocks, width = cdiv(tokens, tiles.tokens), power_of_2(dim, 32)
-    splits = cdiv(tiles.waves * gpu.multiprocessors, blocks)
+    splits = cdiv(tiles.programs * gpu.multiprocessors, blocks)
     split = cdiv(length, splits * _LEAST_SPLIT) * _LEAST_SPLIT
-    tma = tiles.tma and tma_ready(k)
+    tma = gpu.capability == 90 and tma_ready(k)
     keys = TensorDescriptor.from_tensor(k, [tiles.keys, width]) if tma else k
     for head in range(0, heads, tiles.heads):
         _scores_kernel[blocks, cdiv(length, split)](
@@ -45,7 +44,7 @@ def scores(
             dense(start), dense(end), dense(k_scale), out, out.stride(0),
             scale, tokens, length, split, head, int(fill),
             H=heads, D=dim, TOKENS=tiles.tokens, HEADS=tiles.heads, KEYS=tiles.keys, WIDTH=width,
-            TMA=tma, ADD=head > 0, num_warps=tiles.warps, num_stages=tiles.stages,
+            TMA=tma, ADD=head > 0, num_stages=tiles.stages, maxnreg=tiles.registers,
         )  # fmt: skip
 
 
@@ -82,7 +81,7 @@ def _scores_kernel(
     q += (owner * q_strides[0] + head * q_strides[1])[:, None] + d[None, :] * q_strides[2]
     weights += owner * weight_strides[0] + head * weight_strides[1]
     if first < last:
-        queries = _decode(tl.load(q, (head < H)[:, None] & (d < D)[None, :], 0.0))
+        queries = decode(tl.load(q, (head < H)[:, None] & (d < D)[None, :], 0.0))
         gains = tl.load(weights, head < H, 0.0).to(tl.float32) * scale
         for base in tl.range(first, last, KEYS):
             key = base + tl.arange(0, KEYS)
@@ -93,7 +92,7 @@ def _scores_kernel(
                 block = tl.load(k + at, (key < last)[:, None] & (d < D)[None, :], 0.0)
             if k_scale is not None:
                 factor = tl.load(k_scale + key, key < last, 0.0).to(tl.float32)
-            logits = dot(_decode(block), queries.T)
+            logits = dot(decode(block), queries.T)
             terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * gains[None, :]
             if H % HEADS:  # an infinite key times a padding head's zeros is NaN
                 terms = tl.where((head < H)[None, :], terms, 0.0)
@@ -114,14 +113,3 @@ def _fill(out: tl.tensor, first: tl.tensor, last: tl.tensor) -> None:
     for base in range(tl.min(first) // 32 * 32, tl.max(last), _FILL):
         key = base + tl.arange(0, _FILL)[:, None]
         tl.store(out + key, -float("inf"), (key >= first[None, :]) & (key < last[None, :]))
-
-
-@triton.jit
-def _decode(x: tl.tensor) -> tl.tensor:
-    """E4M3 arrives as bytes on a GPU that has no such type. Anything else passes through."""
-    if x.dtype == tl.uint8:
-        bits = x.to(tl.uint16)
-        bits = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x80) << 8 | (bits & 0x7F) << 7)
-        return (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
-    else:
-        return x

@@ -7,6 +7,7 @@
 3. Find the threshold among the candidates, in registers, and write out the winners.
 
 Heavy ties can leave more candidates than lanes. Step 3 then runs on the row itself, a pass a probe.
+A few long rows are cut into segments, whose winners then meet in a second round.
 Scores are always compared as floats, so −0 equals 0.
 """
 
@@ -20,6 +21,7 @@ from mixkern.ops.sparse.kernels import configs
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
 _LOWEST = tl.constexpr(-float("inf"))
+_SAMPLE = tl.constexpr(4)  # the first try at a bound reads one score in this many
 
 
 def select(
@@ -29,41 +31,58 @@ def select(
     rows, count = out.shape
     if rows == 0:
         return
-    tiles = configs.topk(count)
+    segments = configs.topk_segments(rows, length, count, gpu_of(scores))
+    if segments == 1:
+        _select_in_segments(scores, length, start, end, out, 1)
+        return
+    # Segments are longer than `count` and start at the window's, so all the padding comes last.
+    winners = out.new_empty(rows, segments * count)
+    _select_in_segments(scores, length, start, end, winners.view(-1, count), segments)
+    their_scores = scores.gather(1, winners.clamp(min=0).long())
+    _select_in_segments(their_scores, segments * count, None, (winners >= 0).sum(1), out, 1)
+    # Where `out` is padding, the last of the winners is too.
+    torch.gather(winners, 1, out.long().remainder_(segments * count), out=out)
+
+
+def _select_in_segments(
+    scores: Tensor, length: int, start: Tensor | None, end: Tensor | None, out: Tensor, parts: int
+) -> None:
+    """Cut each window into `parts` segments, each with its own row of `out`."""
+    rows, count = out.shape
+    tiles, span = configs.topk(count), cdiv(length, parts)
     programs = min(rows, tiles.programs * gpu_of(scores).multiprocessors)
-    words = cdiv(length, tiles.lanes) * tiles.lanes // 32
+    words = cdiv(span + 32, tiles.lanes) * tiles.lanes // 32
     scratch = out.new_empty(programs, tiles.lanes + words, dtype=torch.int32)
     _select_kernel[(programs,)](
         scores, scores.stride(), scores.shape[1], dense(start), dense(end),
-        scratch, scratch.stride(0), out, rows, length, count,
-        LANES=tiles.lanes, SAMPLE=tiles.sample, THREADS=32 * tiles.warps,
-        num_warps=tiles.warps, maxnreg=tiles.registers,
+        scratch, scratch.stride(0), out, rows, length, count, parts, span,
+        LANES=tiles.lanes, THREADS=32 * tiles.warps, num_warps=tiles.warps, maxnreg=tiles.registers,
     )  # fmt: skip
 
 
 @triton.jit(
-    do_not_specialize=["rows", "length", "count"],
+    do_not_specialize=["rows", "length", "count", "parts", "span"],
     do_not_specialize_on_alignment=["start", "end", "out"],
 )
 def _select_kernel(
     scores: tl.tensor, strides: tl.tuple, width: int, start: tl.tensor, end: tl.tensor,
     scratch: tl.tensor, scratch_stride: int, out: tl.tensor, rows: int, length: int, count: int,
-    LANES: tl.constexpr, SAMPLE: tl.constexpr, THREADS: tl.constexpr,
+    parts: int, span: int, LANES: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     candidates = scratch + tl.program_id(0).to(tl.int64) * scratch_stride
     marks = candidates + LANES
     for turn in range(tl.program_id(0), rows, tl.num_programs(0)):
-        row = tl.cast(rows - 1 - turn, tl.int64)  # long causal windows first
-        lo = clip(start, row, 0, length, 0)
-        hi = clip(end, row, 0, length, length)
-        chosen = out + row * count
+        job = rows - 1 - turn  # long causal windows first
+        row, chosen = tl.cast(job // parts, tl.int64), out + tl.cast(job, tl.int64) * count
+        lo = tl.minimum(clip(start, row, 0, length, 0) + job % parts * span, length)
+        hi = lo + tl.minimum(clip(end, row, 0, length, length) - lo, span)
         if hi - lo <= count:
             for base in range(0, count, THREADS):
                 slot = base + tl.arange(0, THREADS)
                 tl.store(chosen + slot, tl.where(slot < hi - lo, lo + slot, -1), slot < count)
         else:
             window = (scores + row * strides[0], strides[1], width, lo, hi)
-            step = tl.where((hi - lo >= SAMPLE * LANES) & (count >= LANES // 4), SAMPLE, 1)
+            step = tl.where((hi - lo >= _SAMPLE * LANES) & (count >= LANES // 4), _SAMPLE, 1)
             bound, found = _order(_LOWEST), 0
             while step > 0:
                 if (hi - lo > LANES) & (count <= LANES // 2):

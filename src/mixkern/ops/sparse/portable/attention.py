@@ -14,6 +14,7 @@ _KEYS = 256  # gathered at once for each token
 def forward(
     q: Tensor,
     kv: Tensor,
+    kv_scale: Tensor | None,
     indices: Tensor | None,
     ranges: Tensor | None,
     sinks: Tensor | None,
@@ -27,7 +28,7 @@ def forward(
         top = queries.new_full((*queries.shape[:2], 1), torch.finfo(dtype).min)
         total, acc = torch.zeros_like(top), queries.new_zeros(out[tokens].shape)
         for ids in _named_rows(indices, ranges, tokens, len(kv)):
-            rows, logits = _gather(queries, kv, ids, scale)
+            rows, logits = _gather(queries, kv, kv_scale, ids, scale)
             previous, top = top, top.maximum(logits.amax(-1, keepdim=True))
             p, fade = logits.sub_(top).exp_(), (previous - top).exp()
             total = total * fade + p.sum(-1, keepdim=True)
@@ -49,33 +50,49 @@ def backward(
     lse: Tensor,
     q: Tensor,
     kv: Tensor,
+    kv_scale: Tensor | None,
     indices: Tensor | None,
     ranges: Tensor | None,
-    sinks: Tensor | None,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, kv and (in lse's dtype) the sinks."""
+    dkv: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Add kv's gradient to `dkv`, of lse's dtype. Returns dq, and delta = dout·out − dlse."""
     dtype, v_dim = lse.dtype, out.shape[2]
-    dq, dsinks = q.new_empty(q.shape), lse.new_zeros(q.shape[1])
-    dkv = lse.new_zeros(len(kv) + 1, kv.shape[1])  # the last row takes the skipped indices
+    dq, delta = q.new_empty(q.shape), torch.empty_like(lse)
     for tokens in _token_blocks(q):
         queries, dvalues = q[tokens].to(dtype), dout[tokens].to(dtype)
-        shift = lse[tokens].clamp(min=torch.finfo(dtype).min)
-        delta = (dvalues * out[tokens]).sum(-1) - dlse[tokens]
+        delta[tokens] = (dvalues * out[tokens]).sum(-1) - dlse[tokens]
         dqueries = queries.new_zeros(queries.shape)
         for ids in _named_rows(indices, ranges, tokens, len(kv)):
-            rows, logits = _gather(queries, kv, ids, scale)
-            p = logits.sub_(shift[..., None]).exp_()
-            dlogits = (dvalues @ rows[..., :v_dim].mT).sub_(delta[..., None]).mul_(p).mul_(scale)
-            dqueries.baddbmm_(dlogits, rows)
-            drows = dlogits.mT @ queries
-            drows[..., :v_dim] += p.mT @ dvalues
-            dkv.index_add_(0, ids.flatten(), drows.flatten(0, 1))
+            rows, logits = _gather(queries, kv, kv_scale, ids, scale)
+            p = _probabilities(logits, lse[tokens])
+            dlogits = (dvalues @ rows[..., :v_dim].mT).sub_(delta[tokens, :, None]).mul_(p)
+            dqueries.baddbmm_(dlogits.mul_(scale), rows)
+            if dkv is not None:
+                drows, skipped = dlogits.mT @ queries, ids == len(kv)
+                drows[..., :v_dim] += p.mT @ dvalues
+                drows.masked_fill_(skipped[..., None], 0)
+                dkv.index_add_(0, ids.masked_fill(skipped, 0).flatten(), drows.flatten(0, 1))
         dq[tokens] = dqueries
-        if sinks is not None:
-            share = (sinks.to(dtype) - shift).exp().masked_fill(sinks == torch.inf, 1)
-            dsinks -= (share * delta).sum(0)
-    return dq, dkv[:-1].to(kv.dtype), dsinks
+    return dq, delta
+
+
+def target(
+    q: Tensor, kv: Tensor, kv_scale: Tensor | None, indices: Tensor, lse: Tensor, scale: float
+) -> Tensor:
+    """The probabilities of `indices`, summed over heads."""
+    out = lse.new_zeros(indices.shape)
+    for tokens in _token_blocks(q):
+        queries = q[tokens].to(lse.dtype)
+        blocks = _named_rows(indices, None, tokens, len(kv))
+        for ids, part in zip(blocks, out[tokens].split(_KEYS, 1), strict=False):
+            _, logits = _gather(queries, kv, kv_scale, ids, scale)
+            part.copy_(_probabilities(logits, lse[tokens]).sum(1))
+    return out
+
+
+def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+    return logits.sub_(lse.clamp(min=torch.finfo(lse.dtype).min)[..., None]).exp_()
 
 
 def _token_blocks(q: Tensor) -> Iterator[slice]:
@@ -100,8 +117,14 @@ def _named_rows(
                 yield ids.where(ids < end, length)
 
 
-def _gather(queries: Tensor, kv: Tensor, ids: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _gather(
+    queries: Tensor, kv: Tensor, kv_scale: Tensor | None, ids: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     """The rows (tokens, keys, D) and their logits (tokens, H, keys)."""
     skipped = ids == len(kv)
-    rows = kv[ids.masked_fill(skipped, 0)].masked_fill_(skipped[..., None], 0).to(queries.dtype)
+    ids = ids.masked_fill(skipped, 0)
+    rows = kv[ids].to(queries.dtype)
+    if kv_scale is not None:
+        rows.unflatten(2, (kv_scale.shape[1], -1)).mul_(kv_scale[ids][..., None])
+    rows.masked_fill_(skipped[..., None], 0)
     return rows, (queries @ rows.mT).mul_(scale).masked_fill_(skipped[:, None], -torch.inf)
