@@ -3,7 +3,7 @@
 import torch
 
 import mixkern
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, check_against_reference, randn
 
 FORMATS = {
     "delayed": lambda: mixkern.Float8Quantizer(
@@ -64,3 +64,15 @@ def layer(T=37, k=2, E=4, D=80, inner=48, activation="swiglu", dtype=torch.bfloa
         "b_up": randn(E, width) / 4,
         "b_down": randn(E, D) / 4,
     }
+
+
+def check(tensors, backend, **options):
+    return check_against_reference(mixkern.grouped_matmul, tensors, backend, **options)
+
+
+def check_layer(tensors, backend, format=None, **options):
+    """With a format, the weights are quantized first."""
+    if format:
+        tensors = tensors.copy()
+        options |= {name: group(tensors.pop(name), format) for name in ("w_up", "w_down")}
+    return check_against_reference(mixkern.moe_experts, tensors, backend, **options)

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
-from mixkern._core.checks import FLOATS, INDICES, Arguments, check_choice, check_float
+from mixkern._core.checks import FLOATS, INDICES, Arguments, check_choice, check_flag, check_float
 from mixkern.ops.moe import dispatch, layer, reference
-from mixkern.ops.moe.operand import Activation, Operand
+from mixkern.ops.moe.operand import Activation, Operand, operand_of
 from mixkern.ops.quant import GroupedTensor
+from mixkern.ops.quant.rows import Rows
 
 ACTIVATIONS = ("swiglu", "gpt_oss", "relu2")
 MAX_ROWS = 2**30  # row numbers are int32, with room for a tile's overhang
 
 
 def grouped_matmul(
-    x: Tensor,
+    x: Tensor | GroupedTensor,
     w: Tensor | GroupedTensor,
     group_sizes: Tensor,
     *,
@@ -23,10 +24,10 @@ def grouped_matmul(
 ) -> Tensor:
     """Multiply each run of x's rows by its own matrix: group e gets x · w[e]ᵀ + bias[e].
 
-    Gradients reach x, `bias`, and w unless it is quantized.
+    Gradients reach x, `bias`, and w unless it is quantized. They pass straight through `from_rows`.
 
     Args:
-        x: (M, K).
+        x: (M, K), or a `GroupedTensor.from_rows` group made with the same sizes.
         w: (E, N, K), or a group of E members (N, K) in any format.
         group_sizes: (E,) counts of rows, zeros allowed. Rows past their sum give zeros and
             affect nothing, NaN or not.
@@ -34,20 +35,19 @@ def grouped_matmul(
         backend: "auto", "triton", "torch" or "reference".
 
     Returns:
-        (M, N), in x's dtype.
+        (M, N), in the dtype that x has or had.
     """
     check_backend(backend)
     args = Arguments()
-    source = args.main("x", x, "M K")
-    rows = Operand(source)
+    source, rows = _rows(args, x)
     weights = _weights(args, "w", w, "E N K")
     args.tensor("group_sizes", group_sizes, "E", INDICES)
     args.small("bias", bias, "E N")
     _check_rows("x", args.sizes["M"])
-    _check_sizes(group_sizes, args.sizes["M"])
+    _check_sizes(group_sizes, args.sizes["M"], x)
     if backend == "reference":
-        out = reference.grouped_matmul(source, _values(w, weights), group_sizes, bias)
-        return out.to(source.dtype)
+        values = _exact_rows(x, source), _exact_weights(w, weights)
+        return reference.grouped_matmul(*values, group_sizes, bias).to(source.dtype)
     return dispatch.grouped_matmul(source, rows, weights, group_sizes, bias, backend)
 
 
@@ -62,6 +62,7 @@ def moe_experts(
     limit: float | None = None,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
+    fp8: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """Each token's weighted sum, over its experts, of down(activation(up(hidden))).
@@ -76,12 +77,15 @@ def moe_experts(
             g · σ(1.702 g) · (u + 1), with g and u in alternate rows. "relu2" is relu(u)².
         limit: first clamps g from above and u on both sides. Not for "relu2".
         b_up, b_down: one entry for each row of their weight.
+        fp8: multiply in block-scaled E4M3, forward and for the inputs' gradients. The weights are
+            plain tensors, quantized at each call; their own gradients are not in FP8.
         backend: "auto", "triton", "torch" or "reference".
 
     Returns:
         (T, D), in hidden's dtype.
     """
     check_backend(backend)
+    check_flag("fp8", fp8)
     check_choice("activation", activation, ACTIVATIONS)
     if limit is not None:
         limit = check_float("limit", limit, least=0, finite=False)
@@ -101,36 +105,69 @@ def moe_experts(
             f"w_up has {width} rows an expert; it needs {needed} for {activation!r}, "
             f"as w_down has I={inner}"
         )
+    if fp8 and (up.recipe or down.recipe):
+        raise ValueError(
+            "fp8 is True, which trains plain weights; it needs w_up and w_down unquantized"
+        )
     routing = hidden, expert_ids, expert_weights
     if backend == "reference":
-        values = _values(w_up, up), _values(w_down, down)
-        out = reference.moe_experts(*routing, *values, b_up, b_down, activation, limit, False)
+        values = _exact_weights(w_up, up), _exact_weights(w_down, down)
+        out = reference.moe_experts(*routing, *values, b_up, b_down, activation, limit, fp8)
         return out.to(hidden.dtype)
     return layer.moe_experts(
-        *routing, up, down, b_up, b_down, Activation(activation, limit), backend
+        *routing, up, down, b_up, b_down, Activation(activation, limit), fp8, backend
     )
+
+
+def _rows(args: Arguments, x: Tensor | GroupedTensor) -> tuple[Tensor, Operand]:
+    """A tensor with the result's dtype, which takes x's gradient if it needs one, and x."""
+    if not isinstance(x, GroupedTensor):
+        x = args.main("x", x, "M K")
+        return x, Operand(x)
+    data, shape = _data("x", x), x.logical_shape
+    if not isinstance(x.layout, Rows) or x.layout.transposed:
+        raise ValueError(f"x is {x}; it needs to be a tensor, or a group made by from_rows")
+    args.sizes["E"] = x.num_tensors
+    source = data.new_empty((), dtype=x.dtype).expand(shape) if x.source is None else x.source
+    source = args.main("x", source, "M K")
+    if x.recipe is None:
+        return source, Operand(data.view(shape).to(source.dtype))
+    return source, operand_of(x, shape)
 
 
 def _weights(args: Arguments, name: str, w: Tensor | GroupedTensor, axes: str) -> Operand:
     if not isinstance(w, GroupedTensor):
         return Operand(args.main(name, w, axes))
-    shapes = w.shape
-    if w.data is None or not shapes or shapes != [shapes[0]] * len(shapes):
-        raise ValueError(f"{name} has members {shapes}; it needs one or more, all of one shape")
-    count, shape = len(shapes), shapes[0]
-    if w.quantizer is None:
-        return Operand(args.main(name, w.data.view(count, *shape), axes))
-    assert w.scale_inv is not None
-    # A view with the values' shape, to be checked against the other arguments.
-    args.tensor(name, w.data.as_strided((count, *shape), (0, 0, 0)), axes, (torch.uint8,))
-    recipe = w.quantizer.recipe
-    data = w.data.view(count, *recipe.data_shape(shape))
-    scales = w.scale_inv.view(count, *((1, 1) if recipe.per_tensor else recipe.scale_shape(shape)))
-    return Operand(data, scales, w.amax if recipe.scaling == "nvfp4" else None, recipe)
+    if isinstance(w.layout, Rows):
+        raise ValueError(f"{name} was made by from_rows; it needs shapes that the host knows")
+    data, members = _data(name, w), w.layout
+    if not members or members != [members[0]] * len(members):
+        raise ValueError(f"{name} has members {members}; it needs one or more, all of one shape")
+    shape = len(members), *members[0]
+    if w.recipe is None:
+        return Operand(args.main(name, data.view(shape), axes))
+    args.tensor(name, data.as_strided(shape, (0, 0, 0)), axes, (torch.uint8,))
+    return operand_of(w, shape)
 
 
-def _values(w: Tensor | GroupedTensor, operand: Operand) -> Tensor:
-    return operand.data if isinstance(w, Tensor) or not w.quantizer else torch.stack(w.dequantize())
+def _data(name: str, group: GroupedTensor) -> Tensor:
+    if group.data is None:
+        raise ValueError(
+            f"{name} has no data; it needs to be made with rowwise=True, and not cleared"
+        )
+    return group.data
+
+
+def _exact_rows(x: Tensor | GroupedTensor, source: Tensor) -> Tensor:
+    if isinstance(x, Tensor):
+        return source
+    values = torch.cat([source.new_empty(0, source.shape[1]), *x.dequantize(torch.float64)])
+    values = torch.nn.functional.pad(values, (0, 0, 0, len(source) - len(values)))
+    return reference.StraightThrough.apply(source, values)
+
+
+def _exact_weights(w: Tensor | GroupedTensor, operand: Operand) -> Tensor:
+    return operand.data if isinstance(w, Tensor) or not w.recipe else torch.stack(w.dequantize())
 
 
 def _check_rows(name: str, count: int) -> None:
@@ -138,11 +175,14 @@ def _check_rows(name: str, count: int) -> None:
         raise ValueError(f"{name} makes {count} rows; it needs to make at most {MAX_ROWS}")
 
 
-def _check_sizes(sizes: Tensor, total: int) -> None:
+def _check_sizes(sizes: Tensor, total: int, x: Tensor | GroupedTensor) -> None:
     """Only in eager mode on the CPU: elsewhere, reading them would stall the device."""
-    if sizes.is_cpu and not torch.compiler.is_compiling():
-        counts = sizes.tolist()
-        if min(counts, default=0) < 0 or sum(counts) > total:
-            raise ValueError(
-                f"group_sizes is {sizes}; it needs counts of at least 0 that sum to at most {total}"
-            )
+    if not sizes.is_cpu or torch.compiler.is_compiling():
+        return
+    counts = sizes.tolist()
+    if min(counts, default=0) < 0 or sum(counts) > total:
+        raise ValueError(
+            f"group_sizes is {sizes}; it needs counts of at least 0 that sum to at most {total}"
+        )
+    if isinstance(x, GroupedTensor) and counts != (own := [rows for rows, _ in x.shape]):
+        raise ValueError(f"group_sizes is {sizes}; it needs to be {own}, which x was made with")

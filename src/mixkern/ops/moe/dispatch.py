@@ -19,7 +19,10 @@ MAX_GROUPS = 4096  # a program finds its group by summing all the sizes
 def steps_for(operation: str, backend: str, like: Tensor, groups: int) -> ModuleType:
     """The torch backend or the kernels: two modules with the same functions."""
     limit = f"E is {groups}; the kernels take at most {MAX_GROUPS}" if groups > MAX_GROUPS else None
-    use_kernels(operation, backend, like, limit or "they are not built")
+    if use_kernels(operation, backend, like, limit):
+        from mixkern.ops.moe import kernels
+
+        return kernels
     return portable
 
 

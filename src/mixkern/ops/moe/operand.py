@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.recipe import Recipe
 
 GPT_OSS_SLOPE = 1.702
@@ -34,6 +35,21 @@ class Operand(NamedTuple):
             return tensors, ""
         scaling, element, square = self.recipe.format
         return tensors, f"{scaling} {element} {'square' if square else 'row'}"
+
+
+def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:
+    """Views of a quantized group's buffers, as rows (M, K) or as weights (E, N, K)."""
+    data, scales, recipe = group.data, group.scale_inv, group.recipe
+    assert data is not None and scales is not None and recipe is not None
+    if recipe.per_tensor:
+        scales = scales.view(scales.shape[0], *[1] * (len(shape) - 1))
+    elif len(shape) == 3:
+        scales = scales.view(shape[0], *recipe.scale_shape(shape[1:]))
+    else:
+        across = recipe.scale_shape(shape)[1]
+        scales = scales.view(scales.shape[0] // max(across, 1), across)
+    data = data.view(*shape[:-2], *recipe.data_shape(shape[-2:]))
+    return Operand(data, scales, group.amax if recipe.scaling == "nvfp4" else None, recipe)
 
 
 def unflatten(tensors: Sequence[Tensor], format: str) -> Operand:

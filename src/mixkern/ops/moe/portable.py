@@ -25,28 +25,28 @@ def matmul(
 
 def activated_matmul(
     x: Operand,
-    tokens: Tensor,
+    tokens: Tensor | None,
     w: Operand,
     sizes: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
     activation: Activation,
     keep: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """The activation of `matmul` on x[tokens], and with `keep` that activation's input.
 
     There an infinity stands for a clamped value: once rounded, one near the limit would not tell.
     """
-    width = w.data.shape[1]
-    out = x.data.new_zeros(len(tokens), width // 2 if activation.gated else width, dtype=dtype)
-    kept = out.new_zeros(len(tokens) if keep else 0, width)
+    M, N = len(x.data if tokens is None else tokens), w.data.shape[1]
+    out = x.data.new_zeros(M, N // 2 if activation.gated else N, dtype=dtype)
+    kept = out.new_zeros(M, N) if keep else None
     for rows, product in _products(x, tokens, w, sizes, bias, dtype):
         if activation.limit is not None:
             product.masked_fill_(product > activation.limit, torch.inf)
             up = _gate_and_up(product, activation)[1]
             up.masked_fill_(up < -activation.limit, -torch.inf)
         out[rows] = _activate(product, activation)
-        if keep:
+        if kept is not None:
             kept[rows] = product
     return out, kept
 
@@ -135,11 +135,6 @@ def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def transpose(w: Tensor) -> Tensor:
-    """Each matrix of a stack, transposed in memory."""
-    return w.mT.contiguous()
-
-
 def _groups(sizes: Tensor, total: int) -> Iterator[tuple[int, slice]]:
     """The groups that have rows. As in the kernels, sizes are cut down to what fits."""
     start = 0
@@ -159,11 +154,8 @@ def _products(
     dtype: torch.dtype,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Unrounded, so that a bias or an activation sees what the kernels' do."""
-    exact, values = wide(dtype), x.data
-    if x.recipe is not None:
-        # Rows that are yet to be gathered are one member.
-        members = sizes if tokens is None else sizes.new_full((1,), len(values))
-        values = decode_rows(x, members, exact)
+    exact = wide(dtype)
+    values = x.data if x.recipe is None else decode_rows(x, sizes, exact)
     for e, rows in _groups(sizes, len(values if tokens is None else tokens)):
         part = values[rows if tokens is None else tokens[rows]]
         product = part.to(exact) @ _member(w, e, dtype).to(exact).T

@@ -29,17 +29,18 @@ def moe_experts(
     limit: float | None,
     fp8: bool,
 ) -> Tensor:
-    def linear(x: Tensor, w: Tensor, bias: Tensor | None, e: int) -> Tensor:
-        product = _Fp8Product.apply(x, w[e].double()) if fp8 else x @ w[e].double().T
-        return product if bias is None else product + bias[e].double()
+    def linear(x: Tensor, w: Tensor, bias: Tensor | None, e: int, gain: Tensor) -> Tensor:
+        product = _Fp8Product.apply(x, w[e].double(), gain) if fp8 else gain * x @ w[e].double().T
+        return product if bias is None else product + gain * bias[e].double()
 
     hidden = hidden.double()
     out = torch.zeros_like(hidden)
     for e in range(len(w_up)):
         tokens, choices = torch.where(expert_ids == e)
-        inner = _activate(linear(hidden[tokens], w_up, b_up, e), activation, limit)
         weights = expert_weights[tokens, choices, None].double()
-        out = out.index_add(0, tokens, weights * linear(inner, w_down, b_down, e))
+        up = linear(hidden[tokens], w_up, b_up, e, torch.ones_like(weights))
+        down = linear(_activate(up, activation, limit), w_down, b_down, e, weights)
+        out = out.index_add(0, tokens, down)
     return out
 
 
@@ -54,18 +55,31 @@ def _activate(x: Tensor, activation: str, limit: float | None) -> Tensor:
     return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 
+class StraightThrough(torch.autograd.Function):
+    """Quantized `values` in the place of x, which gets their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        return dout, None
+
+
 class _Fp8Product(torch.autograd.Function):
-    """x · wᵀ. It and x's gradient are products of FP8 operands; w's gradient is not."""
+    """gain · x · wᵀ. It and the gradients of x and gain come from FP8 products; w's does not."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w)
-        return _in_fp8(x, 1) @ _in_fp8(w, 128).T
+    def forward(ctx: Any, x: Tensor, w: Tensor, gain: Tensor) -> Tensor:
+        ctx.save_for_backward(x, w, gain)
+        return gain * _in_fp8(x, 1) @ _in_fp8(w, 128).T
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
-        x, w = ctx.saved_tensors
-        return _in_fp8(dout, 1) @ _in_fp8(w, 128), dout.T @ x
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, w, gain = ctx.saved_tensors
+        dx = _in_fp8(dout, 1) @ _in_fp8(w, 128)
+        return gain * dx, dout.T @ (gain * x), (x * dx).sum(1, keepdim=True)
 
 
 def _in_fp8(x: Tensor, rows: int) -> Tensor:

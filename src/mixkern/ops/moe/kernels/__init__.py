@@ -1,0 +1,19 @@
+"""The steps of `portable`, as kernels. Nothing here reads a size on the host."""
+
+from mixkern.ops.moe.kernels.activations import activation_gradient
+from mixkern.ops.moe.kernels.gradients import bias_gradient, input_gradient, weight_gradient
+from mixkern.ops.moe.kernels.product import activated_matmul, matmul
+from mixkern.ops.moe.kernels.routing import combine, route
+from mixkern.ops.moe.kernels.values import decode_rows
+
+__all__ = [
+    "activated_matmul",
+    "activation_gradient",
+    "bias_gradient",
+    "combine",
+    "decode_rows",
+    "input_gradient",
+    "matmul",
+    "route",
+    "weight_gradient",
+]

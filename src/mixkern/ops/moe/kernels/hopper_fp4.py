@@ -1,0 +1,304 @@
+"""bfloat16 rows times FP4 weights on Hopper, in Gluon.
+
+Each thread reads the very bytes that its part of the MMA's left operand stands for, and turns each
+into a register of two values in five instructions. Several programs share a multiprocessor, so one
+decodes while the others wait or multiply.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from mixkern._core.gpu import cdiv, tma_ready
+from mixkern._core.hopper import sync_partition
+from mixkern._core.plans import launch
+from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
+from mixkern.ops.moe.kernels.configs import Tiles
+from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
+from mixkern.ops.moe.operand import Activation, Operand
+
+REGISTERS = 128  # a thread's, so that 16 warps fit a multiprocessor
+NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
+_MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
+
+
+def takes(x: Tensor, w: Operand) -> bool:
+    if w.recipe is None or w.recipe.element != "e2m1" or x.dtype != torch.bfloat16:
+        return False
+    return tma_ready(x) and x.stride(0) % 16 == 0 and tma_ready(w.data)
+
+
+def multiply(
+    x: Tensor,
+    tokens: Tensor | None,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    out: Tensor,
+    kept: Tensor | None,
+    tiles: Tiles,
+) -> None:
+    M, (E, N, row_bytes) = len(out), w.data.shape
+    launch(
+        hopper_fp4_kernel,
+        (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
+        x,
+        x.stride(0),
+        tokens,
+        w.data,
+        w.scales,
+        w.amax,
+        sizes,
+        bias,
+        out,
+        kept,
+        E,
+        M,
+        N,
+        row_bytes,
+        limit_of(activation),
+        activation.name,
+        tiles.rows,
+        tiles.depth,
+        tiles.stages,
+        group_lanes(E),
+        tiles.warps,
+        num_warps=tiles.warps,
+        maxnreg=REGISTERS,
+    )
+
+
+@gluon.constexpr_function
+def _in_runs(columns: int, run: int, warps: int) -> gl.BlockedLayout:
+    """Each thread has `run` neighbours in a row, and the next thread has the next ones."""
+    across = min(columns // run, 32)
+    return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _columns(
+    column_tile: gl.tensor, places: gl.tensor, N: gl.tensor, ACTIVATION: gl.constexpr
+) -> gl.tensor:
+    """A gate is followed by its up. Past the end the last column repeats."""
+    columns = gl.minimum(column_tile * places.shape[0] + places, N - 1)
+    return columns // 2 + columns % 2 * (N // 2) if ACTIVATION == "swiglu" else columns
+
+
+@gluon.jit
+def _fetch(
+    buffers: gl.shared_memory_descriptor,
+    rows: gl.tensor,
+    live: gl.tensor,
+    width: gl.tensor,
+    step: gl.tensor,
+) -> None:
+    """Start copying a step's part of these rows, with zeros past their width."""
+    STEP: gl.constexpr = buffers.shape[2]
+    columns = step * STEP + gl.arange(0, STEP, gl.SliceLayout(0, rows.type.layout))[None, :]
+    slot = buffers.index(step % buffers.shape[0])
+    async_copy.async_copy_global_to_shared(slot, rows + columns, live & (columns < width))
+
+
+@gluon.jit
+def _scale_pairs(codes: gl.tensor, shift: gl.tensor, E8M0: gl.constexpr) -> gl.tensor:
+    """Each scale times 2^(126 − shift), as bfloat16, twice in a register.
+
+    A payload's bits, put in place, read as its value times 2^-126.
+    """
+    if E8M0:
+        bits = gl.where(codes == 255, 0x7FFF, gl.maximum(codes + 126 - shift, 0) << 7)
+    else:
+        value = codes.to(gl.uint8).to(gl.float8e4nv, bitcast=True).to(gl.float32)
+        value *= 2.0 ** (126 - NVFP4_SHIFT)
+        bits = value.to(gl.int32, bitcast=True) >> 16 & 0xFFFF
+    return bits * 0x10001
+
+
+@gluon.jit
+def _decode(stored: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+    """The values of a step's bytes and scales, both in shared memory."""
+    COLUMNS: gl.constexpr = stored.shape[0]
+    DEPTH: gl.constexpr = 2 * stored.shape[1]
+    BLOCKS: gl.constexpr = scales.shape[1]
+    values = gl.zeros([COLUMNS, DEPTH], gl.int32, LEFT)
+    by_byte, _ = values.reshape([COLUMNS, DEPTH // 2, 2]).split()
+    by_block = values.reshape([COLUMNS, BLOCKS, DEPTH // BLOCKS])
+    codes = stored.load(by_byte.type.layout).to(gl.uint32)
+    # A product shifts both nibbles at once: first their magnitudes, then their signs.
+    pairs = (codes * 0x00040040 & 0x01C001C0) | (codes * 0x01001000 & 0x80008000)
+    pairs = gl.join(pairs, pairs).reshape([COLUMNS, DEPTH])
+    by_block += scales.load(gl.SliceLayout(2, by_block.type.layout))[:, :, None]
+    operands = [
+        gl.convert_layout(pairs, LEFT, assert_trivial=True),
+        gl.convert_layout(by_block.reshape([COLUMNS, DEPTH]), LEFT, assert_trivial=True),
+    ]
+    return gl.inline_asm_elementwise(_MULTIPLY_PAIR, "=r,r,r,r,r", operands, gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def _sum(
+    x: gl.tuple, w: gl.tuple, s: gl.tuple, shift: gl.tensor, SUM: gl.constexpr, E8M0: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The tile's product times 2^−shift, and the largest of its scales' bytes but for NaN's."""
+    X, live, xs = x
+    W, width, ws = w
+    Scales, blocks, across, scales = s
+    STAGES: gl.constexpr = ws.shape[0]
+    COLUMNS: gl.constexpr = ws.shape[1]
+    BYTES: gl.constexpr = ws.shape[2]
+    ROWS: gl.constexpr = xs.shape[1]
+    for early in gl.static_range(STAGES - 1):
+        _fetch(ws, W, True, width, early)
+        _fetch(xs, X, live, 2 * width, early)
+        async_copy.commit_group()
+    codes = gl.load(Scales, blocks < across, 0).to(gl.int32)
+    largest = gl.zeros_like(codes)
+    acc = gl.zeros([COLUMNS, ROWS], gl.float32, SUM)
+    for step in range((width + BYTES - 1) // BYTES):
+        scales.store(_scale_pairs(codes, shift, E8M0))
+        largest = gl.maximum(largest, (codes + 1) & 255)
+        ahead = (step + 1) * scales.shape[1]
+        codes = gl.load(Scales + ahead, ahead + blocks < across, 0).to(gl.int32)
+        async_copy.wait_group(STAGES - 2)
+        sync_partition()  # every warp's copies are in, and its last product is done
+        left = _decode(ws.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2))
+        _fetch(ws, W, True, width, step + STAGES - 1)
+        _fetch(xs, X, live, 2 * width, step + STAGES - 1)
+        async_copy.commit_group()
+        right = xs.index(step % STAGES).permute((1, 0))
+        pending = hopper.warpgroup_mma(left, right, acc, is_async=True)
+        acc, left = hopper.warpgroup_mma_wait(0, deps=(pending, left))
+    async_copy.wait_group(0)
+    sync_partition()  # the buffers are free
+    return acc, gl.max(gl.max(largest, 1), 0) - 1
+
+
+@gluon.jit
+def _store(
+    Out: gl.tensor,
+    stride: gl.tensor,
+    at: gl.tuple,
+    column: gl.tensor,
+    width: gl.tensor,
+    x: gl.tensor,
+) -> None:
+    row, stop = at
+    rows = row + gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
+    columns = column + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    pointers = Out + rows.to(gl.int64) * stride + columns
+    gl.store(pointers, x.to(Out.dtype.element_ty), (rows < stop) & (columns < width))
+
+
+@gluon.jit
+def _finish(
+    x: gl.tensor,
+    Out: gl.tensor,
+    Kept: gl.tensor,
+    at: gl.tuple,
+    column: gl.tensor,
+    N: gl.tensor,
+    limit: gl.tensor,
+    ACTIVATION: gl.constexpr,
+) -> None:
+    if ACTIVATION == "swiglu" or ACTIVATION == "gpt_oss":
+        gate, up = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        if Kept is not None:
+            kept_gate, kept_up = marked(gate, -float("inf"), limit), marked(up, -limit, limit)
+            if ACTIVATION == "swiglu":
+                _store(Kept, N, at, column // 2, N // 2, kept_gate)
+                _store(Kept + N // 2, N, at, column // 2, N // 2, kept_up)
+            else:
+                _store(Kept, N, at, column, N, gl.join(kept_gate, kept_up).reshape(x.shape))
+        _store(Out, N // 2, at, column // 2, N // 2, gated(gate, up, limit, ACTIVATION))
+    else:
+        if Kept is not None:
+            _store(Kept, N, at, column, N, x)
+        _store(Out, N, at, column, N, x if ACTIVATION == "" else rectified(x) * rectified(x))
+
+
+@gluon.jit(do_not_specialize=["E", "M"], do_not_specialize_on_alignment=["Scales", "Amax"])
+def hopper_fp4_kernel(
+    X: gl.tensor,
+    x_stride: gl.tensor,
+    Tokens: gl.tensor,
+    W: gl.tensor,
+    Scales: gl.tensor,
+    Amax: gl.tensor,
+    Sizes: gl.tensor,
+    Bias: gl.tensor,
+    Out: gl.tensor,
+    Kept: gl.tensor,
+    E: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    row_bytes: gl.tensor,
+    limit: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    ROWS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    STAGES: gl.constexpr,
+    LANES: gl.constexpr,
+    WARPS: gl.constexpr,
+) -> None:
+    """NVFP4 if there is an Amax, else MXFP4."""
+    COLUMNS: gl.constexpr = 16 * WARPS
+    BYTES: gl.constexpr = DEPTH // 2
+    BLOCK: gl.constexpr = 32 if Amax is None else 16
+    BLOCKS: gl.constexpr = DEPTH // BLOCK
+    SUM: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
+    FOR_X: gl.constexpr = _in_runs(DEPTH, 8, WARPS)
+    FOR_W: gl.constexpr = _in_runs(BYTES, 16, WARPS)
+    FOR_SCALES: gl.constexpr = _in_runs(BLOCKS, 1, WARPS)
+
+    groups = gl.arange(0, LANES, gl.BlockedLayout([LANES // 32], [32], [WARPS], [0]))
+    tile = find_tile(Sizes, E, M, (N + COLUMNS - 1) // COLUMNS, ROWS, groups)
+    if tile.row >= tile.stop:
+        return
+    real, first_row = tile.group < E, tile.group.to(gl.int64) * N
+    width = gl.where(real, row_bytes, 0)
+
+    places = gl.arange(0, COLUMNS, gl.SliceLayout(1, FOR_W))
+    W += (first_row + _columns(tile.column_tile, places, N, ACTIVATION))[:, None] * row_bytes
+    rows = tile.row + gl.arange(0, ROWS, gl.SliceLayout(1, FOR_X))[:, None]
+    live = rows < tile.stop
+    X += (rows if Tokens is None else gl.load(Tokens + rows, live, 0)).to(gl.int64) * x_stride
+    across = width // (BLOCK // 2)
+    blocks = gl.arange(0, BLOCKS, gl.SliceLayout(0, FOR_SCALES))[None, :]
+    columns = _columns(
+        tile.column_tile, gl.arange(0, COLUMNS, gl.SliceLayout(1, FOR_SCALES)), N, ACTIVATION
+    )
+    Scales += (first_row + columns)[:, None] * across + blocks
+
+    xs = gl.allocate_shared_memory(
+        gl.bfloat16, [STAGES, ROWS, DEPTH], gl.NVMMASharedLayout(128, 16, 2)
+    )
+    ws = gl.allocate_shared_memory(
+        gl.uint8,
+        [STAGES, COLUMNS, BYTES],
+        gl.SwizzledSharedLayout(16, 128 // BYTES, BYTES // 16, [1, 0]),
+    )
+    scales = gl.allocate_shared_memory(
+        gl.int32, [COLUMNS, BLOCKS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    )
+    x, w, s = (X, live, xs), (W, width, ws), (Scales, blocks, across, scales)
+    acc, largest = _sum(x, w, s, 0, SUM, Amax is None)
+    if Amax is None:
+        if largest > 128:  # a scale over 2 overflowed, which a trained model's never does
+            acc, _largest = _sum(x, w, s, largest - 128, SUM, True)
+            acc *= ((largest - 1) << 23).to(gl.float32, bitcast=True)
+    else:
+        acc *= gl.load(Amax + tile.group, real, 0) * (2.0**NVFP4_SHIFT / 2688)
+    if Bias is not None:
+        biased = gl.arange(0, COLUMNS, gl.SliceLayout(1, SUM))
+        bias = gl.load(
+            Bias + first_row + _columns(tile.column_tile, biased, N, ACTIVATION), real, 0
+        )
+        acc += bias.to(gl.float32)[:, None]
+    sums = gl.convert_layout(acc.permute((1, 0)), _in_runs(COLUMNS, 8, WARPS))
+    _finish(
+        sums, Out, Kept, (tile.row, tile.stop), tile.column_tile * COLUMNS, N, limit, ACTIVATION
+    )

@@ -1,0 +1,232 @@
+"""The grouped product on any GPU, in any format, with the expert layer's gather and activation.
+
+The weights are the MMA's left operand: decoded ones then go straight from registers into it, and
+a tile can have as few as 16 rows of x.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mixkern._core.gpu import cdiv, gpu_of
+from mixkern._core.jit import dot, narrow
+from mixkern._core.plans import allocate, launch, planned
+from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
+from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
+from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
+from mixkern.ops.moe.kernels.values import (
+    Rows,
+    as_fp8,
+    buffers_of,
+    decode_rows,
+    format_of,
+    has_fp8,
+    load_stored,
+    load_values,
+    member_scale,
+    weight_rows,
+)
+from mixkern.ops.moe.operand import Activation, Operand
+
+PLAIN = Activation("", None)
+
+
+@planned
+def matmul(
+    x: Operand, w: Operand, sizes: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = allocate(x.data, len(x.data), w.data.shape[1], dtype=dtype)
+    _multiply(x, None, w, sizes, bias, PLAIN, out, None)
+    return out
+
+
+def activated_matmul(
+    x: Operand,
+    tokens: Tensor | None,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    activation: Activation,
+    keep: bool,
+) -> tuple[Tensor, Tensor | None]:
+    M, N = len(x.data if tokens is None else tokens), w.data.shape[1]
+    out = allocate(x.data, M, N // 2 if activation.gated else N, dtype=dtype)
+    kept = allocate(out, M, N) if keep else None
+    _multiply(x, tokens, w, sizes, bias, activation, out, kept)
+    return out, kept
+
+
+def _multiply(
+    x: Operand,
+    tokens: Tensor | None,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    out: Tensor,
+    kept: Tensor | None,
+) -> None:
+    M, (E, N, _), K, gpu = len(out), w.data.shape, w.columns, gpu_of(out)
+    sizes, bias = sizes.contiguous(), None if bias is None else bias.contiguous()
+    x_format, w_format = format_of(x), format_of(w)
+    fp8 = x_format[0] in ("tensor", "block") and w_format[0] in ("tensor", "block", "square")
+    if x.recipe is not None and not (fp8 and has_fp8(gpu)):
+        # Float16 is too narrow for some formats' values.
+        dtype = out.dtype if w.recipe is None or out.dtype == torch.float32 else torch.bfloat16
+        x, x_format, fp8 = Operand(decode_rows(x, sizes, dtype)), ("", ""), False
+    if configs.suits_hopper(M, E, N, K, gpu) and hopper_product.takes(
+        x, tokens, w, activation, out
+    ):
+        hopper_product.multiply(x, tokens, w, sizes, bias, activation, out, kept, gpu)
+        return
+    group_rows = M // max(E, 1)
+    if gpu.hopper and hopper_fp4.takes(x.data, w):
+        tiles = configs.fp4_tiles(group_rows)
+        hopper_fp4.multiply(x.data, tokens, w, sizes, bias, activation, out, kept, tiles)
+        return
+    tiles = configs.product_tiles(group_rows, x.data.element_size(), gpu)
+    launch(
+        product_kernel,
+        (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
+        buffers_of(x),
+        x.data.stride(),
+        tokens,
+        buffers_of(w),
+        w.data.stride(),
+        sizes,
+        bias,
+        out,
+        kept,
+        E,
+        M,
+        N,
+        K,
+        0 if w.scales is None else w.scales.shape[2],
+        limit_of(activation),
+        activation.name,
+        *x_format,
+        *w_format,
+        has_fp8(gpu),
+        tiles.rows,
+        tiles.columns,
+        tiles.depth,
+        group_lanes(E),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+
+@triton.jit(do_not_specialize=["E", "M"])
+def product_kernel(
+    X: tl.tuple,
+    x_strides: tl.tuple,
+    Tokens: tl.tensor,
+    W: tl.tuple,
+    w_strides: tl.tuple,
+    Sizes: tl.tensor,
+    Bias: tl.tensor,
+    Out: tl.tensor,
+    Kept: tl.tensor,
+    E: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    across: tl.tensor,
+    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    X_SCALING: tl.constexpr,
+    X_ELEMENT: tl.constexpr,
+    SCALING: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    tile = find_tile(Sizes, E, M, tl.cdiv(N, COLUMNS), ROWS, tl.arange(0, LANES))
+    if tile.row >= tile.stop:
+        return
+    real = tile.group < E
+    rows = (tile.row + tl.arange(0, ROWS)).to(tl.int64)
+    live = rows < tile.stop
+    sources = rows if Tokens is None else tl.load(Tokens + rows, live, 0).to(tl.int64)
+    x_scales = X[1] + sources * tl.cdiv(K, 128)
+    x = Rows(X[0] + sources[:, None] * x_strides[0], x_strides[1], K, x_scales, live)
+    columns, wanted = tile_columns(tl.arange(0, COLUMNS), tile.column_tile, N, ACTIVATION)
+    w = weight_rows(W, w_strides, tile.group, columns, wanted, N, K, across, SCALING)
+
+    # Float16 is too narrow for some formats' values.
+    stored: tl.constexpr = X[0].dtype.element_ty
+    dtype: tl.constexpr = tl.bfloat16 if SCALING != "" and stored == tl.float16 else stored
+    acc = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for first in range(0, tl.where(real, K, 0), DEPTH):
+        if X_SCALING == "":
+            left = load_values(w, first, K, DEPTH, dtype, SCALING, ELEMENT, HAS_FP8)
+            acc = dot(left, load_values(x, first, K, DEPTH, dtype, "", "", HAS_FP8).T, acc)
+        else:
+            # The tensor cores' own FP8 sum is good for one step only.
+            left = as_fp8(load_stored(w, first, DEPTH), ELEMENT)
+            part = dot(left, as_fp8(load_stored(x, first, DEPTH), X_ELEMENT).T)
+            if SCALING != "tensor":
+                part *= tl.load(w.scales + first // 128, wanted, 0.0)[:, None]
+            if X_SCALING != "tensor":
+                part *= tl.load(x.scales + first // 128, live, 0.0)[None, :]
+            acc += part
+    acc = acc * member_scale(W, tile.group, real, SCALING)
+    acc = acc * member_scale(X, tile.group, real, X_SCALING)
+    if Bias is not None:
+        bias = tl.load(Bias + tile.group.to(tl.int64) * N + columns, wanted & real, 0)
+        acc += bias.to(tl.float32)[:, None]
+    finish(acc.T, Out, Kept, rows[:, None], live[:, None], tile.column_tile, N, limit, ACTIVATION)
+
+
+@triton.jit
+def tile_columns(
+    places: tl.tensor, column_tile: tl.tensor, N: tl.tensor, ACTIVATION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The columns at a tile's places, and which exist. A gate shares a tile with its up."""
+    HALF: tl.constexpr = places.shape[0] // 2
+    if ACTIVATION == "swiglu":
+        units = column_tile * HALF + places % HALF
+        return units + places // HALF * (N // 2), units < N // 2
+    else:
+        columns = column_tile * 2 * HALF + places
+        return columns, columns < N
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor,
+    Out: tl.tensor,
+    Kept: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    column_tile: tl.tensor,
+    N: tl.tensor,
+    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = acc.shape[0]
+    HALF: tl.constexpr = acc.shape[1] // 2
+    places = tl.arange(0, 2 * HALF)
+    columns, wanted = tile_columns(places, column_tile, N, ACTIVATION)
+    if Kept is not None:
+        is_up = places % 2 == 1 if ACTIVATION == "gpt_oss" else places >= HALF
+        kept = marked(acc, tl.where(is_up, -limit, -float("inf"))[None, :], limit)
+        kept = narrow(kept, Kept.dtype.element_ty)
+        tl.store(Kept + rows * N + columns[None, :], kept, live & wanted[None, :])
+    if ACTIVATION == "relu2":
+        acc = rectified(acc) * rectified(acc)
+    elif ACTIVATION != "":
+        if ACTIVATION == "gpt_oss":
+            gate, up = tl.split(tl.reshape(acc, (ROWS, HALF, 2)))
+        else:
+            gate, up = tl.split(tl.permute(tl.reshape(acc, (ROWS, 2, HALF)), (0, 2, 1)))
+        acc, N = gated(gate, up, limit, ACTIVATION), N // 2
+        columns = column_tile * HALF + tl.arange(0, HALF)
+        wanted = columns < N
+    out = narrow(acc, Out.dtype.element_ty)
+    tl.store(Out + rows * N + columns[None, :], out, live & wanted[None, :])

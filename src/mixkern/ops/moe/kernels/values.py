@@ -1,0 +1,200 @@
+"""Loading a tile of an operand in any format, decoded in registers."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mixkern._core.gpu import Gpu, cdiv, gpu_of
+from mixkern._core.jit import INTERPRETED, narrow
+from mixkern._core.plans import allocate, launch
+from mixkern.ops.moe.kernels.groups import blocks_before, find_tile, group_lanes, most_row_tiles
+from mixkern.ops.moe.operand import Operand
+from mixkern.ops.quant.kernels.codes import decode_e8m0, decode_fp4, decode_fp8
+
+
+class Rows(NamedTuple):
+    """Some rows of one matrix."""
+
+    data: tl.tensor  # a column of pointers
+    stride: tl.tensor
+    width: tl.tensor  # in stored elements
+    scales: tl.tensor  # a vector of pointers to each row's scales
+    live: tl.tensor
+
+
+def format_of(x: Operand) -> tuple[str, str]:
+    """The kernels' SCALING and ELEMENT."""
+    if x.recipe is None:
+        return "", ""
+    if x.recipe.per_tensor:
+        return "tensor", x.recipe.element
+    scaling, element, square = x.recipe.format
+    return "square" if square and scaling == "block" else scaling, element
+
+
+def has_fp8(gpu: Gpu) -> bool:
+    return gpu.capability >= 89
+
+
+def buffers_of(x: Operand) -> tuple[Tensor, Tensor, Tensor]:
+    """The data, the blocks' scales and the members' scales. One that x lacks is never read."""
+    scales = x.data if x.scales is None else x.scales
+    return x.data, scales, scales if x.amax is None else x.amax
+
+
+@triton.jit
+def weight_rows(
+    W: tl.tuple,
+    strides: tl.tuple,
+    group: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    across: tl.tensor,
+    SCALING: tl.constexpr,
+) -> Rows:
+    """`across` is the number of scales in a row."""
+    group, rows = group.to(tl.int64), rows.to(tl.int64)
+    if SCALING == "square":
+        scale_rows = group * tl.cdiv(N, 128) + rows // 128
+    else:
+        scale_rows = group * N + rows
+    data = W[0] + group * strides[0] + rows[:, None] * strides[1]
+    return Rows(
+        data, strides[2], K if SCALING == "" else strides[1], W[1] + scale_rows * across, live
+    )
+
+
+@triton.jit
+def member_scale(
+    X: tl.tuple, group: tl.tensor, live: tl.tensor, SCALING: tl.constexpr
+) -> tl.tensor:
+    """What `load_values` leaves out."""
+    if SCALING == "tensor":
+        return tl.load(X[2] + group, live, 0.0)
+    elif SCALING == "nvfp4":
+        return tl.load(X[2] + group, live, 0.0) * (1 / 2688)
+    else:
+        return 1.0
+
+
+@triton.jit
+def load_stored(rows: Rows, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    pointers = rows.data + columns.to(tl.int64) * rows.stride
+    return tl.load(pointers, rows.live[:, None] & (columns < rows.width), 0)
+
+
+@triton.jit
+def as_fp8(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """For sm_89 and newer."""
+    if INTERPRETED:  # its FP8 has no NaN
+        return decode_fp8(codes, ELEMENT)
+    else:
+        return codes.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5, bitcast=True)
+
+
+@triton.jit
+def _fp8_values(codes: tl.tensor, ELEMENT: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    if HAS_FP8:
+        return as_fp8(codes, ELEMENT).to(tl.float32)
+    else:
+        return decode_fp8(codes, ELEMENT)
+
+
+@triton.jit
+def load_values(
+    rows: Rows,
+    first: tl.tensor,
+    K: tl.tensor,
+    COLUMNS: tl.constexpr,
+    dtype: tl.constexpr,
+    SCALING: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> tl.tensor:
+    """COLUMNS, at most 128, from a multiple of that on; zeros outside the matrix."""
+    ROWS: tl.constexpr = rows.live.shape[0]
+    if SCALING == "":
+        x = load_stored(rows, first, COLUMNS)
+        if x.dtype != dtype:
+            x = narrow(x.to(tl.float32), dtype)
+        return x
+    else:
+        if ELEMENT == "e2m1":
+            x = decode_fp4(load_stored(rows, tl.multiple_of(first // 2, 16), COLUMNS // 2))
+        else:
+            x = _fp8_values(load_stored(rows, first, COLUMNS), ELEMENT, HAS_FP8)
+        if SCALING == "block" or SCALING == "square":
+            x *= tl.load(rows.scales + first // 128, rows.live, 0.0)[:, None]
+        elif SCALING != "tensor":
+            BLOCK: tl.constexpr = 32 if SCALING == "mx" else 16
+            blocks = first // BLOCK + tl.arange(0, COLUMNS // BLOCK)[None, :]
+            codes = tl.load(
+                rows.scales[:, None] + blocks, rows.live[:, None] & (blocks * BLOCK < K), 0
+            )
+            scales = decode_e8m0(codes) if SCALING == "mx" else _fp8_values(codes, "e4m3", HAS_FP8)
+            spread = tl.broadcast_to(scales[:, :, None], (ROWS, COLUMNS // BLOCK, BLOCK))
+            x *= tl.reshape(spread, (ROWS, COLUMNS))
+        return narrow(x, dtype)
+
+
+def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
+    assert x.scales is not None
+    M, K, E = len(x.data), x.columns, len(sizes)
+    out = allocate(x.data, M, K, dtype=dtype)
+    launch(
+        decode_rows_kernel,
+        (most_row_tiles(M, E, 32) * cdiv(K, 128),),
+        buffers_of(x),
+        out,
+        sizes.contiguous(),
+        E,
+        M,
+        K,
+        x.data.shape[1],
+        x.scales.shape[1],
+        *format_of(x),
+        has_fp8(gpu_of(out)),
+        group_lanes(E),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["E", "M", "across"])
+def decode_rows_kernel(
+    X: tl.tuple,
+    Out: tl.tensor,
+    Sizes: tl.tensor,
+    E: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    row_bytes: tl.tensor,
+    across: tl.tensor,
+    SCALING: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    tile = find_tile(Sizes, E, M, tl.cdiv(K, 128), 32, tl.arange(0, LANES))
+    if tile.group >= E:
+        return
+    rows = (tile.row + tl.arange(0, 32)).to(tl.int64)
+    scale_rows = rows
+    if SCALING == "square":
+        scale_rows = (
+            blocks_before(Sizes, tile.group, E, M, tl.arange(0, LANES)) + (rows - tile.start) // 128
+        )
+    source = Rows(
+        X[0] + rows[:, None] * row_bytes, 1, row_bytes, X[1] + scale_rows * across, rows < tile.stop
+    )
+    first = tile.column_tile * 128
+    x = load_values(source, first, K, 128, tl.float32, SCALING, ELEMENT, HAS_FP8)
+    x *= member_scale(X, tile.group, True, SCALING)
+    columns = first + tl.arange(0, 128)[None, :]
+    mask = source.live[:, None] & (columns < K)
+    tl.store(Out + rows[:, None] * K + columns, narrow(x, Out.dtype.element_ty), mask)
