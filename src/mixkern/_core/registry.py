@@ -33,7 +33,8 @@ def register(
 
         def run(first: Tensor, *rest: Any) -> R:
             for position in written:  # autograd does not see a kernel's writes
-                torch.autograd.graph.increment_version(rest[position - 1] if position else first)
+                if (tensor := rest[position - 1] if position else first) is not None:
+                    torch.autograd.graph.increment_version(tensor)
             elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
             if not (elsewhere or autocasting(first)):
                 return call(first, *rest)
