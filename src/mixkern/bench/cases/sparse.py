@@ -10,7 +10,7 @@ from torch import Tensor
 
 import mixkern
 from mixkern._core.accuracy import error_bound, relative_error
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
+from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work, with_backward
 from mixkern.bench.checking import mismatch, sampled, spread
 
 FP8 = torch.float8_e4m3fn
@@ -126,7 +126,9 @@ def indexer_topk(setup: Setup, T: int, S: int, H: int, D: int, K: int) -> Work:
     )
 
 
-def gathered(setup: Setup, T: int, S: int, H: int, D: int, v_dim: int, K: int) -> Work:
+def gathered(
+    setup: Setup, T: int, S: int, H: int, D: int, v_dim: int, K: int, backward: bool = False
+) -> Work:
     q, kv = setup.randn(T, H, D), setup.randn(S, D)
     sinks = torch.randn(H, device=setup.device)
     inputs = {"q": q, "kv": kv, "sinks": sinks}
@@ -151,7 +153,27 @@ def gathered(setup: Setup, T: int, S: int, H: int, D: int, v_dim: int, K: int) -
     return Work(
         call=lambda: attend(q, kv, indices, sinks=sinks, backend=setup.backend),
         check=sampled(inputs, lambda out: out[rows], exact),
-        flops=2 * T * H * K * (D + v_dim),
+        flops=2 * T * H * K * (4 * D + 3 * v_dim if backward else D + v_dim),
+        peers=[Peer("eager", eager)],
+        timed=with_backward(inputs, q[..., :v_dim], backward),
+    )
+
+
+def output_lora(setup: Setup, T: int, H: int, D: int, G: int, R: int, hidden: int) -> Work:
+    o, wo_a, wo_b = setup.randn(T, H, D), setup.randn(G, R, H * D // G), setup.randn(hidden, G * R)
+    rows = spread(T, SAMPLE_TOKENS)
+
+    def exact(o: Tensor, wo_a: Tensor, wo_b: Tensor) -> Tensor:
+        wide = (o[rows].double(), wo_a.double(), wo_b.double())
+        return mixkern.grouped_output_lora(*wide, backend="reference")
+
+    def eager() -> Tensor:
+        return torch.einsum("tgc,grc->tgr", o.view(T, G, -1), wo_a).flatten(1) @ wo_b.T
+
+    return Work(
+        call=lambda: mixkern.grouped_output_lora(o, wo_a, wo_b, backend=setup.backend),
+        check=sampled({"o": o, "wo_a": wo_a, "wo_b": wo_b}, lambda out: out[rows], exact),
+        flops=2 * T * R * (H * D + G * hidden),
         peers=[Peer("eager", eager)],
     )
 
@@ -181,14 +203,14 @@ CASES = [
         "causal over compressed keys",
         small={"T": 2048, "S": 512, "H": 16, "K": 64},
     ),
-    Case(
+    *Case(
         "sparse-v4",
         gathered,
         {"T": 4096, "S": 32768, "H": 64, "D": 512, "v_dim": 512, "K": 640},
         Bar(0.85),
         "random indices, sinks",
         small={"T": 128, "S": 2048, "K": 160},
-    ),
+    ).and_backward(Bar(5.5)),
     Case(
         "sparse-v32",
         gathered,
@@ -196,5 +218,13 @@ CASES = [
         Bar(4.7),
         "random indices, sinks",
         small={"T": 64, "S": 2048, "K": 256},
+    ),
+    Case(
+        "output-lora",
+        output_lora,
+        {"T": 4096, "H": 64, "D": 512, "G": 8, "R": 1024, "hidden": 4096},
+        Bar(0.86),
+        "the grouped output projection",
+        small={"T": 256, "D": 64, "R": 128, "hidden": 512},
     ),
 ]

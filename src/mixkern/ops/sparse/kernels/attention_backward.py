@@ -178,15 +178,18 @@ def _spread(
     column = first + tl.arange(0, COLUMNS)[None, :]
     inside = (column < D) | (D % COLUMNS == 0)
     acc = tl.zeros(query.shape, tl.float32)
+    row = tl.load(listed + tl.arange(0, ROWS))
     for tile in tl.range(0, size, ROWS, num_stages=STAGES):
         slot = tile + tl.arange(0, ROWS)
-        row, ds = tl.load(listed + slot), tl.load(dlogits + slot[None, :])
+        following = tl.load(listed + (slot + ROWS) % WINDOW)  # so that the gather never waits
+        ds = tl.load(dlogits + slot[None, :])
         if dkv is not None:
             drows = dot(tl.load(weights + slot[None, :]).T, grad, dot(ds.T, query))
         acc = dot(ds, load_rows(kv, row, first, COLUMNS, D, RUN, query.dtype), acc)
         if dkv is not None:
             at = dkv + row.to(tl.int64)[:, None] * D + column
             tl.atomic_add(at, drows, (row >= 0)[:, None] & inside, sem="relaxed")
+        row = following
     return acc
 
 

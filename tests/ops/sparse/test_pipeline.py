@@ -1,0 +1,34 @@
+"""The docs' example, the training example and the scaling run."""
+
+import json
+import runpy
+from pathlib import Path
+
+from mixkern.bench import scaling
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_training_raises_the_indexers_recall():
+    train = runpy.run_path(str(ROOT / "examples/train_indexer.py"))["train"]
+    recalls = [recall for _, recall in train(steps=36)]
+    assert recalls[-1] > 2 * recalls[0]
+
+
+def test_the_docs_example_runs():
+    names = {}
+    code = (ROOT / "docs/sparse.md").read_text().split("```python\n")[1].split("```")[0]
+    exec(code, names)
+    assert names["hidden"].shape == (256, 512)
+    assert names["chosen"][20].tolist() == [0, 1, 2, 3, 4] + [-1] * 27
+    assert names["recent"][100].tolist() == [[85, 101]]
+
+
+def test_the_scaling_run_writes_its_data_and_chart(tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "FULL", scaling.SMALL)
+    for name in ("FULL_CONTEXTS", "SMALL_CONTEXTS"):
+        monkeypatch.setattr(scaling, name, [1024, 2048])
+    scaling.main(tmp_path / "new")
+    points = json.loads((tmp_path / "new/scaling.json").read_text())["points"]
+    assert [point["context"] for point in points] == [1024, 2048]
+    assert f"bar {[p['sparse_ms'] for p in points]}" in (tmp_path / "new/scaling.md").read_text()
