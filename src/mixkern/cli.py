@@ -82,6 +82,27 @@ def bench(
         _run(cases, lambda case, announce: run_case(case, setup, peers, announce), save, show_rows)
 
 
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    prompt: str,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    chat: Annotated[
+        bool, typer.Option(help="Put the prompt in the model's chat template, if it has one.")
+    ] = True,
+) -> None:
+    """Load a model with mixkern.from_pretrained, stream its greedy reply, and print the speed."""
+    try:
+        from mixkern.hf.generate import stream
+    except ModuleNotFoundError as error:
+        raise typer.BadParameter(f"{error}; install mixkern[transformers]") from None
+    try:
+        speed = stream(model, prompt, max_new_tokens, chat)
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(str(error)) from None
+    typer.echo(speed, err=True)
+
+
 def _save(path: Path | None, about: dict[str, Any], rows: Sequence[Row | FirstCall]) -> None:
     if path is None:
         return

@@ -24,7 +24,9 @@ def calls(model):
 
 def test_report():
     report = mixkern.patch(tiny.build("gpt_oss"))
-    assert [x.name for x in report.replaced] == [f"model.layers.{i}.self_attn" for i in range(3)]
+    layers = [f"model.layers.{i}.{x}" for i in range(3) for x in ("self_attn", "mlp.experts")]
+    assert [entry.name for entry in report.replaced] == layers
+    assert "3 x GptOssExperts -> mixkern.moe_experts" in str(report)
     assert "GptOssForCausalLM" in str(report)
     assert "3 x GptOssAttention -> mixkern.attention" in str(report)
 

@@ -1,6 +1,6 @@
 """Running transformers models on mixkern. transformers itself is imported on first use."""
 
-from mixkern.hf.api import patch, unpatch
+from mixkern.hf.api import from_pretrained, patch, unpatch
 from mixkern.hf.report import PatchReport
 
-__all__ = ["PatchReport", "patch", "unpatch"]
+__all__ = ["PatchReport", "from_pretrained", "patch", "unpatch"]

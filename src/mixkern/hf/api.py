@@ -1,8 +1,11 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `unpatch` and `from_pretrained`."""
+
+import os
+from typing import Any
 
 from torch import nn
 
-from mixkern.hf.report import PatchReport, Replaced
+from mixkern.hf.report import Left, PatchReport, Replaced
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -14,18 +17,36 @@ def patch(model: nn.Module) -> PatchReport:
     Raises ValueError, with the model untouched, for an architecture that mixkern cannot get right.
     """
     _check(model)
-    from mixkern.hf import architectures, install
+    from mixkern.hf import architectures, experts, install
 
     name, layers = type(model).__name__, install.plan(model)
     if reason := architectures.refusal(model, replaceable=bool(layers)):
         raise ValueError(f"mixkern cannot patch {name}: {reason}")
     install.install(model)
     replaced = [Replaced(path, type(x).__name__, adapter.OPERATION) for path, x, adapter in layers]
-    return PatchReport(name, tuple(replaced))
+    left = [
+        Left(path, type(module).__name__, reason)
+        for path, module in model.named_modules()
+        if (reason := experts.obstacle(module))
+    ]
+    return PatchReport(name, tuple(replaced), tuple(left))
+
+
+def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Load a causal language model as `AutoModelForCausalLM.from_pretrained` does, and patch it.
+
+    Experts that the checkpoint holds in MXFP4 or block FP8 stay so, frozen, and are saved back byte
+    for byte. An architecture that `patch` refuses is refused before its weights are fetched.
+    """
+    from mixkern.hf.loading import load
+
+    model = load(os.fspath(name_or_folder), **kwargs)
+    patch(model)
+    return model
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give a model back the layers that it had before `patch`. Others are left as they are."""
+    """Give a model back the layers that it had before `patch`, with quantized experts expanded."""
     _check(model)
     from mixkern.hf import install
 

@@ -41,7 +41,7 @@ def refusal(model: nn.Module, replaceable: bool) -> str | None:
     if not models:
         return "it is not a transformers model and holds none"
     outer, decoder = models[0], models[-1]
-    if reason := _config_refusal(outer.config):
+    if reason := config_refusal(outer.config):
         return f"{outer.config.model_type} {reason}"
     if any(decoder not in models_in(part) for part in models):
         return "it holds several models; patch each decoder by itself"
@@ -53,7 +53,7 @@ def refusal(model: nn.Module, replaceable: bool) -> str | None:
     return None
 
 
-def _config_refusal(config: transformers.PreTrainedConfig) -> str | None:
+def config_refusal(config: transformers.PreTrainedConfig) -> str | None:
     if config.model_type not in DECODERS | MIXED:
         return "is not among the supported decoders, whose masks are causal, sliding or padding"
     others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import nn
 from transformers import PreTrainedConfig
 
-from mixkern.hf import attention, deepseek_latent, deepseek_v4, mamba
+from mixkern.hf import attention, deepseek_latent, deepseek_v4, experts, mamba, packed_weights
 from mixkern.hf.architectures import models_in
 from mixkern.hf.guard import IMPLEMENTATION, Guard
 
@@ -27,7 +27,7 @@ class Adapter(Protocol):
 
 
 # A layer goes to the first adapter that takes it.
-ADAPTERS: tuple[Adapter, ...] = (mamba, deepseek_latent, deepseek_v4, attention)
+ADAPTERS: tuple[Adapter, ...] = (experts, mamba, deepseek_latent, deepseek_v4, attention)
 
 
 def plan(model: nn.Module) -> list[tuple[str, nn.Module, Adapter]]:
@@ -52,6 +52,10 @@ def install(model: nn.Module) -> None:
 
 
 def remove(model: nn.Module) -> None:
+    if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
+        for module in packed:
+            packed_weights.expand(module, models_in(model)[-1].dtype)
+        vars(models_in(model)[-1].config).pop("quantization_config", None)
     for module in model.modules():
         state = vars(module)
         if guard := state.pop("_mixkern_guard", None):

@@ -13,14 +13,24 @@ class Replaced(NamedTuple):
     operation: str
 
 
+class Left(NamedTuple):
+    """A layer of a kind that mixkern replaces, which had to stay stock."""
+
+    name: str
+    layer: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class PatchReport:
-    """The layers that `patch` replaced. Print it for a summary."""
+    """The layers that `patch` replaced, and those that it had to leave. Print it for a summary."""
 
     model: str
     replaced: tuple[Replaced, ...]
+    left: tuple[Left, ...]
 
     def __str__(self) -> str:
-        counts = Counter((entry.layer, entry.operation) for entry in self.replaced)
-        lines = [f"  {n} x {layer} -> {operation}" for (layer, operation), n in counts.items()]
+        kinds = [f"{entry.layer} -> {entry.operation}" for entry in self.replaced]
+        kinds += [f"{entry.layer} left stock: {entry.reason}" for entry in self.left]
+        lines = [f"  {count} x {kind}" for kind, count in Counter(kinds).items()]
         return "\n".join([f"mixkern patched {self.model}", *lines, "  Other layers are unchanged."])

@@ -1,0 +1,91 @@
+"""The adapter for the experts of a mixture-of-experts layer. Its router stays as it is."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+
+from mixkern._core.checks import FLOATS
+from mixkern.hf import packed_weights
+from mixkern.ops.moe import moe_experts
+
+OPERATION = "mixkern.moe_experts"
+_ACTIVATIONS = {
+    (True, "SiLU"): "swiglu",
+    (True, "SiLUActivation"): "swiglu",
+    (False, "ReLUSquaredActivation"): "relu2",
+}
+
+
+def replaces(module: nn.Module) -> bool:
+    return _is_stacked(module) and obstacle(module) is None
+
+
+def obstacle(module: Any) -> str | None:
+    """Why `module` has to stay stock, if it is a layer of experts."""
+    if not _is_stacked(module):
+        return "its weights have a layout of their own" if _is_named_experts(module) else None
+    if any(weight.dtype not in FLOATS for weight in module.parameters()):
+        return "transformers holds it quantized; mixkern.from_pretrained loads FP8 and MXFP4 ones"
+    if getattr(module, "has_post_expert_norm", False):
+        return "it normalises each expert's output"
+    if _activation(module) is None:
+        return "its activation is none of SwiGLU, gpt-oss's and squared ReLU"
+    return None
+
+
+def projections(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
+    router_indices: Tensor | None = None,  # gpt-oss's names for the same two
+    routing_weights: Tensor | None = None,
+) -> Tensor:
+    ids = router_indices if top_k_index is None else top_k_index
+    weights = routing_weights if top_k_weights is None else top_k_weights
+    activation, (up, down) = _activation(experts), projections(experts)
+    assert ids is not None and weights is not None and activation is not None
+    out = moe_experts(
+        hidden_states,
+        ids,
+        weights,
+        _weight(experts, up),
+        _weight(experts, down),
+        activation=activation[0],
+        limit=activation[1],
+        b_up=getattr(experts, f"{up}_bias") if experts.has_bias else None,
+        b_down=getattr(experts, f"{down}_bias") if experts.has_bias else None,
+    )
+    return out.to(hidden_states.dtype)
+
+
+def _weight(experts: Any, name: str) -> Any:
+    if packed_weights.is_packed(experts):
+        return packed_weights.group(experts, name)
+    weight = getattr(experts, name)
+    return weight.mT if experts.is_transposed else weight
+
+
+def _activation(experts: Any) -> tuple[str, float | None] | None:
+    """The activation and the limit for `moe_experts`, if it has this layer's."""
+    gate = type(experts)._apply_gate
+    if gate.__qualname__ == "GptOssExperts._apply_gate":
+        return ("gpt_oss", experts.limit) if experts.alpha == 1.702 else None
+    name = _ACTIVATIONS.get((experts.has_gate, type(getattr(experts, "act_fn", None)).__name__))
+    if name == "swiglu" and gate.__qualname__ == "DeepseekV4Experts._apply_gate":
+        return name, experts.limit
+    return (name, None) if name and gate is _default_apply_gate else None
+
+
+def _is_stacked(module: nn.Module) -> bool:
+    """Whether it follows transformers' common interface for experts."""
+    return "is_transposed" in vars(module)
+
+
+def _is_named_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
