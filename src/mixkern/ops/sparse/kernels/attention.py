@@ -41,7 +41,7 @@ def forward(
     if lse.numel() == 0:
         return out, lse
     gpu, sinks = gpu_of(q), dense(sinks)
-    tiles = configs.attention(heads, dim, q.dtype, gpu)
+    tiles = configs.attention(heads, dim, q.dtype, kv.dtype != q.dtype, gpu)
     named = _, _, count, _, runs, length = rows.naming(indices, ranges, kv.shape[0])
     programs = tokens * cdiv(heads, tiles.heads)
     splits = configs.attention_splits(programs, count + runs * length, gpu)

@@ -57,13 +57,14 @@ class AttentionTiles(NamedTuple):
     stages: int
 
 
-def attention(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> AttentionTiles:
+def attention(heads: int, dim: int, dtype: torch.dtype, fp8_rows: bool, gpu: Gpu) -> AttentionTiles:
     if dtype == torch.float32:
         return AttentionTiles(8, 16, 8, 1) if dim > 128 else AttentionTiles(16, 16, 4, 1)
     warps = 8 if dim > 256 else 4
     if gpu.capability == 90 and heads > 16:
         return AttentionTiles(64, 64, warps, 2)
-    return AttentionTiles(16 if heads <= 16 else 32, 32, warps, 2)
+    # FP8 rows sit in shared memory twice, as loaded and as decoded.
+    return AttentionTiles(16 if heads <= 16 or fp8_rows else 32, 32, warps, 2)
 
 
 def attention_splits(programs: int, slots: int, gpu: Gpu) -> int:
