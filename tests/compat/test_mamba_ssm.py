@@ -142,6 +142,7 @@ def test_convolution_gives_zeros_for_negative_sequence_ids():
 def test_update_keeps_a_state_of_any_width(held, tokens, circular):
     count, weight, bias = tokens or 1, randn(16, 4), randn(16)
     history, pool = randn(2, 16, held + count), randn(4, 16, held)
+    history[..., : held - 3][..., :1] = math.inf  # out of the filter's reach
     seen = 7 if circular else 0
     pool[2] = history[0, :, :held].roll(seen, -1)
     expected = pool.clone()
@@ -158,6 +159,18 @@ def test_update_keeps_a_state_of_any_width(held, tokens, circular):
     want[1] = 0
     close(y, want if tokens else want[..., 0])
     assert torch.equal(pool, expected)
+
+
+def test_autocast_leaves_the_dtypes():
+    x, weight, inputs = randn(2, 16, 5), randn(16, 4), scan_inputs()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results = [
+            compat.causal_conv1d_fn(x, weight),
+            compat.causal_conv1d_update(x[..., 0], randn(2, 16, 4), weight),
+            compat.mamba_chunk_scan_combined(**inputs, chunk_size=8),
+            compat.rmsnorm_fn(x, randn(5), None),
+        ]
+    assert {y.dtype for y in results} == {torch.float32}
 
 
 def test_varlen_states_pad_short_sequences_with_zeros():

@@ -55,6 +55,13 @@ def full_precision(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
+def distinct(*args: Any) -> tuple[Any, ...]:
+    """Arguments for a Function's `apply`. torch.compile refuses one tensor passed twice."""
+    if not torch.compiler.is_compiling():
+        return args
+    return tuple(x.view_as(x) if isinstance(x, Tensor) else x for x in args)
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd is recording any of these. If not, a call can skip its Function."""
     if torch.is_grad_enabled():

@@ -3,12 +3,14 @@
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import check_choice
-from mixkern.ops.ssd import causal_conv1d, causal_conv1d_step
-from mixkern.ops.ssd.conv_api import MAX_WIDTH
+from mixkern._core.registry import full_precision
+from mixkern.ops.ssd import causal_conv1d
+from mixkern.ops.ssd.conv_api import step_holding
+
+MAX_HELD = 16  # the step kernel keeps a whole state in registers
 
 
 def causal_conv1d_fn(
@@ -22,15 +24,16 @@ def causal_conv1d_fn(
     activation: str | None = None,
 ) -> Any:
     """x is (batch, dim, seqlen), states (batch, dim, width − 1). A negative seq_idx gives zeros."""
-    y, final = causal_conv1d(
-        x.mT,
-        weight,
-        bias,
-        activation=_activation(activation),
-        initial_states=None if initial_states is None else initial_states.mT,
-        seq_idx=seq_idx,
-        return_final_states=True,
-    )
+    with full_precision(x):  # causal-conv1d keeps x's dtype under autocast
+        y, final = causal_conv1d(
+            x.mT,
+            weight,
+            bias,
+            activation=_activation(activation),
+            initial_states=None if initial_states is None else initial_states.mT,
+            seq_idx=seq_idx,
+            return_final_states=True,
+        )
     if seq_idx is not None:
         y = y.masked_fill(seq_idx[..., None] < 0, 0)
     if not return_final_states:
@@ -55,12 +58,11 @@ def causal_conv1d_update(
     silu, held, needed = _activation(activation), conv_state.shape[-1], weight.shape[-1] - 1
     if held < needed:
         raise ValueError(f"conv_state holds {held} tokens; it needs at least {needed}")
-    if x.ndim == 2 and cache_seqlens is None and held < MAX_WIDTH:
-        # Taps of zero let one kernel shift the whole of a wider state.
-        taps = F.pad(weight, (held - needed, 0)) if held > needed else weight
-        return causal_conv1d_step(
-            conv_state.mT, x, taps, bias, activation=silu, state_indices=conv_state_indices
-        )
+    if x.ndim == 2 and cache_seqlens is None and held <= MAX_HELD:
+        with full_precision(x):
+            return step_holding(
+                "held", conv_state.mT, x, weight, bias, silu, conv_state_indices, "auto"
+            )
 
     tokens = x if x.ndim == 3 else x[..., None]
     used: Any = slice(None)
@@ -72,9 +74,8 @@ def causal_conv1d_update(
     if cache_seqlens is not None:
         state = _rotated(state, cache_seqlens[used])
     y = torch.zeros_like(tokens)
-    y[used] = causal_conv1d(
-        fresh.mT, weight, bias, activation=silu, initial_states=state[..., held - needed :].mT
-    ).mT.to(y.dtype)
+    before = state[..., held - needed :]
+    y[used] = causal_conv1d_fn(fresh, weight, bias, initial_states=before, activation=silu)
     state = torch.cat([state, fresh.to(state.dtype)], dim=-1)[..., tokens.shape[-1] :]
     if cache_seqlens is not None:
         state = _rotated(state, -(cache_seqlens[used] + tokens.shape[-1]))
@@ -86,6 +87,8 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     """Each sequence's last tokens, from x (tokens, dim): (sequences, dim, state_len)."""
     tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     before_start = tokens < cu_seqlens[:-1, None]
+    if len(x) == 0:
+        return x.new_zeros(*tokens.shape, x.shape[1]).mT
     return x[tokens.clamp(0, len(x) - 1)].masked_fill(before_start[..., None], 0).mT
 
 

@@ -1,12 +1,14 @@
 """The Mamba-2 functions of mamba-ssm 2.3 and causal-conv1d, with their signatures and layouts."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixkern._core.registry import full_precision
 from mixkern.compat.causal_conv1d import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -52,13 +54,17 @@ def mamba_chunk_scan_combined(
     options["dt_softplus"] = bool(dt_softplus)
     if not return_varlen_states:
         options |= {"initial_states": initial_states, "seq_idx": seq_idx}
-        return ssd(x, dt, A, B, C, **options, return_final_states=bool(return_final_states))
+        return _uncast(
+            ssd, x, dt, A, B, C, **options, return_final_states=bool(return_final_states)
+        )
     if cu_seqlens is None:
         raise ValueError("cu_seqlens is None; return_varlen_states needs it")
     if initial_states is not None:  # the row's state goes to its first sequence
         later = len(cu_seqlens) - 1 - len(initial_states)
         options["initial_states"] = F.pad(initial_states, (0, 0, 0, 0, 0, 0, 0, max(later, 0)))
-    y, states = ssd(x, dt, A, B, C, **options, cu_seqlens=cu_seqlens, return_final_states=True)
+    y, states = _uncast(
+        ssd, x, dt, A, B, C, **options, cu_seqlens=cu_seqlens, return_final_states=True
+    )
     each = states.to(y.dtype)
     return (y, states[-1:], each) if return_final_states else (y, each)
 
@@ -78,7 +84,8 @@ def selective_state_update(
 ) -> Tensor:
     """`ssd_step`, with dt, A and dt_bias expanded over each head's channels."""
     headless = state.ndim == 3
-    y = ssd_step(
+    y = _uncast(
+        ssd_step,
         state[:, None] if headless else state,
         _with_axis(x, 3, 1),
         _per_head("dt", _with_axis(dt, 3, 1), 2),
@@ -109,8 +116,7 @@ def rmsnorm_fn(
     if z is not None and z.dtype != x.dtype:
         wider = torch.promote_types(x.dtype, z.dtype)
         return rmsnorm_fn(x.to(wider), weight, bias, z.to(wider), eps, group_size, last).to(x.dtype)
-    with torch.autocast(x.device.type, enabled=False):  # mamba-ssm's norm keeps x's dtype
-        y = gated_rms_norm(x, weight, z, eps=eps, group_size=group_size, norm_before_gate=last)
+    y = _uncast(gated_rms_norm, x, weight, z, eps=eps, group_size=group_size, norm_before_gate=last)
     if bias is None:
         return y
     return (y + (bias * F.silu(z) if last and z is not None else bias)).to(x.dtype)
@@ -173,7 +179,8 @@ def mamba_split_conv1d_scan_combined(
     gate, up, z, xBC, dt = zxbcdt.split([mlp // 2, mlp // 2, width, convolved, H], dim=-1)
     xBC = causal_conv1d_fn(xBC.mT, conv1d_weight, conv1d_bias, seq_idx, activation=activation).mT
     x, B, C = xBC.split([width, (convolved - width) // 2, (convolved - width) // 2], dim=-1)
-    result = ssd(
+    result = _uncast(
+        ssd,
         *(x.unflatten(-1, (H, P)), dt, A),
         *(v.unflatten(-1, (ngroups, v.shape[-1] // ngroups)) for v in (B, C)),
         D=D,
@@ -193,6 +200,12 @@ def mamba_split_conv1d_scan_combined(
     if outproj_weight is not None:
         y = F.linear(y, outproj_weight, outproj_bias)
     return (y, result[1]) if return_final_states else y
+
+
+def _uncast(function: Callable[..., Any], first: Tensor, *args: Any, **options: Any) -> Any:
+    """mamba-ssm's kernels keep their inputs' dtype under autocast."""
+    with full_precision(first):
+        return function(first, *args, **options)
 
 
 def _with_axis(x: Tensor, ndim: int, axis: int) -> Tensor:

@@ -42,6 +42,18 @@ def test_a_mixer_trains_compiled_at_any_length(compiler):
 
 
 @pytest.mark.compiles
+def test_one_tensor_in_two_roles_compiles():
+    inputs = SCAN.inputs()
+    x = inputs["x"].requires_grad_()
+    inputs |= {"z": x, "C": inputs["B"]}
+    compiled = torch.compile(lambda: SCAN.call(**inputs), fullgraph=True, backend="aot_eager")
+    seed = torch.randn_like(x)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, x, seed) for y in (compiled(), SCAN.call(**inputs)))
+    )
+
+
+@pytest.mark.compiles
 @every_layer
 def test_prefill_and_decode_compiled_update_the_pool(layer):
     def serve(pool, inputs, rows):

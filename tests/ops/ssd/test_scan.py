@@ -169,6 +169,15 @@ def test_a_state_past_the_range_of_float16(backend):
 
 
 @every_backend
+def test_a_gate_that_brings_y_into_the_range_of_float16(backend):
+    inputs = scan_inputs(T=9, dtype=torch.float16, extras=["z"])
+    for name, factor in (("x", 100), ("B", 30), ("C", 30)):
+        inputs[name] *= factor
+    inputs["z"] -= 14
+    check_against_reference(mixkern.ssd, inputs, backend, **SOFT)
+
+
+@every_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_nan_reaches_only_what_depends_on_it(backend, dtype):
     inputs = scan_inputs(dtype=dtype)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.ops.ssd.cases import LAYERS, SCAN, cut
+from tests.ops.ssd.cases import CONVOLUTION, LAYERS, SCAN, cut
 from tests.support import BACKENDS, DEVICE, DTYPES, assert_accurate, randn, replayed, transposed
 
 EXACT = {"return_final_states": True, "backend": "reference"}
@@ -21,6 +21,7 @@ def check_steps(layer, inputs, backend, **options):
         y = layer.step(state, **cut(inputs, t), **options, backend=backend)
         assert y.dtype == dtype and not y.requires_grad
         assert_accurate(y, expected[:, t], dtype)
+        assert y.mul_(randn(1).requires_grad_()).requires_grad  # y is the caller's to edit
     assert_accurate(state, final, state.dtype)
 
 
@@ -50,6 +51,14 @@ def test_state_sizes_and_limits(backend, P, N):
 def test_a_bfloat16_state(backend):
     inputs = SCAN.inputs(2, 1, dtype=torch.bfloat16)
     check_steps(SCAN, inputs | {"initial_states": inputs["initial_states"].bfloat16()}, backend)
+
+
+@every_backend
+def test_a_convolution_state_keeps_its_precision(backend):
+    state, x = randn(2, 3, 48), randn(2, 48, dtype=torch.bfloat16)
+    expected = torch.cat([state[:, 1:], x[:, None]], 1)
+    CONVOLUTION.step(state, x, randn(48, 4), backend=backend)
+    assert torch.equal(state, expected)
 
 
 @every_layer

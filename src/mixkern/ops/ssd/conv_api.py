@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag
-from mixkern._core.registry import needs_grad
+from mixkern._core.registry import distinct, needs_grad
 from mixkern.ops.ssd import packing, portable_conv, reference
 from mixkern.ops.ssd.inputs import Convolution, gradients_like, present, register_call, restored
 
@@ -53,7 +53,7 @@ def causal_conv1d(
     elif backend == "reference":
         y, final = _reference(call)
     elif needs_grad(x, weight, bias, initial_states):
-        y, final = _Convolution.apply(*call, return_final_states, backend)
+        y, final = _Convolution.apply(*distinct(*call), return_final_states, backend)
     else:
         y, final = _forward(*call, return_final_states, backend)
     return (y, final) if return_final_states else y
@@ -76,10 +76,24 @@ def causal_conv1d_step(
         x: (b, C).
         state_indices: (b,) distinct rows of the pool. One outside it gives zeros and no write.
     """
+    return step_holding("W-1", state, x, weight, bias, activation, state_indices, backend)
+
+
+def step_holding(
+    tokens: str,
+    state: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    state_indices: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """`causal_conv1d_step` on a state whose second axis, `tokens`, may be longer than W − 1."""
     args = Arguments()
     x = _check(args, "b C", x, weight, bias, activation, backend)
     args.sizes["sequences"] = args.sizes["b"]
-    packing.check_states(args, "state", state, "W-1 C", state_indices, in_place=True)
+    packing.check_states(args, "state", state, f"{tokens} C", state_indices, in_place=True)
     with torch.no_grad():
         return _step(
             x, weight, bias, state, None, None, activation == "silu", state_indices, backend
@@ -174,8 +188,15 @@ def _pooled(call: Convolution, indices: Tensor, backend: str) -> tuple[Tensor, T
 )
 def _step(call: Convolution, indices: Tensor | None, backend: str) -> Tensor:
     if not _on_kernels(call, backend):
-        call = call._replace(x=call.x[:, None])
-        return packing.through_pool(_without_kernels(backend), call, indices)[0][:, 0]
+
+        def advance(call: Convolution, _: bool) -> tuple[Tensor, Tensor]:
+            assert call.initial is not None
+            state, x, W = call.initial, call.x[:, None], call.weight.shape[1]
+            reached = call._replace(x=x, initial=state[:, state.shape[1] - (W - 1) :])
+            y = _without_kernels(backend)(reached, False)[0]
+            return y[:, 0].clone(), torch.cat([state, x.to(state.dtype)], dim=1)[:, 1:]
+
+        return packing.through_pool(advance, call, indices)[0]
     from mixkern.ops.ssd.kernels import conv
 
     return conv.step(call, indices)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import needs_grad
+from mixkern._core.registry import distinct, needs_grad
 from mixkern.ops.ssd import packing, portable, reference
 from mixkern.ops.ssd.inputs import Scan, gradients_like, present, register_call, restored
 
@@ -24,7 +24,7 @@ def scan(
     if backend == "reference":
         return _reference(call)
     if needs_grad(*call[:9]):  # type: ignore[arg-type]
-        return _Scan.apply(*call, keep_final, backend)
+        return _Scan.apply(*distinct(*call), keep_final, backend)
     return _forward(*call, keep_final, backend)
 
 
@@ -106,7 +106,7 @@ def step(call: Scan, indices: Tensor | None, backend: str) -> Tensor:
         v if v is None else v[:, None] for v in (call.x, call.dt, call.B, call.C, call.z)
     )
     call = call._replace(x=x, dt=dt, B=B, C=C, z=z)  # type: ignore[arg-type]
-    return packing.through_pool(_without_kernels(backend), call, indices)[0][:, 0]
+    return packing.through_pool(_without_kernels(backend), call, indices)[0][:, 0].clone()
 
 
 def _without_kernels(backend: str) -> packing.Forward[Scan]:

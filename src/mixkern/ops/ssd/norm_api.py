@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
-from mixkern._core.registry import needs_grad
+from mixkern._core.registry import distinct, needs_grad
 from mixkern.ops.ssd import portable_norm, reference
 from mixkern.ops.ssd.inputs import Norm, gradients_like, present, register_call, restored
 
@@ -55,7 +55,7 @@ def gated_rms_norm(
         x.reshape(flat), weight, z if z is None else z.reshape(flat), eps, size, norm_before_gate
     )
     run = _Norm.apply if needs_grad(x, weight, z) else _forward
-    return run(*call, backend).view(x.shape)
+    return run(*distinct(*call), backend).view(x.shape)
 
 
 def _on_kernels(call: Norm, backend: str) -> bool:

@@ -97,6 +97,8 @@ def _each_sequence(
     count = b if cu_seqlens is None else len(cu_seqlens) - 1
     first = x.new_zeros(count, *state_shape).double() if initial is None else initial.double()
     y, final = torch.zeros_like(x, dtype=torch.float64), first.clone()
+    # An empty run keeps the result in the autograd graph when there is no other.
+    y[:0, :0] = recur(slice(0), slice(0), first[:0])[0]
     if cu_seqlens is not None:
         offsets = cu_seqlens.tolist()
         for i in range(count):

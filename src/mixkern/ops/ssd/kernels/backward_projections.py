@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv
-from mixkern._core.jit import dot
 from mixkern._core.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
@@ -61,7 +60,9 @@ def pairs_kernel(
                 since = tl.load(at(decays.logs, (row, head, early)))
                 delta = tl.load(at(decays.delta, (row, head, early)))
                 own = (
-                    dot(grads, tl.trans(xs)) * decay(to[:, None] - since[None, :]) * delta[None, :]
+                    product(grads, tl.trans(xs), xs.dtype)
+                    * decay(to[:, None] - since[None, :])
+                    * delta[None, :]
                 )
                 own = tl.where(s <= tl.where(t < stop, t, -1), own, 0.0)
                 summed += own
@@ -173,7 +174,7 @@ def backward(
         ),
         num_warps=plan.pairs.warps,
     )
-    dB, dC = allocate(dy, b, T, G, N), allocate(dy, b, T, G, N)
+    dB, dC = allocate(call.B, b, T, G, N), allocate(call.C, b, T, G, N)
     for tensors, paths, state in (
         ((x, B, C, strided(dB)), leaves, None),
         ((grads, C, B, strided(dC)), ends, before),

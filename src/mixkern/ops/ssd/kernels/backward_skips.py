@@ -10,7 +10,8 @@ from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels.forward import forward
 from mixkern.ops.ssd.kernels.partials import add_up, partials_for
 from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
-from mixkern.ops.ssd.kernels.tensors import read, silu, silu_slope, strided, write
+from mixkern.ops.ssd.kernels.pools import clear_padding
+from mixkern.ops.ssd.kernels.tensors import operand_dtype, read, silu, silu_slope, strided, write
 
 TOKENS, COLUMNS = 16, 256
 MAX_PARTIALS = 128
@@ -29,20 +30,20 @@ def gate_kernel(
     y: tl.tuple,
     z: tl.tuple,
     dy: tl.tuple,
-    ungated: tl.tuple,
+    dz: tl.tuple,
     sequences: tl.tuple,
     WIDTH: tl.constexpr,
     P: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Turn y before its gate into z's gradient, and write that y's own gradient."""
+    """Write z's gradient, and turn y before its gate into its own gradient."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for index in range(tl.program_id(1), piece_count(sequences, TOKENS), tl.num_programs(1)):
         where, mask = _place(piece_at(sequences, index, TOKENS), column, WIDTH, P, TOKENS)
         gate, gradient, out = read(z, where, mask), read(dy, where, mask), read(y, where, mask)
-        write(ungated, where, gradient * silu(gate), mask)
-        write(y, where, gradient * out * silu_slope(gate), mask)
+        write(y, where, gradient * silu(gate), mask)
+        write(dz, where, gradient * out * silu_slope(gate), mask)
 
 
 @triton.jit
@@ -66,19 +67,12 @@ def skip_kernel(
 
 def through_gate(call: Scan, dy: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """The gradients of y before its gate and of z."""
-    H, P = dy.shape[2:]
-    y, ungated = forward(call._replace(z=None), False)[0], allocate(dy, *dy.shape)
-    launch(
-        gate_kernel,
-        (cdiv(H * P, COLUMNS), layout.programs(TOKENS)),
-        *map(strided, (y, call.z, dy, ungated)),
-        layout.sequences,
-        H * P,
-        P,
-        TOKENS,
-        COLUMNS,
-    )
-    return ungated, y
+    (H, P), dtype = dy.shape[2:], operand_dtype(dy.dtype)
+    y, dz = forward(call._replace(z=None), False, dtype)[0], allocate(dy, *dy.shape)
+    args = *map(strided, (y, call.z, dy, dz)), layout.sequences, H * P, P
+    launch(gate_kernel, (cdiv(H * P, COLUMNS), layout.programs(TOKENS)), *args, TOKENS, COLUMNS)
+    clear_padding(dz, layout)
+    return y, dz
 
 
 def channel_gradient(x: Tensor, dy: Tensor, dD: Tensor, layout: Layout) -> None:

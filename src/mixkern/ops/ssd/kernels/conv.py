@@ -127,19 +127,20 @@ def conv_step_kernel(
     size: tl.tensor,
     C: tl.tensor,
     W: tl.constexpr,
+    HELD: tl.constexpr,
     SILU: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     sequence, c = tl.program_id(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     row, used = pool_row(indices, sequence, size)
     window: tl.tuple = ()
-    for w in tl.static_range(W - 1):
+    for w in tl.static_range(HELD):
         window += (read(pool, (row, w, c), used & (c < C)),)
     window += (read(x, (sequence, c), c < C),)
-    out = convolve(window, filter_of(weight, bias, c, C, W))
+    out = convolve(window[HELD + 1 - W :], filter_of(weight, bias, c, C, W))
     write(y, (sequence, c), tl.where(used, silu(out) if SILU else out, 0.0), c < C)
     tl.debug_barrier()  # a thread may store an entry that another one loads
-    for w in tl.static_range(W - 1):
+    for w in tl.static_range(HELD):
         write(pool, (row, w, c), window[w + 1], used & (c < C))
 
 
@@ -168,6 +169,6 @@ def step(call: Convolution, indices: Tensor | None) -> Tensor:
         conv_step_kernel,
         (b, cdiv(C, STEP_CHANNELS)),
         *map(strided, (x, call.weight, call.bias, pool, indices, y)),
-        *(len(pool), C, W, call.silu, STEP_CHANNELS),
+        *(len(pool), C, W, pool.shape[1], call.silu, STEP_CHANNELS),
     )
     return y

@@ -99,10 +99,12 @@ def scan_kernel(
 
 
 @planned
-def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
+def forward(
+    call: Scan, keep_final: bool, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     x, gpu, (b, T, H, P), (G, N) = call.x, gpu_of(call.x), call.x.shape, call.B.shape[2:]
     layout = Layout(x, call.cu_seqlens, call.seq_idx)
-    y = allocate(x, *x.shape)
+    y = allocate(x, *x.shape, dtype=dtype)
     final = allocate(x, layout.states if keep_final else 0, H, P, N, dtype=torch.float32)
     span = configs.span(T, b * H * cdiv(P, 64), gpu)
     rest = (

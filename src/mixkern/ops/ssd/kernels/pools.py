@@ -65,11 +65,11 @@ def clear_kernel(
         start, stop = sequence * length, (sequence + 1) * length
     else:
         start = tl.load(sequences.offsets + sequence)
-        stop = tl.minimum(tl.load(sequences.offsets + sequence + 1), length)
+        stop = tl.minimum(tl.maximum(tl.load(sequences.offsets + sequence + 1), 0), length)
     start = tl.minimum(tl.maximum(start, 0), stop)
     if indices is not None:
         _, used = pool_row(indices, sequence, size)
-        start = tl.where(used | (stop < 0), stop, start)
+        start = tl.where(used, stop, start)
     first = start * width + tl.program_id(1) * BLOCK
     for block in range(first, stop * width, tl.num_programs(1) * BLOCK):
         entries = block + tl.arange(0, BLOCK)

@@ -21,7 +21,7 @@ from mixkern.ops.ssd.kernels.pieces import (
     window_count,
     window_of,
 )
-from mixkern.ops.ssd.kernels.tensors import at, load, product, read, strided, write
+from mixkern.ops.ssd.kernels.tensors import at, load, operand_dtype, product, read, strided, write
 
 
 class Saved(NamedTuple):
@@ -214,7 +214,7 @@ def save(
 ) -> tuple[Saved, Saved, Tensor | None]:
     """The state before each chunk, the gradient of the state after it, and that of the first."""
     x, (_, T, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
-    dtype = torch.float32 if x.dtype == torch.float32 else torch.bfloat16
+    dtype = operand_dtype(x.dtype)
 
     def room(edges: Tensor | None) -> Saved:
         slots = layout.windows(tiles.tokens) + (0 if edges is None else len(edges))

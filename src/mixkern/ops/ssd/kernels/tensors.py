@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,6 +53,11 @@ def read(x: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def write(x: tl.tuple, index: tl.tuple, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(at(x, index), narrow(value, x.pointer.dtype.element_ty), _boolean(mask))
+
+
+def operand_dtype(main: torch.dtype) -> torch.dtype:
+    """The dtype that `operand` gives."""
+    return torch.float32 if main == torch.float32 else torch.bfloat16
 
 
 @triton.jit
