@@ -4,13 +4,15 @@ import difflib
 from collections.abc import Iterable
 
 from mixkern.bench.case import Case
-from mixkern.bench.cases import attention, conv_norm, decode, quant, sparse, ssd
+from mixkern.bench.cases import attention, conv_norm, decode, moe, quant, sparse, ssd
 
 FAMILIES: dict[str, list[Case]] = {
     "ssd": [*ssd.CASES, *conv_norm.CASES],
     "attention": [*attention.CASES, *decode.CASES],
     "sparse": sparse.CASES,
     "quant": quant.CASES,
+    "gmm": moe.PRODUCTS,
+    "moe": moe.LAYERS,
 }
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 
