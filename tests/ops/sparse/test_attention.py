@@ -1,4 +1,5 @@
 import importlib.util
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.support import (
     DEVICE,
     assert_accurate,
     check_against_reference,
+    check_plan,
     misaligned,
     needs_triton,
     randn,
@@ -222,6 +224,14 @@ def test_many_tokens_of_every_size(heads, dim, dtype):
     tensors["kv"][0] = torch.nan
     tensors["indices"][tensors["indices"] == 0] = 900
     check(tensors | {"ranges": tensors["ranges"].clamp(min=1)}, "triton", v_dim=512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_repeated_call_is_planned(splits, count):
+    splits(count)
+    inputs = partial(attention_inputs, 2, 200, 64, 512, 300, torch.bfloat16)
+    check_plan(sparse_attention, inputs, gradients=False, return_lse=True)
 
 
 @needs_triton

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -135,6 +137,19 @@ def test_indexer_topk_matches_the_reference(backend):
     tensors |= windows(9, 700) | {"topk": 40, "scale": 1}
     expected = indexer_topk(**tensors, backend="reference")
     assert torch.equal(indexer_topk(**tensors, backend=backend), expected)
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_is_planned():
+    def call():
+        tensors = {k: x.round() for k, x in indexer_inputs(9, 700, 16, 32, torch.float16).items()}
+        tensors |= windows(9, 700) | {"topk": 40, "scale": 1}
+        expected = indexer_topk(**tensors, backend="reference")
+        assert torch.equal(indexer_topk(**tensors, backend="triton"), expected)
+
+    call(), call()
+    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+        call()
 
 
 @pytest.mark.gpu

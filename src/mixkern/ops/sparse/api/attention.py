@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
-from mixkern._core.registry import needs_grad, register
+from mixkern._core.registry import distinct, needs_grad, register
 from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.api.indexer import FP8, MAX_KEYS, check_keys
 from mixkern.ops.sparse.portable import attention as portable
@@ -79,7 +79,7 @@ def sparse_attention(
         out, lse, target = out.to(q.dtype), lse.to(wide(q.dtype)), target.detach().to(wide(q.dtype))
     else:
         call = _SparseAttention.apply if needs_grad(q, kv, sinks) else _forward
-        out, lse = call(*inputs, backend)
+        out, lse = call(*distinct(*inputs), backend)
         if return_target and indices is not None:
             with torch.no_grad():
                 target = _target(q, kv, kv_scale, indices, lse, scale, backend)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_float, wide
-from mixkern._core.registry import needs_grad, register
+from mixkern._core.registry import distinct, needs_grad, register
 from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.portable import indexer as portable
 
@@ -51,7 +51,8 @@ def indexer_scores(
 def score(*inputs: Any) -> Tensor:
     """`_scores`, with gradients."""
     q, k, weights, _, _, _, _, k_scale, _ = inputs
-    return _IndexerScores.apply(*inputs) if needs_grad(q, k, weights, k_scale) else _scores(*inputs)
+    call = _IndexerScores.apply if needs_grad(q, k, weights, k_scale) else _scores
+    return call(*distinct(*inputs))
 
 
 def check_indexer(
@@ -119,7 +120,7 @@ def _scores(
         return scores_at(q, k, weights, indices, scale)
     out = _empty_scores(q, k, weights, start, end, None)
     if on_kernels:
-        kernels.scores(q, k, weights, start, end, scale, k_scale, out, fill=True)
+        kernels.scores(q, k, weights, start, end, scale, k_scale, out, True)
     else:
         portable.scores(q, k, weights, start, end, scale, k_scale, out)
     return out

@@ -134,7 +134,7 @@ def _score_and_select(
             from mixkern.ops.sparse.kernels import indexer as indexer_kernels
             from mixkern.ops.sparse.kernels import topk as topk_kernels
 
-            indexer_kernels.scores(*inputs, scores, fill=False)
+            indexer_kernels.scores(*inputs, scores, False)  # no −inf fill
             topk_kernels.select(scores, len(k), first, last, out[rows])
         else:
             portable_indexer.scores(*inputs, scores[:, : len(k)])

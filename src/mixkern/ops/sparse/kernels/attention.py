@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._core.jit import LN2, LOG2E, dot, narrow
+from mixkern._core.plans import allocate, launch, planned
 from mixkern.ops.sparse.kernels import configs, rows
 from mixkern.ops.sparse.kernels.rows import (
     indexed_rows,
@@ -26,6 +27,7 @@ from mixkern.ops.sparse.kernels.windows import dense
 _MAX_SPLITS = tl.constexpr(configs.MAX_SPLITS)
 
 
+@planned
 def forward(
     q: Tensor,
     kv: Tensor,
@@ -37,7 +39,7 @@ def forward(
     v_dim: int,
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, dim = q.shape
-    out, lse = q.new_empty(tokens, heads, v_dim), q.new_empty(tokens, heads, dtype=torch.float32)
+    out, lse = allocate(q, tokens, heads, v_dim), allocate(q, tokens, heads, dtype=torch.float32)
     if lse.numel() == 0:
         return out, lse
     gpu, sinks = gpu_of(q), dense(sinks)
@@ -54,9 +56,10 @@ def forward(
 
     parts, part_lse = out, lse
     if splits > 1:
-        parts, part_lse = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
+        parts, part_lse = allocate(lse, splits, *out.shape), allocate(lse, splits, *lse.shape)
     main = power_of_2(dim // 2 + 1, 16)
-    _forward_kernel[programs, splits](
+    launch(
+        _forward_kernel, (programs, splits),
         q, q.stride(), rows.source(kv, kv_scale, gpu), *named, None if splits > 1 else sinks,
         parts, part_lse, scale, H=heads, D=dim, V=v_dim, RUN=rows.scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
@@ -64,7 +67,9 @@ def forward(
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
-        _merge_kernel[(tokens * heads,)](parts, part_lse, sinks, out, lse, splits, heads, v_dim)
+        launch(
+            _merge_kernel, (tokens * heads,), parts, part_lse, sinks, out, lse, splits, heads, v_dim
+        )
     return out, lse
 
 

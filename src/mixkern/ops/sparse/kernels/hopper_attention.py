@@ -26,6 +26,7 @@ from mixkern._core.hopper import (
     tma_store,
 )
 from mixkern._core.jit import LOG2E
+from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import rows
 from mixkern.ops.sparse.kernels.rows import count_slots, named_rows
 from mixkern.ops.sparse.kernels.softmax import LEAST, finish
@@ -63,7 +64,8 @@ def forward(
     tokens, heads, dim = q.shape
     blocks, half = cdiv(heads, TILE.value), (1, TILE.value, HALF.value)
     tail = describe(q, (1, TILE.value, TILE.value)) if dim > 2 * HALF.value else None
-    _hopper_forward_kernel[(min(tokens * blocks, gpu.multiprocessors),)](
+    launch(
+        _hopper_forward_kernel, (min(tokens * blocks, gpu.multiprocessors),),
         describe(q, half), tail, describe(out, half), kv, kv.stride(0), *named, sinks, lse,
         scale * LOG2E.value, tokens * blocks, blocks, heads, num_warps=4, maxnreg=168,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._core.jit import dot
+from mixkern._core.plans import launch, planned
 from mixkern.ops.sparse.kernels import configs
 from mixkern.ops.sparse.kernels.rows import decode, readable
 from mixkern.ops.sparse.kernels.windows import clip, dense
@@ -15,6 +16,7 @@ _LEAST_SPLIT = 512  # keys; fewer would not pay for loading the queries
 _FILL = tl.constexpr(256)
 
 
+@planned
 def scores(
     q: Tensor,
     k: Tensor,
@@ -39,7 +41,8 @@ def scores(
     tma = gpu.capability == 90 and tma_ready(k)
     keys = TensorDescriptor.from_tensor(k, [tiles.keys, width]) if tma else k
     for head in range(0, heads, tiles.heads):
-        _scores_kernel[blocks, cdiv(length, split)](
+        launch(
+            _scores_kernel, (blocks, cdiv(length, split)),
             q, q.stride(), keys, k.stride(), weights, weights.stride(),
             dense(start), dense(end), dense(k_scale), out, out.stride(0),
             scale, tokens, length, split, head, int(fill),

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
+from mixkern._core.plans import allocate, launch, planned
 from mixkern.ops.sparse.kernels import configs
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
@@ -44,6 +45,7 @@ def select(
     torch.gather(winners, 1, out.long().remainder_(segments * count), out=out)
 
 
+@planned
 def _select_in_segments(
     scores: Tensor, length: int, start: Tensor | None, end: Tensor | None, out: Tensor, parts: int
 ) -> None:
@@ -52,8 +54,9 @@ def _select_in_segments(
     tiles, span = configs.topk(count), cdiv(length, parts)
     programs = min(rows, tiles.programs * gpu_of(scores).multiprocessors)
     words = cdiv(span + 32, tiles.lanes) * tiles.lanes // 32
-    scratch = out.new_empty(programs, tiles.lanes + words, dtype=torch.int32)
-    _select_kernel[(programs,)](
+    scratch = allocate(out, programs, tiles.lanes + words)
+    launch(
+        _select_kernel, (programs,),
         scores, scores.stride(), scores.shape[1], dense(start), dense(end),
         scratch, scratch.stride(0), out, rows, length, count, parts, span,
         LANES=tiles.lanes, THREADS=32 * tiles.warps, num_warps=tiles.warps, maxnreg=tiles.registers,
