@@ -11,13 +11,16 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # Triton 3.6 has only the second name of each pair. Later versions keep some of those, to raise.
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+_shared = gl.shared_memory_descriptor
+reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
 
 
 def describe(
