@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._core.gpu import cdiv, tma_ready
-from mixkern._core.hopper import sync_partition
+from mixkern._core.hopper import copy_to_shared, sync_partition
 from mixkern._core.plans import launch
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.configs import Tiles
@@ -100,7 +100,7 @@ def _fetch(
     STEP: gl.constexpr = buffers.shape[2]
     columns = step * STEP + gl.arange(0, STEP, gl.SliceLayout(0, rows.type.layout))[None, :]
     slot = buffers.index(step % buffers.shape[0])
-    async_copy.async_copy_global_to_shared(slot, rows + columns, live & (columns < width))
+    copy_to_shared(slot, rows + columns, live & (columns < width))
 
 
 @gluon.jit

@@ -14,7 +14,16 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from mixkern._core.gpu import Gpu, tma_ready
-from mixkern._core.hopper import Ring, acquire, describe, mma_layout, release, tma_load
+from mixkern._core.hopper import (
+    Ring,
+    acquire,
+    copy_to_shared,
+    describe,
+    mma_layout,
+    reinterpret,
+    release,
+    tma_load,
+)
 from mixkern._core.plans import launch
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.hopper_tiles import (
@@ -154,7 +163,7 @@ def load(
 ) -> None:
     N, K, steps = shape
     DEPTH: gl.constexpr = left.shape[2]
-    xs = left._reinterpret(left.dtype, [STAGES, ROWS, DEPTH], left.layout)
+    xs = reinterpret(left, left.dtype, [STAGES, ROWS, DEPTH], left.layout)
     ws = as_blocks(ring.tiles, W, 2 * STAGES)
     step = 0
     place = first_place(work)
@@ -173,9 +182,7 @@ def load(
                 at = (tile.columns[half], first) if BY_ROWS else (first, tile.columns[half])
                 tma_load(W, (place.group,) + at, filled, ws.index(2 * slot + half))
             if GATHER:
-                async_copy.async_copy_global_to_shared(
-                    xs.index(slot), pointers + first, first + within < K
-                )
+                copy_to_shared(xs.index(slot), pointers + first, first + within < K)
                 async_copy.mbarrier_arrive(filled, increment_count=False)
             else:
                 tma_load(X, [tile.row, first], filled, xs.index(slot))
@@ -207,7 +214,7 @@ def accumulate_fp8(
     WScales += place.group.to(gl.int64) * w_strides[0]
     Low = WScales + tile.columns[0] // HALF * w_strides[1]
     High = WScales + gl.minimum(tile.columns[1], N - 1) // HALF * w_strides[1]
-    ws = ring.tiles._reinterpret(ring.tiles.dtype, [2 * STAGES, HALF, 128], ring.tiles.layout)
+    ws = reinterpret(ring.tiles, ring.tiles.dtype, [2 * STAGES, HALF, 128], ring.tiles.layout)
     unused = gl.zeros_like(low)
     some = tile.steps > 0
     by_row, of_low, of_high = gl.load(XScales, some), gl.load(Low, some), gl.load(High, some)

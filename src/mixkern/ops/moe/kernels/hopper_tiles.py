@@ -12,7 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._core.hopper import Ring, acquire, make_barriers, release, sync_partition, tma_store
+from mixkern._core.hopper import (
+    Ring,
+    acquire,
+    make_barriers,
+    reinterpret,
+    release,
+    sync_partition,
+    tma_store,
+)
 from mixkern.ops.moe.kernels.groups import in_bands
 
 ROWS, COLUMNS = gl.constexpr(128), gl.constexpr(256)
@@ -103,7 +111,7 @@ def matrices(dtype: gl.constexpr, COUNT: gl.constexpr, SHAPE: gl.constexpr) -> g
 @gluon.jit
 def as_blocks(tiles: gl.tensor, source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.tensor:
     """The same memory as COUNT of a descriptor's blocks."""
-    return tiles._reinterpret(source.dtype, _stacked(COUNT, source.block_shape), source.layout)
+    return reinterpret(tiles, source.dtype, _stacked(COUNT, source.block_shape), source.layout)
 
 
 @gluon.jit

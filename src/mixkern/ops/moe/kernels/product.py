@@ -178,7 +178,8 @@ def product_kernel(
     acc = acc * member_scale(W, tile.group, real, SCALING)
     acc = acc * member_scale(X, tile.group, real, X_SCALING)
     if Bias is not None:
-        bias = tl.load(Bias + tile.group.to(tl.int64) * N + columns, wanted & real, 0)
+        biased = columns < tl.where(real, N, 0)
+        bias = tl.load(Bias + tile.group.to(tl.int64) * N + columns, biased, 0)
         acc += bias.to(tl.float32)[:, None]
     finish(acc.T, Out, Kept, rows[:, None], live[:, None], tile.column_tile, N, limit, ACTIVATION)
 

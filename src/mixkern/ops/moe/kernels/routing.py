@@ -78,7 +78,9 @@ def combine_kernel(
         for i in tl.static_range(CHOICES):
             slot = token * k + first + i
             row = tl.load(Rows + slot, first + i < k, -1).to(tl.int64)
-            part = tl.load(Y + row * D + columns, (row >= 0) & (columns < D), 0).to(tl.float32)
+            part = tl.load(Y + row * D + columns, columns < tl.where(row >= 0, D, 0), 0).to(
+                tl.float32
+            )
             if Weights is not None:
                 part *= tl.load(Weights + slot, row >= 0, 0).to(tl.float32)
             total += part
