@@ -160,3 +160,19 @@ def test_fp8_loss_follows_bfloat16():
     assert wide[-1] < wide[0] / 3
     assert not torch.equal(narrow, wide)
     assert (narrow / wide - 1).abs().max() < 0.05
+
+
+@pytest.mark.compiles
+def test_compiles_with_tied_weights():
+    tensors = layer(D=48, activation="relu2")
+    del tensors["w_down"], tensors["b_down"]
+
+    def tied(w_up, b_up, **rest):
+        return moe_experts(**rest, w_up=w_up, w_down=w_up, b_up=b_up, b_down=b_up)
+
+    compiled = torch.compile(tied, fullgraph=True, backend="aot_eager")
+
+    def call(**arguments):
+        return (tied if arguments["backend"] == "reference" else compiled)(**arguments)
+
+    check_against_reference(call, tensors, "torch", activation="relu2")

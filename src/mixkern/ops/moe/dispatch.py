@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import needs_grad, register
+from mixkern._core.registry import distinct, needs_grad, register
 from mixkern.ops.moe import portable
 from mixkern.ops.moe.operand import Operand, unflatten
 
@@ -46,7 +46,7 @@ def grouped_matmul(
 ) -> Tensor:
     """`source` has the result's dtype, and takes x's gradient if it needs one."""
     if needs_grad(source, w.data, bias):
-        return _GroupedMatmul.apply(source, w.data, bias, x, w, sizes, backend)
+        return _GroupedMatmul.apply(*distinct(source, w.data, bias), x, w, sizes, backend)
     return _forward(sizes, *x.flatten(), *w.flatten(), bias, source.dtype, backend)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.plans import planned
-from mixkern._core.registry import needs_grad, register
+from mixkern._core.registry import distinct, needs_grad, register
 from mixkern.ops.moe.dispatch import empty_weight_gradient, spread, steps_for, weight_gradient
 from mixkern.ops.moe.operand import Activation, Operand, operand_of, unflatten
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
@@ -29,7 +29,9 @@ def moe_experts(
 ) -> Tensor:
     leaves = hidden, expert_weights, w_up.data, w_down.data, b_up, b_down
     if needs_grad(*leaves):
-        return _Experts.apply(*leaves, expert_ids, w_up, w_down, (*activation, fp8, backend))
+        return _Experts.apply(
+            *distinct(*leaves), expert_ids, w_up, w_down, (*activation, fp8, backend)
+        )
     weights = *w_up.flatten(), *w_down.flatten(), b_up, b_down
     return _forward(hidden, expert_ids, expert_weights, *weights, *activation, fp8, backend, False)[
         0
