@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 
 from mixkern.bench import record, report
 from mixkern.bench.case import Case, Setup
-from mixkern.bench.cases import FAMILIES, choose
+from mixkern.bench.cases import FAMILIES, MODELS, choose
 from mixkern.bench.first_call import FirstCall, time_first_call
 from mixkern.bench.run import Row, run_case
 
@@ -31,7 +31,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[FAMILY or CASE]...",
-            help=f"Any of {', '.join(FAMILIES)}, or cases from --list. All of them by default.",
+            help=f"Cases from --list, or any of {', '.join(FAMILIES)} (all of these by default), "
+            f"or models ({', '.join(MODELS)}).",
             show_default=False,
         ),
     ] = None,
@@ -58,13 +59,14 @@ def bench(
     Exits with 1 if one of mixkern's results is wrong or one of its calls fails.
     """
     try:
-        cases = choose(names or list(FAMILIES))
+        cases = choose(names or list(FAMILIES | MODELS if list_cases else FAMILIES))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     console = Console(markup=False, highlight=False, emoji=False)
     if list_cases:
         report.show_cases(
-            console, {name: [c for c in every if c in cases] for name, every in FAMILIES.items()}
+            console,
+            {name: [c for c in every if c in cases] for name, every in (FAMILIES | MODELS).items()},
         )
         return
 

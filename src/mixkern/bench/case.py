@@ -82,6 +82,7 @@ class Work:
     check: Check  # takes `call`, or a peer's
     flops: int | None = None
     bytes: int | None = None  # the least that has to be read and written
+    tokens: int | None = None
     peers: Sequence[Peer] = ()
     yardstick: Peer | None = None  # what a relative bar multiplies; timed as it is
     timed: Callable[[Call], Call] = _unchanged  # adds the backward pass to a call
@@ -105,11 +106,13 @@ def traffic(inputs: Mapping[str, Tensor], out: Tensor, backward: bool) -> int:
 
 
 class Bar(NamedTuple):
-    """What a case has to reach on an H100 SXM: a time, or a multiple of its yardstick's time."""
+    """What a case has to reach on an H100 SXM: a time and a memory, or multiples of others'."""
 
     ms: float | None = None
     times_yardstick: float | None = None
     mib: float | None = None
+    times_yardstick_mib: float | None = None
+    times_peer: float | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class Case:
     bar: Bar
     about: str
     small: Mapping[str, int] = field(default_factory=dict)  # the sizes that shrink without a GPU
+    best_of: int = 0  # for long calls: the wall time of the fastest of this many
     wall: bool = False  # time the host too, not only the GPU
 
     def and_backward(self, bar: Bar) -> tuple["Case", "Case"]:

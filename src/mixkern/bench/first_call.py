@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from mixkern.bench.case import Setup
-from mixkern.bench.cases import CASES
+from mixkern.bench.cases import choose
 from mixkern.bench.run import describe
 
 BAR_SECONDS = 15.0
@@ -39,7 +39,7 @@ def time_first_call(name: str, setup: Setup) -> FirstCall:
 def _in_fresh_process(name: str, setup: Setup, cache: str) -> FirstCall:
     os.environ["TRITON_CACHE_DIR"] = cache
     wait = torch.get_device_module(setup.device).synchronize
-    work = CASES[name].prepare(setup)
+    work = choose([name])[0].prepare(setup)
     call = work.timed(work.call)
     wait()
     start = time.perf_counter()

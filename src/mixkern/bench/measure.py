@@ -25,6 +25,17 @@ def milliseconds(call: Call, setup: Setup, wall: bool) -> float:
     return float(do_bench(call, return_mode="median"))
 
 
+def fastest(call: Call, setup: Setup, calls: int) -> float:
+    wait, times = torch.get_device_module(setup.device).synchronize, []
+    for _ in range(calls):
+        wait()
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append(time.perf_counter() - start)
+    return min(times) * 1e3
+
+
 def _wall_time(call: Call) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -76,6 +76,7 @@ def _row(row: Row) -> dict[str, Any]:
         **_result(row.ours),
         "flops": row.flops,
         "bytes": row.bytes,
+        "tokens": row.tokens,
         "speedup": row.speedup,
         "bar": row.bar._asdict(),
         "yardstick": row.yardstick and _peer(row.yardstick),

@@ -46,8 +46,13 @@ def show_cases(console: Console, families: Mapping[str, Sequence[Case]]) -> None
 
 
 def _bar_text(bar: Bar) -> str:
-    text = f"{bar.ms:g} ms" if bar.ms else f"{bar.times_yardstick:.3g}x yardstick"
-    return f"{text}, {bar.mib:g} MiB" if bar.mib else text
+    forms = {
+        "{:g} ms": bar.ms,
+        "{:.3g}x yardstick": bar.times_yardstick or bar.times_yardstick_mib,
+        "{:g}x peer": bar.times_peer,
+        "{:g} MiB": bar.mib,
+    }
+    return "\n".join(form.format(value) for form, value in forms.items() if value)
 
 
 def outcome(row: Row | FirstCall) -> str:
@@ -74,13 +79,13 @@ def show_rows(console: Console, rows: Sequence[Row], bars: bool) -> None:
             name = f"  {peer.name} ({peer.less})" if peer.less else f"  {peer.name}"
             table.add_row(name, *_cells(peer, row))
     console.print(table, "")
-    console.print("error: the worst against the float64 reference. MiB: extra peak memory.")
+    console.print("error: the worst against the reference. MiB: extra peak memory.")
     console.print("vs best: the fastest peer's time over mixkern's; above 1, mixkern is faster.")
     if bars:
         console.print("bar: the ms to reach on an H100 SXM; * marks a miss.")
         for row in rows:
             if row.bar.mib and row.ours.mib and row.ours.mib > row.bar.mib:
-                console.print(f"{row.case.name} misses its memory bar of {row.bar.mib:g} MiB.")
+                console.print(f"{row.case.name} misses its memory bar of {row.bar.mib:.0f} MiB.")
     if absent := sorted({name for row in rows for name in row.absent}):
         console.print(f"Peers not installed: {', '.join(absent)}.")
     _show_problems(console, rows)
@@ -110,7 +115,10 @@ def _cells(result: Result, row: Row) -> list[str]:
         error = "WRONG"
     if result.failure or not result.ms:
         return [error, "failed", "", ""]
-    if row.flops:
+    if row.tokens:
+        # A model's yardstick runs another number of tokens.
+        rate = "" if result is row.yardstick else f"{row.tokens / result.ms * 1e3:.0f} tok/s"
+    elif row.flops:
         rate = f"{_figure(row.flops / result.ms / 1e9)} TFLOP/s"
     else:
         rate = f"{_figure((row.bytes or 0) / result.ms / 1e6)} GB/s"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
-from mixkern.bench.measure import milliseconds, peak_bytes
+from mixkern.bench.measure import fastest, milliseconds, peak_bytes
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Row:
     ours: Result
     flops: int | None = None
     bytes: int | None = None
+    tokens: int | None = None
     yardstick: Result | None = None
     peers: list[Result] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)  # peers that are not installed
@@ -58,10 +59,15 @@ class Row:
 
     @property
     def bar(self) -> Bar:
-        """The case's bar, with a relative one turned into a time."""
+        """The case's bar, with its multiples worked out."""
         bar = self.case.bar
         if bar.times_yardstick and self.yardstick and self.yardstick.ms:
-            return bar._replace(ms=bar.times_yardstick * self.yardstick.ms)
+            bar = bar._replace(ms=bar.times_yardstick * self.yardstick.ms)
+        if bar.times_yardstick_mib and self.yardstick and self.yardstick.mib:
+            mib = bar.times_yardstick_mib * self.yardstick.mib
+            bar = bar._replace(mib=min(mib, bar.mib or mib))
+        if bar.times_peer and (times := [peer.ms for peer in self.peers if peer.ms]):
+            bar = bar._replace(ms=bar.times_peer * min(times))
         return bar
 
 
@@ -74,7 +80,7 @@ def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], No
         torch.cuda.empty_cache()
         announce("checking")
         work = case.prepare(setup)
-        row.flops, row.bytes = work.flops, work.bytes
+        row.flops, row.bytes, row.tokens = work.flops, work.bytes, work.tokens
         row.ours.errors = work.check(work.call)
         announce("timing")
         _measure(row.ours, work.timed(work.call), case, setup)
@@ -114,7 +120,10 @@ def _run_peer(peer: Peer, work: Work | None, case: Case, setup: Setup) -> Result
 
 
 def _measure(result: Result, call: Call, case: Case, setup: Setup) -> None:
-    ms = milliseconds(call, setup, case.wall)
+    if case.best_of:
+        ms = fastest(call, setup, case.best_of)
+    else:
+        ms = milliseconds(call, setup, case.wall)
     result.ms, result.mib = ms, peak_bytes(call, setup) / 2**20
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from mixkern.bench.case import Case
-from mixkern.bench.cases import attention, conv_norm, decode, moe, quant, sparse, ssd
+from mixkern.bench.cases import attention, conv_norm, decode, models, moe, quant, sparse, ssd
 
 FAMILIES: dict[str, list[Case]] = {
     "ssd": [*ssd.CASES, *conv_norm.CASES],
@@ -14,12 +14,19 @@ FAMILIES: dict[str, list[Case]] = {
     "gmm": moe.PRODUCTS,
     "moe": moe.LAYERS,
 }
+# These need transformers and take minutes, so they run only when named, or as "models".
+MODELS: dict[str, list[Case]] = {
+    "train": models.TRAIN,
+    "scaling": models.SCALING,
+    "generate": models.GENERATE,
+}
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 
 
 def choose(names: Iterable[str]) -> list[Case]:
     """The cases of these families and names, in the order given, each once."""
-    known = FAMILIES | {name: [case] for name, case in CASES.items()}
+    known = FAMILIES | MODELS | {"models": [case for cases in MODELS.values() for case in cases]}
+    known |= {case.name: [case] for cases in known.values() for case in cases}
     chosen: dict[str, Case] = {}
     for name in names:
         if name not in known:
@@ -27,7 +34,7 @@ def choose(names: Iterable[str]) -> list[Case]:
             hint = f" Did you mean {' or '.join(close)}?" if close else ""
             raise ValueError(
                 f"{name!r} is no family or case.{hint} "
-                f"The families are {', '.join(FAMILIES)}; --list shows the cases."
+                f"The families are {', '.join(FAMILIES)} and models; --list shows the cases."
             )
         chosen |= {case.name: case for case in known[name]}
     return list(chosen.values())

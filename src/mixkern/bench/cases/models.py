@@ -1,0 +1,134 @@
+"""Whole patched models: a training step, its memory at long lengths, and generation."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._core.accuracy import error_bound, relative_error
+from mixkern.bench.architectures import SETTINGS, VOCABULARY, stock_and_patched
+from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
+
+# Enough to pass the indexers' budgets. Elsewhere the stock scan's memory is the limit.
+_CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 2304)
+
+
+def _tokens(setup: Setup, batch: int, length: int) -> Tensor:
+    return torch.randint(2, VOCABULARY, (batch, length), device=setup.device)
+
+
+def _typical_error(logits: Tensor, expected: Tensor) -> float:
+    """The median token's: in 16 bits a few tokens choose other experts or keys, in stock too."""
+    if not logits.isfinite().all():
+        return torch.inf
+    gaps = (logits.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    typical = int(gaps.argsort()[len(gaps) // 2])
+    return relative_error(logits[typical], expected[typical])
+
+
+@torch.no_grad()
+def _reference(name: str, stock: Any, ids: Tensor) -> tuple[Tensor, float]:
+    """The stock float32 logits of the first tokens, and twice stock's own error against them."""
+    ids = ids[:1, : _CHECKED_TOKENS.get(name, 256)]
+    exact = copy.deepcopy(stock).float()
+    exact.set_experts_implementation("eager")
+    expected = exact(ids, use_cache=False).logits[0]
+    error = _typical_error(stock(ids, use_cache=False).logits[0], expected)
+    return expected, max(2 * error, error_bound(torch.float32, gradient=True))
+
+
+def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
+    stock, patched = (model.train() for model in stock_and_patched(name, setup))
+    ids, weights = _tokens(setup, 1, T), list(patched.parameters())
+    expected, bound = _reference(name, stock, ids)
+
+    def forward(model: Any, length: int = T) -> Call:
+        return lambda: model(ids[:, :length], labels=ids[:, :length], use_cache=False)
+
+    def step(call: Call) -> Call:
+        return lambda: torch.autograd.grad(call().loss, weights, allow_unused=True)
+
+    @torch.no_grad()
+    def check(call: Call) -> list[Error]:
+        logits = call().logits[0]
+        error = _typical_error(logits[: len(expected)], expected)
+        return [Error("logits", error if logits.isfinite().all() else torch.inf, bound)]
+
+    return Work(
+        call=forward(patched),
+        check=check,
+        tokens=T,
+        peers=[] if scaling else [Peer("transformers", forward(stock))],
+        yardstick=Peer("half", step(forward(patched, T // 2))) if scaling else None,
+        timed=step,
+    )
+
+
+def generate(setup: Setup, B: int, T: int, new: int, *, name: str) -> Work:
+    stock, patched = (model.eval() for model in stock_and_patched(name, setup))
+    ids = _tokens(setup, B, T)
+    _, bound = _reference(name, stock, ids)
+
+    def reply(model: Any) -> Call:
+        return lambda: model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=new,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+
+    @torch.no_grad()
+    def check(call: Call) -> list[Error]:
+        """Against one uncached pass of the patched model: the stock one may not fit the GPU."""
+        out = call()
+        expected = patched(out.sequences[-1:, :-1], use_cache=False).logits[0, -new:].float()
+        return [Error("logits", _typical_error(torch.stack(out.logits)[:, -1], expected), bound)]
+
+    return Work(reply(patched), check, tokens=B * new, peers=[Peer("transformers", reply(stock))])
+
+
+_STEP_MS = {"gpt_oss": 65, "gemma2": 70, "mamba2": 25, "deepseek_v4": 230}
+_LONG_MIB = {"gpt_oss": 30 << 10, "gemma2": 30 << 10, "mamba2": 15 << 10}
+
+TRAIN = [
+    Case(
+        f"{name}-train",
+        functools.partial(train, name=name),
+        {"T": 8192},
+        Bar(ms),
+        "forward and backward",
+        small={"T": 256},
+        best_of=4,
+    )
+    for name, ms in _STEP_MS.items()
+]
+SCALING = [
+    Case(
+        f"{name}-32k",
+        functools.partial(train, name=name, scaling=True),
+        {"T": 32768},
+        Bar(mib=_LONG_MIB.get(name), times_yardstick_mib=2.2),
+        "memory, against half the tokens",
+        small={"T": 512},
+        best_of=2,
+    )
+    for name in SETTINGS
+]
+GENERATE = [
+    Case(
+        f"{name}-b{batch}-{length}",
+        functools.partial(generate, name=name),
+        {"B": batch, "T": length, "new": 64},
+        Bar(times_peer=1),
+        "prompt and reply",
+        small={"T": min(length // 4, 160), "new": 8},
+        best_of=2,
+    )
+    for name in _STEP_MS
+    for batch in (1, 8)
+    for length in (128, 8192)
+]

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from mixkern.bench.architectures import SETTINGS, stock_and_patched
+from mixkern.bench.case import Bar
+from mixkern.bench.cases import CASES, choose
+from mixkern.bench.run import Result, Row
+from tests.bench.support import CPU, doubling
+
+
+def test_models_run_only_when_named():
+    names = {case.name for case in choose(["models"])}
+    assert len(names) == 4 + 11 + 16 and not names & set(CASES)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_model_builds_at_full_width_and_shares_its_weights(name):
+    meta = CPU._replace(device=torch.device("meta"), dtype=torch.bfloat16, reduced=None)
+    stock, patched = stock_and_patched(name, meta)
+    assert 5e7 < stock.num_parameters() < 3e9
+    assert all(a is b for a, b in zip(stock.parameters(), patched.parameters(), strict=True))
+    assert stock.config._attn_implementation == "eager" != patched.config._attn_implementation
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["gpt_oss-train", "gemma2-b1-128"])
+def test_a_check_passes_the_model_and_catches_wrong_logits(name, dtype):
+    work = choose([name])[0].prepare(CPU._replace(dtype=dtype))
+
+    def skewed():
+        out = work.call()
+        for logits in out.logits:
+            logits.mul_(1.2)
+        return out
+
+    (right,), (wrong,) = work.check(work.call), work.check(skewed)
+    assert right.value <= right.bound < wrong.value
+
+
+def test_a_memory_bar_is_the_tighter_of_its_two_forms():
+    def bar(half):
+        case = doubling(bar=Bar(mib=100, times_yardstick_mib=2))
+        return Row(case, {}, Result("mixkern"), yardstick=Result("half", mib=half)).bar.mib
+
+    assert (bar(30), bar(70)) == (60, 100)
