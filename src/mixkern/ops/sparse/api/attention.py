@@ -79,7 +79,7 @@ def sparse_attention(
         out, lse, target = out.to(q.dtype), lse.to(wide(q.dtype)), target.detach().to(wide(q.dtype))
     else:
         call = _SparseAttention.apply if needs_grad(q, kv, sinks) else _forward
-        out, lse = call(*distinct(*inputs), backend)
+        out, lse = call(*distinct(*inputs, backend))
         if return_target and indices is not None:
             with torch.no_grad():
                 target = _target(q, kv, kv_scale, indices, lse, scale, backend)
