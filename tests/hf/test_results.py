@@ -159,7 +159,7 @@ def test_no_tensor_is_tokens_by_tokens(model, stock):
 @pytest.mark.parametrize("padded", [False, True])
 @torch.no_grad()
 def test_compiles_as_one_graph(padded):
-    stock = tiny.build("gemma2")
+    stock = tiny.build("gpt_oss", num_hidden_layers=2)
     compiled = torch.compile(tiny.patched(stock), fullgraph=True, backend="aot_eager")
     ids, mask = tiny.batch(lengths=(33, 20 if padded else 33))
     out = compiled(
@@ -172,8 +172,10 @@ def test_compiles_as_one_graph(padded):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("lengths", [(17, 9), (9,)], ids=["padded", "unpadded"])
-def test_static_generation_compiles_once(lengths):
+@pytest.mark.parametrize(
+    ("name", "lengths"), [("llama", (17, 9)), ("llama", (9,)), ("granitemoehybrid", (17, 9))]
+)
+def test_static_generation_compiles_once(name, lengths):
     graphs = []
 
     def backend(graph, inputs):
@@ -182,7 +184,7 @@ def test_static_generation_compiles_once(lengths):
 
     config = CompileConfig(fullgraph=True, backend=backend, mode=None)
     config._compile_all_devices = True
-    stock = tiny.build("llama")
+    stock = tiny.build(name)
     options = dict(cache_implementation="static", compile_config=config, disable_compile=False)
     tiny.check_generation(tiny.patched(stock), stock, lengths, **options)
     assert len(graphs) == 1

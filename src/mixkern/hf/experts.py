@@ -73,13 +73,13 @@ def _weight(experts: Any, name: str) -> Any:
 
 def _activation(experts: Any) -> tuple[str, float | None] | None:
     """The activation and the limit for `moe_experts`, if it has this layer's."""
-    gate = type(experts)._apply_gate
-    if gate.__qualname__ == "GptOssExperts._apply_gate":
+    kind = type(experts)  # PEFT and FSDP put a prefix before its name
+    if kind.__name__.endswith("GptOssExperts"):
         return ("gpt_oss", experts.limit) if experts.alpha == 1.702 else None
     name = _ACTIVATIONS.get((experts.has_gate, type(getattr(experts, "act_fn", None)).__name__))
-    if name == "swiglu" and gate.__qualname__ == "DeepseekV4Experts._apply_gate":
+    if name == "swiglu" and kind.__name__.endswith("DeepseekV4Experts"):
         return name, experts.limit
-    return (name, None) if name and gate is _default_apply_gate else None
+    return (name, None) if name and kind._apply_gate is _default_apply_gate else None
 
 
 def _is_stacked(module: nn.Module) -> bool:

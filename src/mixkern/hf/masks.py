@@ -83,19 +83,19 @@ def describe_mask(
         return mask
 
     tokens = attention_mask.shape[1]
-    count, first = attention_mask.sum(1), attention_mask.byte().argmax(1)
     if not is_tracing(attention_mask):  # in a graph, the guard has refused holes
-        holes, is_full = torch.stack([has_holes(attention_mask), attention_mask.all()]).tolist()
-        if holes:
+        if attention_mask.all():
+            # The flag is off in steps that `generate` may compile, which must all look alike.
+            if allow_is_causal_skip and tokens >= kv_offset + kv_length:
+                return mask
+        elif has_holes(attention_mask):
             if local_size is not None and tokens > local_size:
                 refuse("padding between tokens under a sliding window, which would count it")
             keys = prepare_padding_mask(attention_mask, kv_length, kv_offset)
             keys = keys[:, None, None, kv_offset : kv_offset + kv_length]
             mask.bias = torch.where(keys, 0.0, -torch.inf)
             return mask
-        # The flag is off in steps that `generate` may compile, which must all look alike.
-        if is_full and allow_is_causal_skip and tokens >= kv_offset + kv_length:
-            return mask
+    count, first = attention_mask.sum(1), attention_mask.byte().argmax(1)
     mask.kv_start = first - kv_offset
     mask.kv_end = mask.kv_start + count
     return mask
