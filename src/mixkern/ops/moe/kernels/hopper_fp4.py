@@ -1,11 +1,10 @@
-"""bfloat16 rows times FP4 weights on Hopper, in Gluon.
+"""16-bit rows times FP4 weights on Hopper, in Gluon.
 
-Each thread reads the very bytes that its part of the MMA's left operand stands for, and turns each
-into a register of two values in five instructions. Several programs share a multiprocessor, so one
-decodes while the others wait or multiply.
+A thread turns a word of eight codes into four registers of the MMA's left operand, in 17
+instructions. That leaves each run of 32 in another order, which the rows are given beforehand.
+Several programs share a multiprocessor, so one decodes while the others wait or multiply.
 """
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,11 +12,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._core.gpu import cdiv, tma_ready
-from mixkern._core.hopper import copy_to_shared, sync_partition
+from mixkern._core.hopper import copy_to_shared, reinterpret, sync_partition
 from mixkern._core.plans import launch
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
+from mixkern.ops.moe.kernels.values import shuffled
 from mixkern.ops.moe.operand import Activation, Operand
 
 REGISTERS = 128  # a thread's, so that 16 warps fit a multiprocessor
@@ -26,9 +26,8 @@ _MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
 
 
 def takes(x: Tensor, w: Operand) -> bool:
-    if w.recipe is None or w.recipe.element != "e2m1" or x.dtype != torch.bfloat16:
-        return False
-    return tma_ready(x) and x.stride(0) % 16 == 0 and tma_ready(w.data)
+    fp4 = w.recipe is not None and w.recipe.element == "e2m1"
+    return fp4 and x.element_size() == 2 and tma_ready(w.data)
 
 
 def multiply(
@@ -46,8 +45,7 @@ def multiply(
     launch(
         hopper_fp4_kernel,
         (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
-        x,
-        x.stride(0),
+        shuffled(x),
         tokens,
         w.data,
         w.scales,
@@ -77,6 +75,11 @@ def _in_runs(columns: int, run: int, warps: int) -> gl.BlockedLayout:
     """Each thread has `run` neighbours in a row, and the next thread has the next ones."""
     across = min(columns // run, 32)
     return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _swizzled(row_bytes: int, element_bytes: int) -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(16 // element_bytes, 128 // row_bytes, row_bytes // 16, [1, 0])
 
 
 @gluon.jit
@@ -119,23 +122,38 @@ def _scale_pairs(codes: gl.tensor, shift: gl.tensor, E8M0: gl.constexpr) -> gl.t
 
 
 @gluon.jit
+def _spread(pairs: gl.tuple, LEFT: gl.constexpr) -> gl.tensor:
+    """Put each word's four pairs at their places in the left operand, once for each half."""
+    COLUMNS: gl.constexpr = pairs[0].shape[0]
+    RUNS: gl.constexpr = pairs[0].shape[1] // 4
+    x = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3]))
+    x = gl.join(x, x).reshape([COLUMNS, RUNS, 4, 4, 2]).permute((0, 1, 3, 2, 4))
+    return gl.convert_layout(x.reshape([COLUMNS, RUNS * 32]), LEFT, assert_trivial=True)
+
+
+@gluon.jit
 def _decode(stored: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
-    """The values of a step's bytes and scales, both in shared memory."""
+    """The values of a step's words and scales, both in shared memory."""
     COLUMNS: gl.constexpr = stored.shape[0]
-    DEPTH: gl.constexpr = 2 * stored.shape[1]
+    WORDS: gl.constexpr = stored.shape[1]
     BLOCKS: gl.constexpr = scales.shape[1]
-    values = gl.zeros([COLUMNS, DEPTH], gl.int32, LEFT)
-    by_byte, _ = values.reshape([COLUMNS, DEPTH // 2, 2]).split()
-    by_block = values.reshape([COLUMNS, BLOCKS, DEPTH // BLOCKS])
-    codes = stored.load(by_byte.type.layout).to(gl.uint32)
-    # A product shifts both nibbles at once: first their magnitudes, then their signs.
-    pairs = (codes * 0x00040040 & 0x01C001C0) | (codes * 0x01001000 & 0x80008000)
-    pairs = gl.join(pairs, pairs).reshape([COLUMNS, DEPTH])
+    # Undoing `_spread` gives the layout in which no word has to leave its thread.
+    by_word = gl.zeros([COLUMNS, WORDS * 8], gl.int32, LEFT).reshape([COLUMNS, WORDS // 4, 4, 4, 2])
+    by_word = by_word.permute((0, 1, 3, 2, 4)).reshape([COLUMNS, WORDS, 2, 2, 2])
+    by_word = by_word.split()[0].split()[0].split()[0]
+    words = stored.load(by_word.type.layout)
+    by_block = by_word.reshape([COLUMNS, BLOCKS, WORDS // BLOCKS])
     by_block += scales.load(gl.SliceLayout(2, by_block.type.layout))[:, :, None]
-    operands = [
-        gl.convert_layout(pairs, LEFT, assert_trivial=True),
-        gl.convert_layout(by_block.reshape([COLUMNS, DEPTH]), LEFT, assert_trivial=True),
-    ]
+    scale = by_block.reshape([COLUMNS, WORDS])
+    # A product makes two shifted copies of each nibble: the magnitude is kept from one, and the
+    # sign from the other.
+    pairs = (
+        (words & 0x000F000F) * 0x1040 & 0x81C081C0,
+        (words & 0x00F000F0) * 0x0104 & 0x81C081C0,
+        (words >> 8 & 0x000F000F) * 0x1040 & 0x81C081C0,
+        (words >> 8 & 0x00F000F0) * 0x0104 & 0x81C081C0,
+    )
+    operands = [_spread(pairs, LEFT), _spread((scale, scale, scale, scale), LEFT)]
     return gl.inline_asm_elementwise(_MULTIPLY_PAIR, "=r,r,r,r,r", operands, gl.bfloat16, True, 2)
 
 
@@ -151,6 +169,7 @@ def _sum(
     COLUMNS: gl.constexpr = ws.shape[1]
     BYTES: gl.constexpr = ws.shape[2]
     ROWS: gl.constexpr = xs.shape[1]
+    words = reinterpret(ws, gl.uint32, [STAGES, COLUMNS, BYTES // 4], _swizzled(BYTES, 4))
     for early in gl.static_range(STAGES - 1):
         _fetch(ws, W, True, width, early)
         _fetch(xs, X, live, 2 * width, early)
@@ -165,7 +184,7 @@ def _sum(
         codes = gl.load(Scales + ahead, ahead + blocks < across, 0).to(gl.int32)
         async_copy.wait_group(STAGES - 2)
         sync_partition()  # every warp's copies are in, and its last product is done
-        left = _decode(ws.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2))
+        left = _decode(words.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2))
         _fetch(ws, W, True, width, step + STAGES - 1)
         _fetch(xs, X, live, 2 * width, step + STAGES - 1)
         async_copy.commit_group()
@@ -223,7 +242,6 @@ def _finish(
 @gluon.jit(do_not_specialize=["E", "M"], do_not_specialize_on_alignment=["Scales", "Amax"])
 def hopper_fp4_kernel(
     X: gl.tensor,
-    x_stride: gl.tensor,
     Tokens: gl.tensor,
     W: gl.tensor,
     Scales: gl.tensor,
@@ -265,7 +283,9 @@ def hopper_fp4_kernel(
     W += (first_row + _columns(tile.column_tile, places, N, ACTIVATION))[:, None] * row_bytes
     rows = tile.row + gl.arange(0, ROWS, gl.SliceLayout(1, FOR_X))[:, None]
     live = rows < tile.stop
-    X += (rows if Tokens is None else gl.load(Tokens + rows, live, 0)).to(gl.int64) * x_stride
+    X += (rows if Tokens is None else gl.load(Tokens + rows, live, 0)).to(gl.int64) * (
+        2 * row_bytes
+    )
     across = width // (BLOCK // 2)
     blocks = gl.arange(0, BLOCKS, gl.SliceLayout(0, FOR_SCALES))[None, :]
     columns = _columns(
@@ -279,7 +299,7 @@ def hopper_fp4_kernel(
     ws = gl.allocate_shared_memory(
         gl.uint8,
         [STAGES, COLUMNS, BYTES],
-        gl.SwizzledSharedLayout(16, 128 // BYTES, BYTES // 16, [1, 0]),
+        _swizzled(BYTES, 1),
     )
     scales = gl.allocate_shared_memory(
         gl.int32, [COLUMNS, BLOCKS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])

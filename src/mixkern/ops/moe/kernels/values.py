@@ -198,3 +198,20 @@ def decode_rows_kernel(
     columns = first + tl.arange(0, 128)[None, :]
     mask = source.live[:, None] & (columns < K)
     tl.store(Out + rows[:, None] * K + columns, narrow(x, Out.dtype.element_ty), mask)
+
+
+def shuffled(x: Tensor) -> Tensor:
+    """x as bfloat16, with column 8q + 4h + j of each run of 32 moved to 8j + 2q + h."""
+    M, K = x.shape
+    out = allocate(x, M, K, dtype=torch.bfloat16)
+    launch(shuffle_kernel, (M * cdiv(K, 1024),), x, x.stride(), out, K)
+    return out
+
+
+@triton.jit
+def shuffle_kernel(X: tl.tensor, strides: tl.tuple, Out: tl.tensor, K: tl.tensor) -> None:
+    row = (tl.program_id(0) // tl.cdiv(K, 1024)).to(tl.int64)
+    columns = tl.program_id(0) % tl.cdiv(K, 1024) * 1024 + tl.arange(0, 1024)
+    x = tl.load(X + row * strides[0] + columns.to(tl.int64) * strides[1], columns < K)
+    x = tl.reshape(tl.permute(tl.reshape(x, (32, 4, 2, 4)), (0, 3, 1, 2)), (1024,))
+    tl.store(Out + row * K + columns, x.to(tl.bfloat16), columns < K)
