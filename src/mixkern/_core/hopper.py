@@ -83,7 +83,7 @@ def _stacked(count: int, shape: Sequence[int]) -> list[int]:
 @gluon.jit
 def fill(ring: Ring, step: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
     """Wait for the step's slot to be free, then start loading the block at `at` into it."""
-    slot, phase = _place(ring, step)
+    slot, phase = place(ring, step)
     mbarrier.wait(ring.drained.index(slot), phase ^ 1)  # passes at once on the first lap
     mbarrier.expect(ring.filled.index(slot), source.block_type.nbytes)
     tma_load(source, at, ring.filled.index(slot), ring.tiles.index(slot))
@@ -92,7 +92,7 @@ def fill(ring: Ring, step: gl.tensor, source: tma.tensor_descriptor, at: gl.tupl
 @gluon.jit
 def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait for the step's tile, and return it."""
-    slot, phase = _place(ring, step)
+    slot, phase = place(ring, step)
     mbarrier.wait(ring.filled.index(slot), phase)
     return ring.tiles.index(slot)
 
@@ -100,13 +100,14 @@ def acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
     """Hand the step's slot back, once every read of it has finished."""
-    slot, _ = _place(ring, step)
+    slot, _ = place(ring, step)
     sync_partition()  # one thread arrives for all the partition's warps
     mbarrier.arrive(ring.drained.index(slot))
 
 
 @gluon.jit
-def _place(ring: Ring, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def place(ring: Ring, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The step's slot, and the phase of that slot's barriers."""
     SLOTS: gl.constexpr = ring.tiles.shape[0]
     count = gl.to_tensor(step).to(gl.uint32)  # a signed remainder takes more instructions
     return (count % SLOTS).to(gl.int32), (count // SLOTS & 1).to(gl.int32)

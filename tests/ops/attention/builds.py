@@ -1,38 +1,49 @@
 import torch
 
-from mixkern import attention
+from mixkern import attention, attention_varlen
 from tests.ops.attention import paged_builds
 
 LENGTH = 4096
 
 
-def case(D, *, Tq=LENGTH, Dv=None, dtype=torch.bfloat16, **options):
+def case(D, *, Tq=LENGTH, Dv=None, dtype=torch.bfloat16, backward=True, packed=False, **options):
     def call():
-        q = torch.empty(1, Tq, 16, D, dtype=dtype)
+        q = torch.empty(1, Tq, 16, D, dtype=dtype, requires_grad=backward)
         k, v = (torch.empty(1, LENGTH, 2, size, dtype=dtype) for size in (D, Dv or D))
-        attention(q, k, v, causal=True, sinks=torch.empty(16), **options, backend="triton")
+        common = {"causal": True, "sinks": torch.empty(16), "backend": "triton", **options}
+        if packed:
+            offsets = torch.tensor([0, Tq]), torch.tensor([0, LENGTH])
+            out = attention_varlen(q[0], k[0], v[0], *offsets, **common)
+        else:
+            out = attention(q, k, v, **common)
+        if backward:
+            out.backward(torch.empty_like(out))
 
-    return f"D={D} Tq={Tq} {dtype} {' '.join(options)}", call
+    return f"D={D} Tq={Tq} {dtype} {'packed ' * packed}{' '.join(options)}", call
+
+
+def bias():
+    return torch.empty(LENGTH, requires_grad=True)
 
 
 def once():
     yield from paged_builds.once()
-    ends = torch.zeros(1, dtype=torch.int64)
-    yield case(192, Dv=128, softcap=30.0, kv_end=ends)
-    yield case(64, Tq=64, softcap=30.0, kv_end=ends)
+    yield case(128, packed=True)
+    yield case(64, softcap=30.0, bias=bias(), kv_end=torch.zeros(1, dtype=torch.int64))
 
 
 def every():
-    """Each configuration at its widest heads. On sm_90, short queries take the Triton kernel."""
+    """Each configuration at its widest heads. On sm_90, short queries take the Triton kernels."""
     yield from once()
     yield from paged_builds.others()
     yield case(64)
-    yield case(64, window=400)
+    yield case(64, window=400, backward=False)
+    yield case(256, softcap=30.0)
+    yield case(64, Tq=32, packed=True)
+    yield case(128, Tq=32, packed=True, backward=False)
     for D in 128, 256:
-        yield case(D)
-        yield case(D, Tq=64)
-        yield case(D, Tq=1)
-        yield case(D, bias=torch.empty(LENGTH))
-    yield case(128, Tq=64, window=128)
-    for D in 64, 128, 256:
+        yield case(D, bias=bias())
+        yield case(D, Tq=1, packed=True, backward=False)
+    for D in 64, 256:
         yield case(D, dtype=torch.float32, bias=torch.empty(LENGTH))
+    yield case(128, dtype=torch.float32, bias=torch.empty(LENGTH), backward=False)

@@ -1,8 +1,10 @@
 """Inputs and checks that attention's tests share."""
 
+from itertools import accumulate
+
 import torch
 
-from mixkern import attention
+from mixkern import attention, attention_varlen
 from tests.support import DEVICE, check_against_reference, randn
 
 BF16 = torch.bfloat16
@@ -23,3 +25,24 @@ def ints(*values, dtype=torch.int32):
 
 def check(tensors, backend, **options):
     return check_against_reference(attention, tensors, backend, return_lse=True, **options)
+
+
+def packed(q_lengths, k_lengths, padding=0, **sizes):
+    dense = inputs(B=1, Tq=sum(q_lengths) + padding, Tk=sum(k_lengths) + padding, **sizes)
+    return {name: x if name == "sinks" else x[0] for name, x in dense.items()} | {
+        "cu_seqlens_q": ints(0, *accumulate(q_lengths)),
+        "cu_seqlens_k": ints(0, *accumulate(k_lengths)),
+    }
+
+
+def check_packed(tensors, backend, **options):
+    return check_against_reference(attention_varlen, tensors, backend, return_lse=True, **options)
+
+
+def check_repeats(tensors, **options):
+    leaves = [x.requires_grad_() for x in tensors.values()]
+    out = attention(**tensors, **options, backend="triton")
+    seed = torch.randn_like(out)
+    first, *others = (torch.autograd.grad(out, leaves, seed, retain_graph=True) for _ in range(3))
+    for grads in others:
+        torch.testing.assert_close(grads, first, rtol=0, atol=0)

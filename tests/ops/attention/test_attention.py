@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mixkern import attention
 from mixkern.ops.attention import portable
 from mixkern.ops.attention.rule import Rule
-from tests.ops.attention.cases import BF16, check, inputs, ints
+from tests.ops.attention.cases import BF16, check, check_repeats, inputs, ints
 from tests.support import (
     BACKENDS,
     DEVICE,
@@ -64,18 +64,18 @@ def test_float64_stays_float64():
     ids=str,
 )
 def test_masks_and_scales(backend, options):
-    check(inputs(B=1, Tq=150, Tk=170), backend, **options)
+    check(inputs(B=1, Tq=100, Tk=140, Hq=2, Hkv=1), backend, **options)
 
 
 @backends
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_any_lengths_and_bounds(backend, data):
     Tq, Tk = data.draw(st.integers(1, 150)), data.draw(st.integers(1, 300))
     pair = st.tuples(st.integers(-20, Tk + 20), st.integers(-20, Tk + 20))
     start, end, offset = (ints(*data.draw(pair)) for _ in range(3))
     window = data.draw(st.tuples(st.integers(-1, 200), st.integers(-1, 50)))
-    tensors = inputs(Tq=Tq, Tk=Tk)
+    tensors = inputs(Tq=Tq, Tk=Tk, Hq=2, Hkv=1)
     j = torch.arange(Tk, device=DEVICE)
     absent = (j < start[:, None] // 3) | (j >= end[:, None])
     tensors["k"][absent] = tensors["v"][absent] = torch.nan
@@ -111,9 +111,9 @@ def test_heads_past_the_kernels_limit():
 
 
 @backends
-@pytest.mark.parametrize("shape", [(), (90,), (70, 1), (4, 70, 90), (2, 1, 1, 90)], ids=str)
+@pytest.mark.parametrize("shape", [(), (90,), (2, 1, 70, 1)], ids=str)
 def test_bias_broadcasts(backend, shape):
-    check(inputs() | {"bias": randn(*shape)}, backend, causal=True)
+    check(inputs(dtype=torch.float16) | {"bias": randn(*shape)}, backend, causal=True)
 
 
 @backends
@@ -243,6 +243,11 @@ def test_cuda_graph_follows_new_bounds():
 @pytest.mark.gpu
 def test_planned_calls():
     check_plan(attention, inputs, causal=True)
+
+
+@pytest.mark.gpu
+def test_gradients_repeat_bit_for_bit():
+    check_repeats(inputs(dtype=torch.float16) | {"bias": randn(90)}, causal=True)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The Gluon kernel has no interpreter, so these run only on a Hopper GPU."""
+"""Gluon has no interpreter, so these run only on a Hopper GPU."""
 
 from unittest import mock
 
@@ -7,7 +7,7 @@ import torch
 
 from mixkern import attention
 from mixkern._core.plans import forget_plans
-from tests.ops.attention.cases import BF16, check, inputs, ints
+from tests.ops.attention.cases import BF16, check, check_packed, check_repeats, inputs, ints, packed
 from tests.support import assert_accurate, check_plan, randn, replayed
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -19,12 +19,13 @@ def _small_calls_reach_it(monkeypatch):
     """With few programs and a small cache, they also take many waves and sections."""
     from mixkern.ops.attention.kernels import configs, hopper_forward
 
+    def crowded(choose):
+        return lambda *args: choose(*args)._replace(programs=5, section_heads=3)
+
     forget_plans()
-    choose = configs.hopper_tiles
     monkeypatch.setattr(configs, "HOPPER_LOGITS", 0)
-    monkeypatch.setattr(
-        configs, "hopper_tiles", lambda *a: choose(*a)._replace(programs=5, section_heads=3)
-    )
+    for name in "hopper_tiles", "hopper_backward_tiles":
+        monkeypatch.setattr(configs, name, crowded(getattr(configs, name)))
     with mock.patch.object(hopper_forward, "forward", wraps=hopper_forward.forward) as launch:
         yield
     forget_plans()
@@ -52,7 +53,7 @@ def test_lengths_and_masks(Hq, D, Dv, dtype, softcap):
             {"window": (600, 9)},
             {"causal": True, "kv_start": 37, "kv_end": 190, "q_offset": 11},
         ):
-            check(tensors, "triton", gradients=False, softcap=softcap, **options)
+            check(tensors, "triton", softcap=softcap, **options)
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -96,3 +97,22 @@ def test_rows_past_two_to_the_31():
 
 def test_planned_calls():
     check_plan(attention, lambda: inputs(Tq=300, Tk=300, Hq=16), causal=True)
+
+
+def test_whole_groups_in_one_program(monkeypatch):
+    monkeypatch.setattr("mixkern.ops.attention.kernels.configs.head_splits", lambda *_: 1)
+    check(inputs(Tq=700, Tk=700, Hq=16), "triton", causal=True)
+
+
+@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128)])
+def test_packed_rows_with_nan_padding(Hq, D):
+    lengths = [5, 700, 0, 1, 256, 130, 90], [5, 700, 7, 333, 200, 0, 90]
+    tensors = packed(*lengths, padding=70, Hq=Hq, D=D)
+    for name in "kv":
+        tensors[name][-70:] = torch.nan
+    for options in {}, {"causal": True}, {"causal": True, "window": 600}:
+        check_packed(tensors, "triton", **options)
+
+
+def test_gradients_repeat_bit_for_bit():
+    check_repeats(inputs(Tq=700, Tk=700, Hq=16), causal=True)

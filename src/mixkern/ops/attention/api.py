@@ -1,4 +1,4 @@
-"""Dense softmax attention: the public call and its argument checks."""
+"""Softmax attention, dense and packed: the public calls and their argument checks."""
 
 from typing import Any
 
@@ -6,10 +6,18 @@ import torch
 from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
-from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
+from mixkern._core.checks import (
+    INDICES,
+    Arguments,
+    check_flag,
+    check_float,
+    check_int,
+    check_offsets,
+    wide,
+)
 from mixkern.ops.attention import reference
 from mixkern.ops.attention.dispatch import attend
-from mixkern.ops.attention.rule import FAR, UNLIMITED, Rule
+from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule
 
 
 def attention(
@@ -56,19 +64,15 @@ def attention(
         The output, (B, Tq, Hq, Dv) in q's dtype, or (output, lse).
     """
     check_backend(backend)
-    check_flag("smooth_softmax", smooth_softmax)
     check_flag("return_lse", return_lse)
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D")
     k = args.main("k", k, "B Tk Hkv D")
     v = args.main("v", v, "B Tk Hkv Dv")
-    args.small("sinks", sinks, "Hq")
+    sinks = _sinks(args, sinks, smooth_softmax, q)
     args.small("bias", bias, None)
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    if Hkv == 0 or Hq % Hkv:
-        raise ValueError(f"k has {Hkv} heads; it needs a number that divides q's {Hq}")
-    if D == 0 or Dv == 0:
-        raise ValueError(f"q and v have head sizes {D} and {Dv}; each needs to be at least 1")
+    _check_heads(Hq, Hkv, D, Dv)
     if bias is not None:
         bias = _four_axes(bias, (B, Hq, Tq, Tk))
 
@@ -78,19 +82,102 @@ def attention(
         q_offset = _bound(args, "q_offset", q_offset, -FAR, FAR)
     elif not isinstance(end, Tensor):
         q_offset = end - Tq
-    left, right = _reach(causal, window)
-    scale = D**-0.5 if scale is None else check_float("scale", scale)
-    softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
-    rule = Rule(start, end, q_offset, left, right, scale, softcap)
+    rule = Rule(start, end, q_offset, *_reach(causal, window), *_factors(scale, softcap, D))
+    if backend != "reference":
+        return attend(q, k, v, sinks, bias, rule, None, return_lse, backend)
+    out, lse = reference.attention(q, k, v, sinks, bias, *rule)
+    return (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
 
-    if smooth_softmax and sinks is None:
-        sinks = q.new_zeros(Hq, dtype=torch.float32)
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    window: int | tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    smooth_softmax: bool = False,
+    softcap: float | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Any:
+    """`attention` within each of several sequences that lie end to end.
+
+    A sequence's queries are its last positions. Tokens past the last offset are padding: they
+    give zeros and affect nothing. The other arguments are those of `attention`.
+
+    Args:
+        q: (Tq, Hq, D).
+        k: (Tk, Hkv, D).
+        v: (Tk, Hkv, Dv).
+        cu_seqlens_q: (sequences + 1,). Offsets that start at 0, never fall and end by Tq.
+        cu_seqlens_k: Likewise for the keys.
+        max_seqlen_q: An upper bound, as flash-attn takes. The kernels have no need of it.
+        max_seqlen_k: An upper bound that helps to choose tiles. No result depends on it.
+
+    Returns:
+        The output, (Tq, Hq, Dv) in q's dtype, or (output, lse) with lse float32 (Hq, Tq).
+    """
+    check_backend(backend)
+    check_flag("return_lse", return_lse)
+    args = Arguments()
+    q = args.main("q", q, "Tq Hq D")
+    k = args.main("k", k, "Tk Hkv D")
+    v = args.main("v", v, "Tk Hkv Dv")
+    sinks = _sinks(args, sinks, smooth_softmax, q)
+    (Tq, Hq, D), (Tk, Hkv, Dv) = q.shape, v.shape
+    _check_heads(Hq, Hkv, D, Dv)
+    for name, offsets, total in (
+        ("cu_seqlens_q", cu_seqlens_q, Tq),
+        ("cu_seqlens_k", cu_seqlens_k, Tk),
+    ):
+        args.tensor(name, offsets, "sequences+1", INDICES)
+        if offsets.shape[0] == 0:
+            raise ValueError(f"{name} is empty; it needs to start at 0")
+        if not torch.compiler.is_compiling():
+            check_offsets(name, offsets, total)
+    if max_seqlen_q is not None:
+        check_int("max_seqlen_q", max_seqlen_q, least=0)
+    if max_seqlen_k is not None:
+        max_seqlen_k = min(check_int("max_seqlen_k", max_seqlen_k, least=0), FAR)
+    rule = Rule(0, Tk, 0, *_reach(causal, window), *_factors(scale, softcap, D))
+
+    q, k, v = q[None], k[None], v[None]
     if backend == "reference":
-        out, lse = reference.attention(q, k, v, sinks, bias, *rule)
+        out, lse = reference.attention_varlen(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, *rule[3:])
         out, lse = out.to(q.dtype), lse.to(wide(q.dtype))
     else:
-        out, lse = attend(q, k, v, sinks, bias, rule, backend)
-    return (out, lse) if return_lse else out
+        packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
+        results = attend(q, k, v, sinks, None, rule, packing, return_lse, backend)
+        out, lse = results if return_lse else (results, None)
+    # Unlike an index, a squeeze has a backward that copies nothing.
+    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+
+
+def _check_heads(Hq: int, Hkv: int, D: int, Dv: int) -> None:
+    if Hkv == 0 or Hq % Hkv:
+        raise ValueError(f"k has {Hkv} heads; it needs a number that divides q's {Hq}")
+    if D == 0 or Dv == 0:
+        raise ValueError(f"q and v have head sizes {D} and {Dv}; each needs to be at least 1")
+
+
+def _sinks(args: Arguments, sinks: Tensor | None, smooth_softmax: bool, q: Tensor) -> Tensor | None:
+    check_flag("smooth_softmax", smooth_softmax)
+    args.small("sinks", sinks, "Hq")
+    if smooth_softmax and sinks is None:
+        return q.new_zeros(q.shape[-2], dtype=torch.float32)
+    return sinks
+
+
+def _factors(scale: float | None, softcap: float | None, D: int) -> tuple[float, float]:
+    scale = D**-0.5 if scale is None else check_float("scale", scale)
+    return scale, 0.0 if softcap is None else check_float("softcap", softcap, least=0)
 
 
 def _four_axes(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:

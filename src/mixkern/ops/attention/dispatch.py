@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import needs_grad, register
-from mixkern.ops.attention import portable
-from mixkern.ops.attention.rule import Rule
+from mixkern._core.registry import distinct, needs_grad, register
+from mixkern.ops.attention import portable, portable_packed
+from mixkern.ops.attention.rule import Packing, Rule
 
 MOST_DIM = 256
 MOST_ROWS = 2**29  # the kernels add up to three such counts in int32
@@ -24,18 +24,33 @@ def attend(
     sinks: Tensor | None,
     bias: Tensor | None,
     rule: Rule,
+    packing: Packing | None,
+    return_lse: bool,
     backend: str,
-) -> tuple[Tensor, Tensor]:
-    """The output and lse for checked arguments, with `bias` 4-D."""
+) -> Any:
+    """The output, or it and the lse, for checked 4-D arguments."""
+    start, end, offset, left, right, scale, softcap = rule
+    if scale <= 0:  # the kernels take a row's maximum before they scale it
+        q, scale = q * (-1 if scale else 0), -scale or 1.0
+    cu_q, cu_k, longest = packing or (None, None, None)
     # A schema has no union of int and tensor, so each bound takes one argument of each kind.
-    start, end, offset = rule[:3]
-    tensors = (q, k, v, sinks, bias, _if_tensor(start), _if_tensor(end), _if_tensor(offset))
-    numbers = (_if_int(start), _if_int(end), _if_int(offset), *rule[3:])
+    tensors = (
+        q,
+        k,
+        v,
+        sinks,
+        bias,
+        _if_tensor(start),
+        _if_tensor(end),
+        _if_tensor(offset),
+        cu_q,
+        cu_k,
+    )
+    numbers = _if_int(start), _if_int(end), _if_int(offset), longest, left, right, scale, softcap
     if not needs_grad(q, k, v, sinks, bias):
-        return _forward(*tensors, *numbers, backend)
-    if torch.compiler.is_compiling():  # it refuses a Function that gets one tensor twice
-        return _Attention.apply(*(x if x is None else x[...] for x in tensors), *numbers, backend)
-    return _Attention.apply(*tensors, *numbers, backend)
+        results = _forward(*tensors, *numbers, backend)
+        return results if return_lse else results[0]
+    return _Attention.apply(*distinct(*tensors), *numbers, backend, return_lse)
 
 
 def _if_tensor(bound: int | Tensor | None) -> Tensor | None:
@@ -50,13 +65,21 @@ def _either(tensor: Tensor | None, number: int | None) -> Any:
     return number if tensor is None else tensor.contiguous()
 
 
-def _past_limits(q: Tensor, v: Tensor) -> str | None:
+def _packing(cu_q: Tensor | None, cu_k: Tensor | None, longest: int | None) -> Packing | None:
+    if cu_q is None or cu_k is None:
+        return None
+    # A launcher that gets one tensor twice has no plan, so the second is made an alias.
+    return Packing(cu_q.contiguous(), cu_k.contiguous().detach(), longest)
+
+
+def _on_kernels(backend: str, q: Tensor, v: Tensor, packing: Packing | None) -> bool:
     (B, Tq, Hq, D), (_, Tk, _, Dv) = q.shape, v.shape
+    limit = None
     if D > MOST_DIM or Dv > MOST_DIM:
-        return f"its kernels take head sizes up to {MOST_DIM}, not {max(D, Dv)}"
-    if B * Tq * Hq > MOST_ROWS or Tk > MOST_ROWS:
-        return f"its kernels take B × Tq × Hq and Tk up to {MOST_ROWS:,}"
-    return None
+        limit = f"its kernels take head sizes up to {MOST_DIM}, not {max(D, Dv)}"
+    elif B * Tq * Hq > MOST_ROWS or Tk > MOST_ROWS:
+        limit = f"its kernels take B × Tq × Hq and Tk up to {MOST_ROWS:,}"
+    return use_kernels("attention" if packing is None else "attention_varlen", backend, q, limit)
 
 
 @functools.cache
@@ -81,9 +104,12 @@ def _forward(
     starts: Tensor | None,
     ends: Tensor | None,
     offsets: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
     start: int | None,
     end: int | None,
     offset: int | None,
+    longest: int | None,
     left: int,
     right: int,
     scale: float,
@@ -91,16 +117,20 @@ def _forward(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
-    rule = Rule(*bounds, left, right, scale, softcap)
-    if use_kernels("attention", backend, q, _past_limits(q, v)):
-        return _kernels().forward(q, k, v, sinks, bias, rule)
+    rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
+    if _on_kernels(backend, q, v, packing):
+        return _kernels().forward(q, k, v, _either(sinks, None), bias, rule, packing)
+    if packing is not None:
+        return portable_packed.forward(q, k, v, sinks, rule, packing)
     return portable.forward(q, k, v, sinks, bias, rule)
 
 
 def _fake_backward(
     d_out: Tensor,
-    d_lse: Tensor,
+    d_lse: Tensor | None,
     bias_grad: bool,
+    out: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -116,8 +146,10 @@ def _fake_backward(
 @register("attention_backward", fake=_fake_backward)
 def _backward(
     d_out: Tensor,
-    d_lse: Tensor,
+    d_lse: Tensor | None,
     bias_grad: bool,
+    out: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -126,31 +158,44 @@ def _backward(
     starts: Tensor | None,
     ends: Tensor | None,
     offsets: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
     start: int | None,
     end: int | None,
     offset: int | None,
+    longest: int | None,
     left: int,
     right: int,
     scale: float,
     softcap: float,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
-    rule = Rule(*bounds, left, right, scale, softcap)
+    rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
+    if q.numel() == 0 or k.numel() == 0:
+        packing = None  # no query sees a key, so only the sinks get a gradient
+    elif _on_kernels(backend, q, v, packing):
+        inputs = q, k, v, _either(sinks, None), bias
+        return _kernels().backward(d_out, d_lse, out, lse, *inputs, rule, packing, bias_grad)
+    d_lse = torch.zeros_like(lse) if d_lse is None else d_lse
+    if packing is not None:
+        return portable_packed.backward(d_out, d_lse, q, k, v, sinks, rule, packing)
     return portable.backward(d_out, d_lse, q, k, v, sinks, bias, rule, bias_grad)
 
 
 class _Attention(torch.autograd.Function):
-    """Takes the forward op's arguments: eight tensors, the rule's numbers and the backend."""
+    """Takes the forward op's arguments, of which ten are tensors, and then `return_lse`."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(*args[:8])
-        ctx.numbers = args[8:-1]
-        return _forward(*args)
+    def forward(ctx: Any, *args: Any) -> Any:
+        out, lse = _forward(*args[:-1])
+        ctx.save_for_backward(out, lse, *args[:10])
+        ctx.options = args[10:-1]
+        return (out, lse) if args[-1] else out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        grads = _backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.numbers)
+        grads = _backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
         return tuple(grads[i] if wants else None for i, wants in enumerate(wanted))

@@ -52,3 +52,28 @@ def attention(
     sink = sink.masked_fill(sink.isneginf(), -torch.inf)  # no sink, no gradient
     lse = torch.where(undefined, sink, peak + logits.logsumexp(-1, keepdim=True))
     return (weights @ v).transpose(1, 2).contiguous(), lse[..., 0]
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    left: int,
+    right: int,
+    scale: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    """Each sequence of a batch of one row, alone. The padding is one more, with no keys."""
+    q_offsets, k_offsets = cu_q.tolist(), cu_k.tolist()
+    q_offsets, k_offsets = [*q_offsets, q.shape[1]], [*k_offsets, k_offsets[-1]]
+    outs, lses = [], []
+    for i in range(len(cu_q)):
+        rows, keys = slice(*q_offsets[i : i + 2]), slice(*k_offsets[i : i + 2])
+        inputs = q[:, rows], k[:, keys], v[:, keys], sinks, None
+        out, lse = attention(*inputs, 0, k.shape[1], None, left, right, scale, softcap)
+        outs.append(out)
+        lses.append(lse)
+    return torch.cat(outs, 1), torch.cat(lses, 2)

@@ -22,3 +22,14 @@ class Rule(NamedTuple):
     right: int
     scale: float
     softcap: float  # 0 is off
+
+
+class Packing(NamedTuple):
+    """The sequences that share a batch of one row. The rule holds within each of them.
+
+    Tokens past the last offset are padding: one more sequence, whose queries see no key.
+    """
+
+    cu_q: Tensor
+    cu_k: Tensor
+    longest_k: int | None  # a hint for choosing tiles

@@ -1,11 +1,11 @@
 """Tile sizes for attention's kernels."""
 
-import functools
 import math
 from typing import NamedTuple
 
 from mixkern._core.gpu import Gpu, power_of_2
 
+ROOMY = 160 * 1024  # shared memory that data-centre cards have and consumer cards do not
 NARROW = 512  # a window of at most this many keys is mostly edges
 # With fewer logits a call is over before the host has built the Hopper kernel's descriptors.
 HOPPER_LOGITS = 2**24
@@ -22,6 +22,10 @@ class Problem(NamedTuple):
     v_dim: int
     element_bytes: int
     biased: bool
+
+    @property
+    def narrow(self) -> bool:
+        return self.windowed and self.keys <= NARROW
 
 
 class Tiles(NamedTuple):
@@ -47,29 +51,58 @@ class HopperTiles(NamedTuple):
     programs: int
 
 
-@functools.lru_cache(256)
+class Pass(NamedTuple):
+    """One kernel of the backward pass. A program holds `rows` and walks over `columns` a step."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+class BackwardTiles(NamedTuple):
+    queries: Pass
+    keys: Pass
+    dim: int
+    v_dim: int
+
+
+class HopperPass(NamedTuple):
+    gives: str  # whose gradients: "q", "k", "v" or "kv"
+    warpgroups: int
+    columns: int
+    stages: int
+    held_stages: int
+
+
+class HopperBackwardTiles(NamedTuple):
+    passes: tuple[HopperPass, ...]
+    dim: int
+    v_dim: int
+    section_heads: int
+    programs: int
+
+
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     dim, v_dim = power_of_2(problem.dim, 16), power_of_2(problem.v_dim, 16)
     widest = max(dim, v_dim)
-    roomy = gpu.shared_bytes >= 160 * 1024
-    narrow = problem.windowed and problem.keys <= NARROW
+    roomy = gpu.shared_bytes >= ROOMY
     if problem.element_bytes == 4:
         shape = (64, 32, 4, 2) if widest <= 64 else (4096 // widest, 4096 // widest, 4, 1)
     elif problem.rows <= 16:
         shape = (16, 64 if widest <= 128 else 32, 4, 3 if roomy else 2)
     elif widest > 128:
         shape = (64, 32, 4, 2) if roomy else (32, 32, 4, 2)
-    elif narrow or problem.biased:
+    elif problem.narrow or problem.biased:
         shape = (64, 32, 4, 3)
     elif widest <= 64:
         shape = (64, 64, 4, 3)
     else:
         shape = (128, 64, 8, 3 if roomy else 2)
-    split = not (narrow or problem.biased or problem.element_bytes == 4)
+    split = not (problem.narrow or problem.biased or problem.element_bytes == 4)
     return Tiles(*shape, split, dim, v_dim)
 
 
-@functools.lru_cache(256)
 def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     v_dim = power_of_2(problem.v_dim, 64)
     dim = power_of_2(problem.dim, v_dim)  # the queries' tile also stages the output
@@ -77,10 +110,50 @@ def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
         shape = (2, 64, 2, 1, False)
     elif dim == 128:
         shape = (2, 128, 2, 2, True)
-    elif problem.windowed and problem.keys <= NARROW:
-        shape = (3, 64, 6, 3, False)
+    elif problem.narrow:
+        shape = (4, 32, 10, 3, False)
     else:
         shape = (3, 128, 3, 2, True)
-    section_heads = max(L2_BYTES // (problem.keys * (problem.dim + problem.v_dim) * 2), 1)
     pack = math.gcd(problem.group, 8)
-    return HopperTiles(*shape, pack, dim, v_dim, section_heads, gpu.multiprocessors)
+    return HopperTiles(*shape, pack, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
+
+
+def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
+    dim, v_dim = power_of_2(problem.dim, 16), power_of_2(problem.v_dim, 16)
+    widest = max(dim, v_dim)
+    if problem.element_bytes == 4:
+        queries = keys = Pass(32, 32, 4, 1) if widest <= 64 else Pass(16, 16, 4, 1)
+    elif widest > 128:
+        queries = keys = Pass(32, 32, 4, 2 if gpu.shared_bytes >= ROOMY else 1)
+    elif widest > 64 or problem.narrow or problem.biased:
+        queries = keys = Pass(64, 32, 4, 2 if widest > 64 else 3)
+    else:
+        queries = keys = Pass(64, 64, 4, 3)
+    return BackwardTiles(queries, keys, dim, v_dim)
+
+
+def hopper_backward_tiles(problem: Problem, gpu: Gpu) -> HopperBackwardTiles:
+    dim, v_dim = power_of_2(problem.dim, 64), power_of_2(problem.v_dim, 64)
+    passes: tuple[HopperPass, ...]
+    if max(dim, v_dim) == 256:  # a warpgroup's registers hold only one gradient
+        passes = (
+            HopperPass("q", 2, 32, 3, 1),
+            HopperPass("k", 2, 32, 3, 1),
+            HopperPass("v", 2, 64, 2, 1),
+        )
+    elif max(dim, v_dim) == 128:
+        passes = HopperPass("q", 2, 128, 2, 1), HopperPass("kv", 2, 64, 4, 1)
+    else:
+        passes = HopperPass("q", 2, 128, 4, 2), HopperPass("kv", 2, 128, 4, 2)
+    return HopperBackwardTiles(passes, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
+
+
+def head_splits(group: int, keys: int, gpu: Gpu) -> int:
+    """Into how many parts to cut each group of heads, so that few keys still fill the chip."""
+    enough = 3 * 128 * gpu.multiprocessors  # three waves of the tallest tiles
+    return next((n for n in range(1, group) if group % n == 0 and keys * n >= enough), group)
+
+
+def heads_in_cache(problem: Problem) -> int:
+    """How many heads' walks over one tile's columns fit L2 together."""
+    return max(L2_BYTES // (problem.keys * (problem.dim + problem.v_dim) * 2), 1)

@@ -8,19 +8,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
 from mixkern._core.jit import LN2, LOG2E, dot, narrow
 from mixkern._core.plans import launch
 from mixkern.ops.attention.kernels.configs import Tiles
+from mixkern.ops.attention.kernels.sequences import (
+    LENGTHS,
+    Call,
+    call_arguments,
+    count_slots,
+    locate,
+)
 from mixkern.ops.attention.kernels.shared import (
     LOWEST,
-    dense_view,
     finish,
     first_key,
     key_stop,
     tanh,
 )
-from mixkern.ops.attention.rule import Rule
+from mixkern.ops.attention.rule import Packing, Rule
 
 
 @triton.jit
@@ -36,6 +41,13 @@ def load_rows(
         return tl.load(at, columns < SIZE, 0.0)
     else:
         return tl.load(at)
+
+
+@triton.jit
+def store_rows(rows: tl.tensor, x: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> None:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    x = narrow(x, rows.dtype.element_ty)
+    tl.store(rows[:, None] + columns, x, real[:, None] & (columns < SIZE))
 
 
 @triton.jit
@@ -81,7 +93,7 @@ def absorb(
     return acc, new_peak, total * decay + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["kv_start", "kv_end", "q_offset", "left", "right", "Tq", "Tk"])
+@triton.jit(do_not_specialize=[*LENGTHS, "Hkv"])
 def forward_kernel(
     Q: tl.tensor,
     K: tl.tensor,
@@ -101,8 +113,12 @@ def forward_kernel(
     q_offset: tl.tensor,
     left: tl.int64,
     right: tl.int64,
+    CuQ: tl.tensor,
+    CuK: tl.tensor,
+    count: tl.tensor,
     Tq: tl.tensor,
     Tk: tl.tensor,
+    slots: tl.tensor,
     Hkv: tl.tensor,
     GROUP: tl.constexpr,
     D: tl.constexpr,
@@ -113,19 +129,22 @@ def forward_kernel(
     PADDED_DV: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(Tq * GROUP, ROWS)
-    lane = tl.program_id(0) // blocks
-    first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # the longest causal tiles first
+    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    lane = tl.program_id(0) // slots
     batch, kv_head = (lane // Hkv).to(tl.int64), (lane % Hkv).to(tl.int64)
-    rows = first_row + tl.arange(0, ROWS)
+    slot = slots - 1 - tl.program_id(0) % slots  # the longest causal tiles first
+    sequence, first_row = locate(call, batch, slot, ROWS, GROUP, False)
+    if first_row >= sequence.Tq * GROUP:
+        return
+    view, rows = sequence.view, first_row + tl.arange(0, ROWS)
     # Rows past the end repeat the last token, so that only the stores need a mask.
-    tokens, heads = tl.minimum(rows // GROUP, Tq - 1), kv_head * GROUP + rows % GROUP
-    far = tokens.to(tl.int64)
+    tokens, heads = tl.minimum(rows // GROUP, sequence.Tq - 1), kv_head * GROUP + rows % GROUP
+    far, k_first = (sequence.q_first + tokens).to(tl.int64), sequence.k_first.to(tl.int64)
 
     Q += batch * q_strides[0] + far * q_strides[1] + heads * q_strides[2]
     q = load_rows(Q, q_strides[3], None, D, PADDED_D)
-    K += batch * k_strides[0] + kv_head * k_strides[2]
-    V += batch * v_strides[0] + kv_head * v_strides[2]
+    K += batch * k_strides[0] + k_first * k_strides[1] + kv_head * k_strides[2]
+    V += batch * v_strides[0] + k_first * v_strides[1] + kv_head * v_strides[2]
     kv = K, k_strides, V, v_strides
     if Bias is None:
         logits = squeeze, gain * LOG2E, None, None
@@ -133,8 +152,7 @@ def forward_kernel(
         Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
         logits = squeeze, gain, Bias, bias_strides[3]
 
-    view = dense_view((kv_start, kv_end, q_offset, left, right), batch, Tq, Tk)
-    first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, Tq - 1)
+    first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, top = first_key(view, first), key_stop(view, last)
     steps = tl.cdiv(tl.maximum(top - bottom, 0), KEYS)
     keys = bottom + tl.arange(0, KEYS)
@@ -158,11 +176,9 @@ def forward_kernel(
     acc, peak, total = state
     sink = -float("inf") if Sinks is None else tl.load(Sinks + heads).to(tl.float32)
     factor, lse = finish(peak * LN2 if Bias is None else peak, total, sink)
-    real, Hq = rows < Tq * GROUP, Hkv * GROUP
-    tl.store(Lse + (batch * Hq + heads) * Tq + tokens, lse, real)
-    columns = tl.arange(0, PADDED_DV)[None, :]
-    Out += ((batch * Tq + tokens) * Hq + heads)[:, None] * DV + columns
-    tl.store(Out, narrow(acc * factor[:, None], q.dtype), real[:, None] & (columns < DV))
+    real, Hq = rows < sequence.Tq * GROUP, Hkv * GROUP
+    tl.store(Lse + (batch * Hq + heads) * Tq + far, lse, real)
+    store_rows(Out + ((batch * Tq + far) * Hq + heads) * DV, acc * factor[:, None], real, DV)
 
 
 def forward(
@@ -172,15 +188,17 @@ def forward(
     sinks: Tensor | None,
     bias: Tensor | None,
     rule: Rule,
+    packing: Packing | None,
     out: Tensor,
     lse: Tensor,
     tiles: Tiles,
 ) -> None:
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
     group = Hq // Hkv
+    slots = count_slots(Tq * group, tiles.rows, packing)
     launch(
         forward_kernel,
-        (B * Hkv * cdiv(Tq * group, tiles.rows),),
+        (B * Hkv * slots,),
         q,
         k,
         v,
@@ -194,9 +212,8 @@ def forward(
         None if bias is None else bias.expand(B, Hq, Tq, Tk).stride(),
         rule.scale / rule.softcap if rule.softcap else None,
         rule.softcap or rule.scale,
-        *rule[:5],
-        Tq,
-        Tk,
+        *call_arguments(rule, packing, Tq, Tk),
+        slots,
         Hkv,
         group,
         D,

@@ -13,9 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from mixkern._core.gpu import cdiv
 from mixkern._core.hopper import (
-    Ring,
     acquire,
     await_turn,
     describe,
@@ -30,80 +28,53 @@ from mixkern._core.hopper import (
 from mixkern._core.jit import LN2, LOG2E
 from mixkern._core.plans import launch
 from mixkern.ops.attention.kernels.configs import HopperTiles
-from mixkern.ops.attention.kernels.shared import (
-    LOWEST,
-    View,
-    dense_view,
-    finish,
-    first_key,
-    key_stop,
-    tanh,
+from mixkern.ops.attention.kernels.hopper_shared import (
+    COUNTS,
+    ROWS,
+    Work,
+    count_waves,
+    divide,
+    from_any_start,
+    hide,
+    matrix,
+    per_row,
+    schedule,
+    store_rows,
 )
-from mixkern.ops.attention.rule import Rule
+from mixkern.ops.attention.kernels.sequences import (
+    Call,
+    Sequence,
+    call_arguments,
+    count_slots,
+    locate,
+    reach,
+)
+from mixkern.ops.attention.kernels.shared import LOWEST, finish, tanh
+from mixkern.ops.attention.rule import Packing, Rule
 
-ROWS = gl.constexpr(64)  # one warpgroup's MMA height
-
-
-class Work(NamedTuple):
-    """The whole call. A lane is one batch row's run of packed heads; a block is a run of tokens."""
-
-    bounds: gl.tuple
-    Tq: gl.tensor
-    Tk: gl.tensor
-    blocks: gl.tensor
-    lanes: gl.tensor
-    batch_lanes: gl.tensor
-    section_lanes: gl.tensor
+HIDDEN = gl.constexpr(-float("inf"))
 
 
 class Tile(NamedTuple):
-    """A block of a lane. Its keys are `steps` whole steps, taken downwards from `top`."""
+    """Its keys are `steps` whole steps, taken downwards from `top`."""
 
     batch: gl.tensor
-    lane: gl.tensor  # within its batch row
+    lane: gl.tensor
+    sequence: Sequence
     token: gl.tensor
-    view: View
     top: gl.tensor
     steps: gl.tensor
 
 
 @gluon.jit
-def tile_index(wave: gl.tensor) -> gl.tensor:
-    """Waves run back and forth over the programs, which evens out tiles of falling cost."""
-    program, programs = gl.program_id(0), gl.num_programs(0)
-    return wave * programs + gl.where(wave & 1 == 0, program, programs - 1 - program)
-
-
-@gluon.jit
-def count_waves(work: Work) -> gl.tensor:
-    tiles = work.blocks * work.lanes
-    whole = tiles // gl.num_programs(0)
-    return whole + (tile_index(whole) < tiles).to(gl.int32)
-
-
-@gluon.jit
-def divide(a: gl.tensor, b: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
-    return quotient, a - quotient * b
-
-
-@gluon.jit
 def find_tile(work: Work, wave: gl.tensor, TOKENS: gl.constexpr, KEYS: gl.constexpr) -> Tile:
-    # Lanes go in sections whose keys fit L2. Sections take their blocks in alternate directions,
-    # so that a causal tile's cost never jumps, and the last one ends on its cheapest.
-    index = work.blocks * work.lanes - 1 - tile_index(wave)
-    section, index = divide(index, work.blocks * work.section_lanes)
-    first_lane = section * work.section_lanes
-    block, lane = divide(index, gl.minimum(work.section_lanes, work.lanes - first_lane))
-    token = gl.where(section & 1 == 0, block, work.blocks - 1 - block) * TOKENS
-    batch, lane = divide(first_lane + lane, work.batch_lanes)
-
-    view = dense_view(work.bounds, batch, work.Tq, work.Tk)
-    bottom = first_key(view, token)
-    span = key_stop(view, gl.minimum(token + TOKENS, work.Tq) - 1) - bottom
+    batch, lane, slot = schedule(work, wave)
+    sequence, token = locate(work.call, batch, slot, TOKENS, 1, False)
+    bottom, span = reach(sequence.view, token, gl.minimum(token + TOKENS, sequence.Tq))
     steps = (gl.maximum(span, 1) + KEYS - 1) // KEYS
     # No step reaches past the view's end, where there may be NaN.
-    return Tile(batch, lane, token, view, gl.minimum(bottom + steps * KEYS, view.end), steps)
+    top = gl.minimum(bottom + steps * KEYS, sequence.view.end)
+    return Tile(batch, lane, sequence, token, top, steps)
 
 
 @gluon.jit
@@ -118,12 +89,13 @@ def load(
     step = 0
     for wave in range(count_waves(work)):
         tile = find_tile(work, wave, GROUPS * TOKENS, KEYS)
-        batch, head, start = tile.batch, tile.lane * PACK, tile.view.start
+        batch, head, sequence = tile.batch, tile.lane * PACK, tile.sequence
+        token, start = sequence.q_first + tile.token, sequence.k_first + sequence.view.start
         kv_head, _ = divide(head, group)
-        row = tile.top - KEYS - start
+        row = tile.top - KEYS - sequence.view.start
         fill(k_ring, step, K, [batch, kv_head, start, row, 0])
         for i in gl.static_range(GROUPS):
-            fill(q_ring, wave * GROUPS + i, Q, [batch, tile.token + i * TOKENS, head, 0])
+            fill(q_ring, wave * GROUPS + i, Q, [batch, token + i * TOKENS, head, 0])
         for _i in range(1, tile.steps):
             fill(k_ring, step + 1, K, [batch, kv_head, start, row - KEYS, 0])
             fill(v_ring, step, V, [batch, kv_head, start, row, 0])
@@ -131,31 +103,6 @@ def load(
             step += 1
         fill(v_ring, step, V, [batch, kv_head, start, row, 0])
         step += 1
-
-
-@gluon.jit
-def matrix(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
-    tile = acquire(ring, step)
-    return tile.reshape([tile.shape[3], tile.shape[4]])
-
-
-@gluon.jit
-def hide(
-    scores: gl.tensor, key: gl.tensor, view: View, token: gl.tensor, PACK: gl.constexpr
-) -> gl.tensor:
-    """Mask the scores of the keys from `key` on, for rows from `token` on."""
-    KEYS: gl.constexpr = scores.shape[1]
-    LAYOUT: gl.constexpr = scores.type.layout
-    tokens = token + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None] // PACK
-    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))[None, :]
-    # Only bits 1 and 2 of a column differ between threads. With those moved to the other side,
-    # each score is compared with a constant.
-    fixed, origin = columns & ~6, key + (columns & 6)
-    if key < first_key(view, token + ROWS // PACK - 1):
-        scores = gl.where(fixed >= first_key(view, tokens) - origin, scores, -float("inf"))
-    if key + KEYS > key_stop(view, token):
-        scores = gl.where(fixed < key_stop(view, tokens) - origin, scores, -float("inf"))
-    return scores
 
 
 @gluon.jit
@@ -185,8 +132,16 @@ def as_operand(pairs: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+def stage_out(
+    Out: tma.tensor_descriptor, q_slot: gl.shared_memory_descriptor, out: gl.tensor, at: gl.tuple
+) -> None:
+    """Start storing a tile through the slot that held its queries."""
+    DV: gl.constexpr = out.shape[1]
+    staged = q_slot if q_slot.shape[3] == DV else q_slot.slice(0, DV, dim=3)
+    staged.store(out.to(Out.dtype).reshape(Out.block_shape))
+    hopper.fence_async_shared()
+    sync_partition()
+    tma_store(Out, at, staged)
 
 
 @gluon.jit
@@ -199,7 +154,7 @@ def attend(
     GROUPS: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
 ) -> None:
-    Out, Lse = results
+    Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
     Sinks, squeeze, gain = logits
     TOKENS: gl.constexpr = Out.block_shape[1]
@@ -217,13 +172,13 @@ def attend(
     step = 0
     for wave in range(count_waves(work)):
         tile = find_tile(work, wave, GROUPS * TOKENS, KEYS)
-        token, key = tile.token + ME * TOKENS, tile.top - KEYS
+        sequence, token, key = tile.sequence, tile.token + ME * TOKENS, tile.top - KEYS
         heads = tile.lane * PACK + rows % PACK
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
         q_slot = acquire(q_ring, wave * GROUPS + ME)
         q = q_slot.reshape([ROWS, D])
 
-        k = matrix(k_ring, step).permute((1, 0))
+        k = matrix(acquire(k_ring, step)).permute((1, 0))
         qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
         if SPARE_Q:
             if wave > 0:
@@ -233,7 +188,7 @@ def attend(
         release(k_ring, step)
         if squeeze is not None:
             scores = tanh(scores * squeeze, False)
-        scores = hide(scores, key, tile.view, token, PACK)
+        scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
         peak = gl.maximum(gl.max(scores, 1) * gain, LOWEST)
         weights = gl.exp2(scores * gain - peak[:, None])
         total, pairs = partial_sums(weights), pack_pairs(weights, Out.dtype)
@@ -243,18 +198,18 @@ def attend(
             # This step's QK and the last one's PV are both in flight; softmax overlaps the PV.
             key -= KEYS
             p = as_operand(pairs, Out.dtype, acc)
-            k = matrix(k_ring, step + 1).permute((1, 0))
+            k = matrix(acquire(k_ring, step + 1)).permute((1, 0))
             if TAKE_TURNS:  # so that one warpgroup's products overlap the others' softmax
                 await_turn(ME)
             qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
-            pv = hopper.warpgroup_mma(p, matrix(v_ring, step), acc, is_async=True)
+            pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
             if TAKE_TURNS:
                 give_turn((ME + 1) % GROUPS)
             scores = hopper.warpgroup_mma_wait(1, deps=(qk,))
             release(k_ring, step + 1)
             if squeeze is not None:
                 scores = tanh(scores * squeeze, False)
-            scores = hide(scores, key, tile.view, token, PACK)
+            scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
             new_peak = gl.maximum(gl.max(scores, 1) * gain, peak)
             weights = gl.exp2(scores * gain - new_peak[:, None])
             decay = gl.exp2(peak - new_peak)
@@ -269,21 +224,21 @@ def attend(
             step += 1
 
         p = as_operand(pairs, Out.dtype, acc)
-        pv = hopper.warpgroup_mma(p, matrix(v_ring, step), acc, is_async=True)
+        pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
         factor, lse = finish(peak * LN2, gl.convert_layout(gl.sum(total, 1), BY_ROW), sink)
         acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))
         release(v_ring, step)
         step += 1
 
-        # The queries' slot stages the output.
-        staged = q_slot if DV == D else q_slot.slice(0, DV, dim=3)
-        staged.store((acc * per_row(factor, acc)).to(Out.dtype).reshape(Out.block_shape))
-        hopper.fence_async_shared()
-        sync_partition()
-        tma_store(Out, [tile.batch, token, tile.lane * PACK, 0], staged)
-        lse_row = (tile.batch * work.batch_lanes * PACK + heads).to(gl.int64)
-        tokens = token + rows // PACK
-        gl.store(Lse + lse_row * work.Tq + tokens, lse, tokens < work.Tq)
+        out, Hq = acc * per_row(factor, acc), work.batch_lanes * PACK
+        real, tokens = token + rows // PACK < sequence.Tq, sequence.q_first + token + rows // PACK
+        if OutRows is None:
+            stage_out(Out, q_slot, out, [tile.batch, token, tile.lane * PACK, 0])
+        elif token + TOKENS <= sequence.Tq:
+            stage_out(Out, q_slot, out, [0, sequence.q_first + token, tile.lane * PACK, 0])
+        else:  # TMA would write over the next sequence
+            store_rows(OutRows, tokens * Hq + heads, out, real, SIZE)
+        gl.store(Lse + (tile.batch * Hq + heads) * work.call.Tq + tokens, lse, real)
         if not SPARE_Q:
             tma.store_wait(0)
             release(q_ring, wave * GROUPS + ME)
@@ -292,17 +247,14 @@ def attend(
     tma.store_wait(0)
 
 
-@gluon.jit(
-    do_not_specialize=[
-        *("kv_start", "kv_end", "q_offset", "left", "right", "Tq", "Tk"),
-        *("blocks", "lanes", "batch_lanes", "section_lanes", "group"),
-    ]
-)
+@gluon.jit(do_not_specialize=[*COUNTS, "group"])
 def hopper_forward_kernel(
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
     V: tma.tensor_descriptor,
     Out: tma.tensor_descriptor,
+    OutRows: gl.tensor,
+    SIZE: gl.constexpr,
     Lse: gl.tensor,
     Sinks: gl.tensor,
     squeeze: gl.tensor,
@@ -312,9 +264,12 @@ def hopper_forward_kernel(
     q_offset: gl.tensor,
     left: gl.int64,
     right: gl.int64,
+    CuQ: gl.tensor,
+    CuK: gl.tensor,
+    count: gl.tensor,
     Tq: gl.tensor,
     Tk: gl.tensor,
-    blocks: gl.tensor,
+    slots: gl.tensor,
     lanes: gl.tensor,
     batch_lanes: gl.tensor,
     section_lanes: gl.tensor,
@@ -324,14 +279,14 @@ def hopper_forward_kernel(
     Q_STAGES: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
 ) -> None:
-    bounds = kv_start, kv_end, q_offset, left, right
-    work = Work(bounds, Tq, Tk, blocks, lanes, batch_lanes, section_lanes)
+    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    work = Work(call, slots, lanes, batch_lanes, section_lanes)
     rings = (
         make_ring(Q, Q_STAGES * GROUPS, 1),
         make_ring(K, STAGES, GROUPS),
         make_ring(V, STAGES, GROUPS),
     )
-    results, logits = (Out, Lse), (Sinks, squeeze, gain)
+    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, squeeze, gain)
     if GROUPS == 2:
         gl.warp_specialize(
             [
@@ -373,29 +328,29 @@ def forward(
     v: Tensor,
     sinks: Tensor | None,
     rule: Rule,
+    packing: Packing | None,
     out: Tensor,
     lse: Tensor,
     tiles: HopperTiles,
 ) -> None:
     (B, Tq, Hq, _), (_, Tk, Hkv, _) = q.shape, k.shape
     tokens = ROWS.value // tiles.pack
-    blocks, batch_lanes = cdiv(Tq, tiles.warpgroups * tokens), Hq // tiles.pack
+    slots, batch_lanes = count_slots(Tq, tiles.warpgroups * tokens, packing), Hq // tiles.pack
     lanes = B * batch_lanes
     launch(
         hopper_forward_kernel,
-        (min(blocks * lanes, tiles.programs),),
+        (min(slots * lanes, tiles.programs),),
         describe(q, (1, tokens, tiles.pack, tiles.dim)),
-        _from_any_start(k, tiles.keys, tiles.dim),
-        _from_any_start(v, tiles.keys, tiles.v_dim),
+        from_any_start(k, tiles.keys, tiles.dim),
+        from_any_start(v, tiles.keys, tiles.v_dim),
         describe(out, (1, tokens, tiles.pack, tiles.v_dim)),
+        *((None, None) if packing is None else (out, out.shape[3])),
         lse,
         sinks,
         rule.scale / rule.softcap if rule.softcap else None,
         (rule.softcap or rule.scale) * LOG2E.value,
-        *rule[:5],
-        Tq,
-        Tk,
-        blocks,
+        *call_arguments(rule, packing, Tq, Tk),
+        slots,
         lanes,
         batch_lanes,
         min(tiles.section_heads * batch_lanes // Hkv, lanes),
@@ -407,12 +362,3 @@ def forward(
         num_warps=4,
         maxnreg=512 // (tiles.warpgroups + 1) // 8 * 8,
     )
-
-
-def _from_any_start(x: Tensor, keys: int, dim: int) -> object:
-    """Address keys as (batch, head, start, key − start, dim).
-
-    TMA gives zeros for a negative coordinate, so nothing before `start` is ever read.
-    """
-    (B, T, H, D), (batch, token, head, _) = x.shape, x.stride()
-    return describe(x, (1, 1, 1, keys, dim), (B, H, T, T, D), (batch, head, token, token, 1))

@@ -1,52 +1,135 @@
-"""Choosing between the Triton kernel and the Hopper one."""
+"""Choosing between the Triton kernels and the Hopper ones."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixkern._core.gpu import gpu_of, tma_ready
-from mixkern._core.plans import allocate, planned
-from mixkern.ops.attention.kernels import configs, decode, decode_configs, hopper_forward
+from mixkern._core.gpu import Gpu, cdiv, gpu_of, tma_ready
+from mixkern._core.plans import allocate, allocate_like, planned
+from mixkern.ops.attention.kernels import backward as triton_backward
+from mixkern.ops.attention.kernels import (
+    configs,
+    decode,
+    decode_configs,
+    hopper_backward,
+    hopper_forward,
+)
 from mixkern.ops.attention.kernels import forward as triton_forward
+from mixkern.ops.attention.kernels.backward_bias import bias_gradient
+from mixkern.ops.attention.kernels.backward_rows import prepare
 from mixkern.ops.attention.paged_cache import Cache
-from mixkern.ops.attention.rule import Rule
-
-
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, rule: Rule
-) -> tuple[Tensor, Tensor]:
-    if rule.scale <= 0:  # the kernels take a row's maximum before they scale it
-        q, rule = q * (-1 if rule.scale else 0), rule._replace(scale=-rule.scale or 1.0)
-    if sinks is not None:
-        sinks = sinks.contiguous()
-    return _forward(q, k, v, sinks, bias, rule)
+from mixkern.ops.attention.rule import Packing, Rule
 
 
 @planned
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, rule: Rule
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    packing: Packing | None,
 ) -> tuple[Tensor, Tensor]:
-    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    out, lse = allocate(q, B, Tq, Hq, Dv), allocate(q, B, Hq, Tq, dtype=torch.float32)
+    B, Tq, Hq, _ = q.shape
+    out, lse = allocate(q, B, Tq, Hq, v.shape[3]), allocate(q, B, Hq, Tq, dtype=torch.float32)
     if B * Tq * Hq == 0:
         return out, lse
-    gpu, group, window = gpu_of(q), Hq // Hkv, rule.left + rule.right + 1
-    problem = configs.Problem(
+    gpu, problem = gpu_of(q), _problem(q, v, bias, rule, packing)
+    plain = bias is None and packing is None
+    if plain and decode_configs.suits_dense(problem.rows, B * k.shape[2], problem.keys, gpu):
+        decode.decode(q, Cache(k, v), sinks, rule, out, lse)
+    elif _suits_hopper(q, k, v, problem, gpu):
+        hopper_tiles = configs.hopper_tiles(problem, gpu)
+        hopper_forward.forward(q, k, v, sinks, rule, packing, out, lse, hopper_tiles)
+    else:
+        tiles = configs.tiles(problem, gpu)
+        triton_forward.forward(q, k, v, sinks, bias, rule, packing, out, lse, tiles)
+    return out, lse
+
+
+def backward(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    packing: Packing | None,
+    bias_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of q, k, v, sinks and bias, for a call that has queries and keys."""
+    d_out, d_lse = d_out.contiguous(), None if d_lse is None else d_lse.contiguous()
+    inputs = d_out, d_lse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
+    dq, dk, dv, d_sinks, d_bias = _partial_gradients(*inputs, rule, packing, bias_grad)
+    if dk.shape[2] > k.shape[2]:
+        dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
+    d_sinks = q.new_empty(0) if sinks is None else d_sinks.sum(0).to(sinks.dtype)
+    if bias is not None and bias_grad:
+        return dq, dk, dv, d_sinks, d_bias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq, dk, dv, d_sinks, (q if bias is None else bias).new_empty(0)
+
+
+@planned
+def _partial_gradients(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    packing: Packing | None,
+    bias_grad: bool,
+) -> tuple[Any, ...]:
+    (B, _, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    delta, d_sinks = prepare(out, d_out, lse, d_lse, sinks)
+    norm = None if bias is None else allocate_like(lse)
+    saved = triton_backward.Saved(q, k, v, sinks, bias, d_out, lse, delta, norm)
+
+    gpu, problem = gpu_of(q), _problem(q, v, bias, rule, packing)
+    heads = Hkv * configs.head_splits(Hq // Hkv, B * Hkv * Tk, gpu)
+    grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
+    tiles = configs.backward_tiles(problem, gpu)
+    if _suits_hopper(q, k, v, problem, gpu) and not problem.narrow and tma_ready(d_out):
+        hopper_tiles = configs.hopper_backward_tiles(problem, gpu)
+        hopper_backward.backward(saved, rule, packing, grads, hopper_tiles)
+    else:
+        triton_backward.backward(saved, rule, packing, grads, tiles)
+    d_bias = bias_gradient(bias, saved, rule, tiles) if bias is not None and bias_grad else None
+    return *grads, d_sinks, d_bias
+
+
+def _problem(
+    q: Tensor, v: Tensor, bias: Tensor | None, rule: Rule, packing: Packing | None
+) -> configs.Problem:
+    (_, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    if packing is not None:  # a typical sequence stands for them all
+        count = len(packing.cu_q) - 1 or 1
+        Tq, Tk = cdiv(Tq, count), min(packing.longest_k or cdiv(Tk, count), Tk)
+    group, window = Hq // Hkv, rule.left + rule.right + 1
+    return configs.Problem(
         Tq * group, group, min(window, Tk), window < Tk, D, Dv, q.element_size(), bias is not None
     )
-    if bias is None and decode_configs.suits_dense(problem.rows, B * Hkv, problem.keys, gpu):
-        decode.decode(q, Cache(k, v), sinks, rule, out, lse)
-    elif (
-        B * Hq * Tq * problem.keys >= configs.HOPPER_LOGITS
+
+
+def _suits_hopper(q: Tensor, k: Tensor, v: Tensor, problem: configs.Problem, gpu: Gpu) -> bool:
+    return (
+        q.numel() // problem.dim * problem.keys >= configs.HOPPER_LOGITS
         and gpu.hopper
         and problem.rows >= configs.HOPPER_ROWS
         and problem.element_bytes == 2
-        and bias is None
-        and Dv % 8 == 0  # the output's rows
+        and not problem.biased
+        and problem.v_dim % 8 == 0  # the output's rows
         and tma_ready(q)
         and tma_ready(k)
         and tma_ready(v)
-    ):
-        hopper_forward.forward(q, k, v, sinks, rule, out, lse, configs.hopper_tiles(problem, gpu))
-    else:
-        triton_forward.forward(q, k, v, sinks, bias, rule, out, lse, configs.tiles(problem, gpu))
-    return out, lse
+    )

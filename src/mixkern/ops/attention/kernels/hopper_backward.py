@@ -1,0 +1,365 @@
+"""Attention's backward pass on Hopper, in Gluon.
+
+One kernel serves both sides. It holds rows of two tensors in shared memory and walks over the
+other two, whose tokens are its columns:
+
+    gives   holds    walks    with scores = held₁ · walked₁ᵀ and d_weights = held₂ · walked₂ᵀ
+    q       q, dO    k, v     dq += d_scores · k
+    k, v    k, v     q, dO    dk += d_scores · q and dv += weights · dO
+
+No two programs write the same place, so the result is deterministic.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from mixkern._core.hopper import (
+    acquire,
+    describe,
+    fill,
+    make_ring,
+    mma_layout,
+    place,
+    release,
+    sync_partition,
+    tma_load,
+)
+from mixkern._core.jit import LOG2E
+from mixkern._core.plans import launch
+from mixkern.ops.attention.kernels.backward import Saved
+from mixkern.ops.attention.kernels.configs import HopperBackwardTiles
+from mixkern.ops.attention.kernels.hopper_shared import (
+    COUNTS,
+    ROWS,
+    Work,
+    count_waves,
+    divide,
+    from_any_start,
+    hide,
+    matrix,
+    per_row,
+    schedule,
+    store_rows,
+)
+from mixkern.ops.attention.kernels.sequences import (
+    Call,
+    call_arguments,
+    count_slots,
+    locate,
+    reach,
+    turned,
+)
+from mixkern.ops.attention.kernels.shared import View, tanh
+from mixkern.ops.attention.rule import Packing, Rule
+
+
+class Tile(NamedTuple):
+    """Rows and columns count from their sequence's first, which lies at `*_origin`."""
+
+    batch: gl.tensor
+    lane: gl.tensor
+    row: gl.tensor
+    row_origin: gl.tensor
+    rows: gl.tensor  # in the sequence
+    row_start: gl.tensor  # rows outside row_start..row_end get a gradient of zero
+    row_end: gl.tensor
+    column_origin: gl.tensor
+    view: View
+    top: gl.tensor  # the columns are `steps` whole steps, taken downwards from here
+    steps: gl.tensor
+
+
+@gluon.jit
+def find_tile(
+    work: Work, wave: gl.tensor, HEIGHT: gl.constexpr, COLUMNS: gl.constexpr, OF_KEYS: gl.constexpr
+) -> Tile:
+    batch, lane, slot = schedule(work, wave)
+    if OF_KEYS:  # under a causal mask it is the last keys that cost least
+        sequence, row = locate(work.call, batch, work.slots - 1 - slot, HEIGHT, 1, True)
+        origin, rows, column_origin = sequence.k_first, sequence.Tk, sequence.q_first
+        start, end, view = sequence.view.start, sequence.view.end, turned(sequence)
+    else:
+        sequence, row = locate(work.call, batch, slot, HEIGHT, 1, False)
+        origin, rows, column_origin = sequence.q_first, sequence.Tq, sequence.k_first
+        start, end, view = rows * 0, rows, sequence.view
+    bottom, span = reach(view, gl.maximum(row, start), gl.minimum(row + HEIGHT, end))
+    steps = (span + COLUMNS - 1) // COLUMNS
+    top = gl.minimum(bottom + steps * COLUMNS, view.end)
+    return Tile(batch, lane, row, origin, rows, start, end, column_origin, view, top, steps)
+
+
+@gluon.jit
+def load(
+    sources: gl.tuple,
+    buffers: gl.tuple,
+    work: Work,
+    heads: gl.tuple,
+    GROUPS: gl.constexpr,
+    GIVES: gl.constexpr,
+) -> None:
+    Held1, Held2, Walked1, Walked2, Lse, Delta = sources
+    held1, held2, ring, walked2, shifts, deltas = buffers
+    group, lane_heads = heads
+    COLUMNS: gl.constexpr = Walked1.block_shape[3]
+    OF_KEYS: gl.constexpr = GIVES != "q"
+    BYTES: gl.constexpr = Walked1.block_type.nbytes + Walked2.block_type.nbytes
+    step = 0
+    for wave in range(count_waves(work)):
+        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS)
+        head = tile.lane * lane_heads
+        kv_head = divide(head, group)[0]
+        for i in gl.static_range(GROUPS):
+            at = tile.batch, tile.row_origin + tile.row + i * ROWS, kv_head if OF_KEYS else head, 0
+            fill(held1, wave * GROUPS + i, Held1, at)
+            if GIVES != "v":
+                fill(held2, wave * GROUPS + i, Held2, at)
+
+        start = tile.column_origin + tile.view.start
+        for i in range(tile.steps):
+            column = tile.top - (i + 1) * COLUMNS - tile.view.start
+            for h in range(lane_heads):
+                if OF_KEYS:
+                    queries = column + gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [1], [0]))
+                    rows = (tile.batch * work.batch_lanes * lane_heads + head + h) * work.call.Tq
+                    lse = gl.load(Lse + (rows + start + queries), queries >= 0, 0.0)
+                    delta = gl.load(Delta + (rows + start + queries), queries >= 0, 0.0)
+                # Both blocks and their columns' numbers share the ring's barriers.
+                slot, phase = place(ring, step)
+                mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+                if OF_KEYS:
+                    shifts.index(slot).store(lse * LOG2E)
+                    deltas.index(slot).store(delta)
+                    sync_partition()
+                filled = ring.filled.index(slot)
+                mbarrier.expect(filled, BYTES)
+                block = tile.batch, head + h if OF_KEYS else kv_head, start, column, 0
+                tma_load(Walked1, block, filled, ring.tiles.index(slot))
+                tma_load(Walked2, block, filled, walked2.index(slot))
+                step += 1
+
+
+@gluon.jit
+def held(ring: gl.tuple, index: gl.tensor) -> gl.shared_memory_descriptor:
+    block = acquire(ring, index)
+    return block.reshape([ROWS, block.shape[3]])
+
+
+@gluon.jit
+def per_column(numbers: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.tensor:
+    return numbers.index(slot).load(gl.SliceLayout(0, mma_layout(numbers.shape[1])))[None, :]
+
+
+@gluon.jit
+def operand(x: gl.tensor, like: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.tensor:
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    return gl.convert_layout(x.to(like.dtype), LEFT, assert_trivial=True)
+
+
+@gluon.jit
+def differentiate(
+    ME: gl.constexpr,
+    tensors: gl.tuple,
+    buffers: gl.tuple,
+    work: Work,
+    lane_heads: gl.tensor,
+    logits: gl.tuple,
+    GROUPS: gl.constexpr,
+    GIVES: gl.constexpr,
+) -> None:
+    Grad1, Grad2, SIZE1, SIZE2, Lse, Delta = tensors
+    held1, held2, ring, walked2, shifts, deltas = buffers
+    squeeze, gain, scale = logits
+    COLUMNS: gl.constexpr = ring.tiles.shape[4]
+    DIM1: gl.constexpr = ring.tiles.shape[5]
+    DIM2: gl.constexpr = walked2.shape[5]
+    OF_KEYS: gl.constexpr = GIVES != "q"
+    FIRST: gl.constexpr = GIVES != "v"
+    SECOND: gl.constexpr = GIVES == "v" or GIVES == "kv"
+    SCORES: gl.constexpr = mma_layout(COLUMNS)
+    unused = gl.zeros([ROWS, COLUMNS], gl.float32, SCORES)
+
+    step = 0
+    for wave in range(count_waves(work)):
+        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS)
+        row = tile.row + ME * ROWS
+        rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+        if not OF_KEYS:
+            at = (tile.batch * work.batch_lanes + tile.lane) * work.call.Tq + tile.row_origin + rows
+            row_shift = gl.load(Lse + at, rows < tile.rows, 0.0)[:, None] * LOG2E
+            row_delta = gl.load(Delta + at, rows < tile.rows, 0.0)[:, None]
+        x1 = held(held1, wave * GROUPS + ME)
+        if FIRST:
+            x2 = held(held2, wave * GROUPS + ME)
+        grad1 = gl.zeros([ROWS, DIM1], gl.float32, mma_layout(DIM1))
+        grad2 = gl.zeros([ROWS, DIM2], gl.float32, mma_layout(DIM2))
+
+        column, head = tile.top - COLUMNS, 0
+        for _i in range(tile.steps * lane_heads):
+            slot = place(ring, step)[0]
+            y1, y2 = matrix(acquire(ring, step)), matrix(walked2.index(slot))
+            s = hopper.warpgroup_mma(x1, y1.permute((1, 0)), unused, use_acc=False, is_async=True)
+            if FIRST:
+                dp = hopper.warpgroup_mma(
+                    x2, y2.permute((1, 0)), unused, use_acc=False, is_async=True
+                )
+            scores = hopper.warpgroup_mma_wait(1 if FIRST else 0, deps=(s,))
+            if squeeze is not None:
+                scores = tanh(scores * squeeze, False)
+            shift = per_column(shifts, slot) if OF_KEYS else row_shift
+            weights = hide(gl.exp2(scores * gain - shift), 0.0, column, tile.view, row, 1)
+            if FIRST:
+                d_weights = hopper.warpgroup_mma_wait(0, deps=(dp,))
+                d_scores = weights * (
+                    d_weights - (per_column(deltas, slot) if OF_KEYS else row_delta)
+                )
+                if squeeze is not None:
+                    d_scores *= 1 - scores * scores
+                ds = operand(d_scores, y1, grad1)
+            if SECOND:  # any earlier, and its operand would not fit beside the scores
+                p = operand(weights, y2, grad2)
+                second = hopper.warpgroup_mma(p, y2, grad2, is_async=True)
+            if FIRST:
+                first = hopper.warpgroup_mma(ds, y1, grad1, is_async=True)
+            if FIRST and SECOND:
+                grad1, grad2, ds, p = hopper.warpgroup_mma_wait(0, deps=(first, second, ds, p))
+            elif FIRST:
+                grad1, ds = hopper.warpgroup_mma_wait(0, deps=(first, ds))
+            else:
+                grad2, p = hopper.warpgroup_mma_wait(0, deps=(second, p))
+            release(ring, step)
+            step += 1
+            head = gl.where(head + 1 == lane_heads, 0, head + 1)
+            column -= gl.where(head == 0, COLUMNS, 0)
+
+        release(held1, wave * GROUPS + ME)
+        if FIRST:
+            release(held2, wave * GROUPS + ME)
+        length = work.call.Tk if OF_KEYS else work.call.Tq
+        tokens = tile.batch.to(gl.int64) * length + tile.row_origin + rows
+        places, real = tokens * work.batch_lanes + tile.lane, rows < tile.rows
+        live = (rows >= tile.row_start) & (rows < tile.row_end)  # the others may hold NaN
+        if FIRST:
+            store_rows(
+                Grad1, places, gl.where(per_row(live, grad1), grad1 * scale, 0.0), real, SIZE1
+            )
+        if SECOND:
+            store_rows(Grad2, places, gl.where(per_row(live, grad2), grad2, 0.0), real, SIZE2)
+
+
+@gluon.jit(do_not_specialize=[*COUNTS, "group", "lane_heads"])
+def hopper_backward_kernel(
+    Held1: tma.tensor_descriptor,
+    Held2: tma.tensor_descriptor,
+    Walked1: tma.tensor_descriptor,
+    Walked2: tma.tensor_descriptor,
+    Grad1: gl.tensor,
+    Grad2: gl.tensor,
+    Lse: gl.tensor,
+    Delta: gl.tensor,
+    squeeze: gl.tensor,
+    gain: gl.tensor,
+    scale: gl.tensor,
+    kv_start: gl.tensor,
+    kv_end: gl.tensor,
+    q_offset: gl.tensor,
+    left: gl.int64,
+    right: gl.int64,
+    CuQ: gl.tensor,
+    CuK: gl.tensor,
+    count: gl.tensor,
+    Tq: gl.tensor,
+    Tk: gl.tensor,
+    slots: gl.tensor,
+    lanes: gl.tensor,
+    batch_lanes: gl.tensor,
+    section_lanes: gl.tensor,
+    group: gl.tensor,
+    lane_heads: gl.tensor,
+    SIZE1: gl.constexpr,
+    SIZE2: gl.constexpr,
+    GIVES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
+    HELD_STAGES: gl.constexpr,
+) -> None:
+    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    work = Work(call, slots, lanes, batch_lanes, section_lanes)
+    COLUMNS: gl.constexpr = Walked1.block_shape[3]
+    NUMBERS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    shape: gl.constexpr = [STAGES, 1, 1, 1, COLUMNS, Walked2.block_shape[4]]
+    held1 = make_ring(Held1, HELD_STAGES * GROUPS, 1)
+    buffers = (
+        held1,
+        held1 if GIVES == "v" else make_ring(Held2, HELD_STAGES * GROUPS, 1),
+        make_ring(Walked1, STAGES, GROUPS),
+        gl.allocate_shared_memory(Walked2.dtype, shape, Walked2.layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
+    )
+    sources = Held1, Held2, Walked1, Walked2, Lse, Delta
+    tensors, logits = (Grad1, Grad2, SIZE1, SIZE2, Lse, Delta), (squeeze, gain, scale)
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (differentiate, (0, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
+                (differentiate, (1, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
+                (load, (sources, buffers, work, (group, lane_heads), GROUPS, GIVES)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (differentiate, (0, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
+                (differentiate, (1, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
+                (differentiate, (2, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
+                (load, (sources, buffers, work, (group, lane_heads), GROUPS, GIVES)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+def backward(
+    saved: Saved,
+    rule: Rule,
+    packing: Packing | None,
+    grads: tuple[Tensor, Tensor, Tensor],
+    tiles: HopperBackwardTiles,
+) -> None:
+    """Fill `grads`. Those of k and v may have several heads for each KV head, to be summed."""
+    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
+    dq, dk, dv = grads
+    query_side, key_side, group = (saved.q, saved.d_out), (saved.k, saved.v), Hq // Hkv
+    for gives, warpgroups, columns, stages, held_stages in tiles.passes:
+        held, walked, grad = (
+            (query_side, key_side, dq) if gives == "q" else (key_side, query_side, dk)
+        )
+        batch_lanes = grad.shape[2]
+        lanes, lane_heads = B * batch_lanes, Hq // batch_lanes
+        slots = count_slots(grad.shape[1], warpgroups * ROWS.value, packing)
+        # A group's lanes of queries walk the same keys. A lane of keys walks its heads in step.
+        section = tiles.section_heads * group if gives == "q" else tiles.section_heads
+        launch(
+            hopper_backward_kernel,
+            (min(slots * lanes, tiles.programs),),
+            describe(held[0], (1, ROWS.value, 1, tiles.dim)),
+            describe(held[1], (1, ROWS.value, 1, tiles.v_dim)),
+            from_any_start(walked[0], columns, tiles.dim),
+            from_any_start(walked[1], columns, tiles.v_dim),
+            *(grad, dv, saved.lse, saved.delta),
+            rule.scale / rule.softcap if rule.softcap else None,
+            (rule.softcap or rule.scale) * LOG2E.value,
+            rule.scale,
+            *call_arguments(rule, packing, Tq, Tk),
+            *(slots, lanes, batch_lanes, min(section, lanes), group, lane_heads),
+            *(D, Dv, gives, warpgroups, stages, held_stages),
+            num_warps=4,
+            maxnreg=512 // (warpgroups + 1) // 8 * 8,
+        )

@@ -1,0 +1,57 @@
+"""The torch backend for a packed row: one sequence at a time. It reads the offsets on the host."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from mixkern._core.checks import wide
+from mixkern.ops.attention import portable
+from mixkern.ops.attention.rule import Packing, Rule
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, rule: Rule, packing: Packing
+) -> tuple[Tensor, Tensor]:
+    _, T, Hq, _ = q.shape
+    out, lse = q.new_zeros(1, T, Hq, v.shape[3]), q.new_zeros(1, Hq, T, dtype=wide(q.dtype))
+    for rows, keys, own in _sequences(rule, packing, T, k.shape[1]):
+        inputs = q[:, rows], k[:, keys], v[:, keys], sinks
+        out[:, rows], lse[:, :, rows] = portable.forward(*inputs, None, own)
+    return out, lse
+
+
+def backward(
+    d_out: Tensor,
+    d_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    rule: Rule,
+    packing: Packing,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    wide_sinks = None if sinks is None else sinks.to(wide(q.dtype))
+    d_sinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
+    for rows, keys, own in _sequences(rule, packing, q.shape[1], k.shape[1]):
+        inputs = d_out[:, rows], d_lse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
+        grads = portable.backward(*inputs, None, own, False)
+        dq[:, rows], dk[:, keys], dv[:, keys] = grads[:3]
+        d_sinks += grads[3]
+    return dq, dk, dv, d_sinks if sinks is None else d_sinks.to(sinks.dtype), q.new_empty(0)
+
+
+def _sequences(
+    rule: Rule, packing: Packing, Tq: int, Tk: int
+) -> Iterator[tuple[slice, slice, Rule]]:
+    """Each sequence's queries, keys and rule. The padding comes last, with no keys."""
+    q_offsets = packing.cu_q.clamp(0, Tq).tolist()
+    k_offsets = packing.cu_k.clamp(0, Tk).tolist()
+    runs = zip(pairwise([*q_offsets, Tq]), pairwise([*k_offsets, 0]), strict=True)
+    for (first, stop), (first_key, key_stop) in runs:
+        keys = max(key_stop - first_key, 0)
+        if first < stop:
+            own = rule._replace(kv_start=0, kv_end=keys, q_offset=keys - (stop - first))
+            yield slice(first, stop), slice(first_key, first_key + keys), own
