@@ -1,6 +1,7 @@
 """Causal attention, as gpt-oss, Gemma 2 and Llama use it."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
-from mixkern.bench.case import Bar, Case, Peer, Setup, Work, compiled
+from mixkern.bench.case import Bar, Call, Case, Peer, Setup, Work, compiled
 from mixkern.bench.checking import sampled, spans
 
 
@@ -24,6 +25,7 @@ def causal(
     window: int | None = None,
     softcap: float | None = None,
     with_sinks: bool = False,
+    backward: bool = False,
 ) -> Work:
     q, k, v = setup.randn(B, T, Hq, D), setup.randn(B, T, Hkv, D), setup.randn(B, T, Hkv, D)
     inputs = {"q": q, "k": k, "v": v}
@@ -52,9 +54,66 @@ def causal(
     return Work(
         call=functools.partial(attend, **inputs, backend=setup.backend),
         check=sampled(inputs, pick, exact),
-        flops=4 * B * Hq * D * pairs,
-        peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap),
+        flops=_flops(B * Hq * D * pairs, backward),
+        peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap, backward),
+        timed=_with_backward(inputs, backward),
     )
+
+
+# Documents' lengths, as shares of the longest. Their squares sum to 3, so under a causal mask they
+# hold as many logits as three rows of that longest length.
+SHARES = (1, 0.0625, 0.366, 0.793, 0.147, 0.624, 0.854, 0.152, 0.2635)
+
+
+def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool = False) -> Work:
+    lengths = [round(share * longest) for share in SHARES]
+    offsets = [0, *itertools.accumulate(lengths)]
+    cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=setup.device)
+    heads = {"q": Hq, "k": Hkv, "v": Hkv}
+    inputs = {name: setup.randn(offsets[-1], H, D) for name, H in heads.items()}
+    rows = {name: setup.randn(3, longest, H, D) for name, H in heads.items()}
+    documents = [slice(*ends) for ends in itertools.pairwise(offsets)]
+    tails = [slice(document.stop - 16, document.stop) for document in documents]
+
+    def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        parts = [
+            (q[None, tail].double(), k[None, document].double(), v[None, document].double())
+            for tail, document in zip(tails, documents, strict=True)
+        ]
+        return torch.cat(
+            [mixkern.attention(*x, causal=True, backend="reference")[0] for x in parts]
+        )
+
+    def call() -> Tensor:
+        q, k, v = inputs.values()
+        return mixkern.attention_varlen(
+            q, k, v, cu_seqlens, cu_seqlens, causal=True, backend=setup.backend
+        )
+
+    def dense() -> Tensor:
+        q, k, v = rows.values()
+        return mixkern.attention(q, k, v, causal=True, backend=setup.backend)
+
+    return Work(
+        call=call,
+        check=sampled(inputs, lambda out: torch.cat([out[tail] for tail in tails]), exact),
+        flops=_flops(Hq * D * sum(n * (n + 1) // 2 for n in lengths), backward),
+        yardstick=Peer("dense", _with_backward(rows, backward)(dense)),
+        timed=_with_backward(inputs, backward),
+    )
+
+
+def _flops(products: int, backward: bool) -> int:
+    """By the usual count, forward has two matrix products and backward five."""
+    return 2 * products * (7 if backward else 2)
+
+
+def _with_backward(inputs: dict[str, Tensor], backward: bool) -> Callable[[Call], Call]:
+    """Like `case.with_backward`, but a peer may leave the sinks unused."""
+    if not backward:
+        return lambda call: call
+    leaves, seed = [x.requires_grad_() for x in inputs.values()], torch.randn_like(inputs["q"])
+    return lambda call: lambda: torch.autograd.grad(call(), leaves, seed, allow_unused=True)
 
 
 def _peers(
@@ -65,6 +124,7 @@ def _peers(
     sinks: Tensor | None,
     window: int | None,
     softcap: float | None,
+    backward: bool,
 ) -> list[Peer]:
     T = q.shape[1]
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -111,7 +171,9 @@ def _peers(
         return [Peer("SDPA", lambda: sdpa(band), less)]
     peers = [] if window else [Peer("cuDNN", cudnn, less)]
     peers.append(Peer("SDPA flash", flash, less))
-    if less:  # otherwise those two do the whole job, and Flex is not worth compiling
+    # Flex is slow to compile. It is left out where those two do the whole job, and in backward,
+    # where it is the slowest.
+    if less and not backward:
         peers.append(flex(*heads_first, sinks, window or T, softcap))
     return [*peers, Peer("flash-attn", flash_attn, no_sinks, "flash_attn")]
 
@@ -157,30 +219,52 @@ _OSS = {"B": 1, "T": 8192, "Hq": 64, "Hkv": 8, "D": 64}
 _SMALL_OSS = {"T": 1024, "Hq": 16, "Hkv": 2}
 _with_sinks = functools.partial(causal, with_sinks=True)
 
+_GEMMA = {"B": 1, "T": 8192, "Hq": 16, "Hkv": 8, "D": 256, "window": 4096, "softcap": 50}
+_PLAIN = {"Hq": 32, "Hkv": 8, "D": 128}
+_AS_DENSE = Bar(times_yardstick=1.25)  # 80% of its TFLOP/s
+
 CASES = [
-    Case("attn-oss", _with_sinks, _OSS, Bar(1.12), "causal, sinks", small=_SMALL_OSS),
-    Case(
+    *Case("attn-oss", _with_sinks, _OSS, Bar(1.12), "causal, sinks", small=_SMALL_OSS).and_backward(
+        Bar(4.66)
+    ),
+    *Case(
         "attn-window",
         _with_sinks,
         _OSS | {"window": 128},
         Bar(0.090),
         "causal, sinks",
         small=_SMALL_OSS,
-    ),
-    Case(
+    ).and_backward(Bar(0.50)),
+    *Case(
         "attn-gemma",
         causal,
-        {"B": 1, "T": 8192, "Hq": 16, "Hkv": 8, "D": 256, "window": 4096, "softcap": 50},
+        _GEMMA,
         Bar(0.75),
         "causal",
         small={"T": 1024, "Hq": 4, "Hkv": 2, "window": 512},
-    ),
-    Case(
+    ).and_backward(Bar(4.3)),
+    *Case(
         "attn-plain",
         causal,
-        {"B": 1, "T": 8192, "Hq": 32, "Hkv": 8, "D": 128},
+        {"B": 1, "T": 8192} | _PLAIN,
         Bar(0.85),
         "causal",
         small={"T": 1024, "Hq": 8, "Hkv": 2},
+    ).and_backward(Bar(3.87)),
+    *Case(
+        "attn-packed",
+        packed,
+        {"longest": 8192} | _PLAIN,
+        _AS_DENSE,
+        "causal, nine documents",
+        small={"longest": 512, "Hq": 4, "Hkv": 2},
+    ).and_backward(_AS_DENSE),
+    Case(
+        "attn-small",
+        causal,
+        {"B": 1, "T": 128, "Hq": 8, "Hkv": 2, "D": 64},
+        Bar(0.060),
+        "causal",
+        wall=True,
     ),
 ]

@@ -151,13 +151,12 @@ def attention_varlen(
     q, k, v = q[None], k[None], v[None]
     if backend == "reference":
         out, lse = reference.attention_varlen(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, *rule[3:])
-        out, lse = out.to(q.dtype), lse.to(wide(q.dtype))
+        results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
         results = attend(q, k, v, sinks, None, rule, packing, return_lse, backend)
-        out, lse = results if return_lse else (results, None)
     # Unlike an index, a squeeze has a backward that copies nothing.
-    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+    return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)
 
 
 def _check_heads(Hq: int, Hkv: int, D: int, Dv: int) -> None:
