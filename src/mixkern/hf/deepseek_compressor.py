@@ -48,6 +48,7 @@ class Store(NamedTuple):
 
     layer: Any
     counts: Tensor
+    waiting: int | None  # the tokens of every row's open group, if this pass does not complete it
 
 
 def compress(
@@ -82,6 +83,17 @@ def compress(
     return store.layer.update_compressed_states(
         entries, store.counts, length, group_size=rate, name=name, tail=tail, groups=spans[:, :-1]
     )
+
+
+def extend_tail(module: Any, name: str, hidden: Tensor, store: Store) -> Tensor:
+    """`compress` for a pass that completes no group: its tokens only join the tail."""
+    tail = store.layer.compression_tails[name]
+    start = tail.shape[1] - module.compress_rate + store.waiting
+    tokens = torch.cat([module.kv_proj(hidden), module.gate_proj(hidden)], -1)
+    store.layer.compression_tails[name] = tail.slice_scatter(
+        tokens, 1, start, start + hidden.shape[1]
+    )
+    return store.layer.compressed_states[name]
 
 
 def _pool(module: Any, placed: Tensor, positions: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The adapter for deepseek_v4: a window, compressed entries and a sink share one softmax."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,9 @@ from transformers import Cache
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from mixkern.hf.deepseek_cache import compressed_layer
-from mixkern.hf.deepseek_compressor import Store, compress, group_documents, group_rows
+from mixkern.hf.deepseek_compressor import Store, compress, extend_tail, group_documents, group_rows
 from mixkern.hf.deepseek_tokens import check_pass, document_counts, row_starts, running_counts
-from mixkern.hf.layout import Layout
+from mixkern.hf.layout import Documents, Layout
 from mixkern.hf.masks import Mask
 from mixkern.ops.sparse import indexer_topk, sparse_attention
 
@@ -20,6 +22,15 @@ OPERATION = "mixkern.sparse_attention"
 
 def replaces(module: nn.Module) -> bool:
     return type(module).__name__ == "DeepseekV4Attention"
+
+
+class _Tokens(NamedTuple):
+    """Where this pass's tokens stand."""
+
+    counts: Tensor  # (B, T): the tokens of its sequence up to each one, itself included
+    documents: Documents | None = None
+    running: Tensor | None = None  # `running_counts`, unless they are packed
+    store: Store | None = None
 
 
 def forward(
@@ -32,29 +43,20 @@ def forward(
     mixkern_layout: Layout | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    documents = check_pass(module, mixkern_layout)
     cache = past_key_values if cache is None else cache
-    hidden, compressor = hidden_states, module.compressor
-    (batch, length), device = hidden.shape[:2], hidden.device
-    masks = (
-        attention_mask
-        if isinstance(attention_mask, dict)
-        else {"sliding_attention": attention_mask}
-    )
-    mask: Mask = masks["sliding_attention"]
-    layer = compressed_layer(cache, module.layer_idx) if cache is not None and compressor else None
+    hidden, (batch, length), device = hidden_states, hidden_states.shape[:2], hidden_states.device
+    mask, counted = attention_mask, None
+    if isinstance(attention_mask, dict):
+        mask, counted = attention_mask["sliding_attention"], attention_mask.get("compression")
+    if documents := check_pass(module, mixkern_layout):
+        tokens = _Tokens(document_counts(documents, device), documents)
+    else:
+        tokens = _in_rows(module, hidden, mask, counted, cache)
 
     cos, sin = position_embeddings[module.rope_layer_type]
-    if documents is not None:
-        counts = document_counts(documents, device)
-    else:
-        past = 0 if cache is None else cache.get_seq_length(module.layer_idx)
-        running = running_counts(masks.get("compression", mask), past, hidden)
-        counts = running[:, 1:]
-        if compressor and "compression" not in masks and mask.kv_start is not None:
-            # Before transformers 5.27 the default positions count padding, but the entries' do not.
-            cos, sin = compressor.rotary_emb(hidden, counts - 1, "compress")
-
+    if module.compressor and counted is None and mask.kv_start is not None:
+        # Before transformers 5.27 the default positions count padding, but the entries' do not.
+        cos, sin = module.compressor.rotary_emb(hidden, tokens.counts - 1, "compress")
     q_latent = module.q_a_norm(module.q_a_proj(hidden))
     q = module.q_b_proj(q_latent).view(batch, length, -1, module.head_dim)
     # `q_b_norm` has no weight, and would keep a float32 copy of q for its gradient.
@@ -64,39 +66,20 @@ def forward(
     if cache is not None:
         kv = cache.update(kv, kv, module.layer_idx)[0]
 
-    offset = (
-        mask.q_offset[:, None].to(device) if isinstance(mask.q_offset, Tensor) else mask.q_offset
-    )
-    end = (
-        row_starts(batch, kv.shape[2], device) + offset + torch.arange(1, length + 1, device=device)
-    )
-    ranges = torch.stack([end - counts.clamp(max=module.sliding_window), end], -1).view(-1, 1, 2)
+    offset = mask.q_offset
+    offset = offset[:, None].to(device) if isinstance(offset, Tensor) else offset
+    end = row_starts(batch, kv.shape[2], device) + offset
+    end = end + torch.arange(1, length + 1, device=device)
+    bounds = [end - tokens.counts.clamp(max=module.sliding_window), end]
     kv, indices = kv.flatten(0, 2), None
-
-    if compressor:
-        rate, indexer = compressor.compress_rate, getattr(compressor, "indexer", None)
-        if documents is not None:
-            (grouping, first), store = group_documents(documents, counts, rate), None
-        else:
-            grouping = group_rows(running, rate)
-            store = None if layer is None else Store(layer, masks.get("compression", running))
-        angles = compressor.rotary_emb(hidden, grouping.positions, "compress")
-        entries = compress(compressor, "compressor", hidden, grouping, angles, store)
-        if documents is None:
-            first = row_starts(batch, entries.shape[1], device).expand(batch, length)
-        start, end = first.flatten(), (first + counts // rate).flatten()
+    if module.compressor:
+        entries, indices, visible = _entries(
+            module.compressor, hidden, q_latent, (cos, sin), tokens
+        )
         # The entries go first, so that the indexer's choices are rows of kv as they are.
-        ranges = ranges + entries.shape[0] * entries.shape[1]
-        kv = torch.cat([entries.flatten(0, 1).to(q.dtype), kv])
-
-        choosing = indexer is not None and entries.shape[1] > indexer.index_topk
-        if indexer is not None and (choosing or store):
-            with torch.no_grad():
-                keys = compress(indexer, "indexer", hidden, grouping, angles, store)
-                if choosing:
-                    indices = _choose(indexer, hidden, q_latent, (cos, sin), keys, start, end)
-        if not choosing:
-            ranges = torch.cat([ranges, torch.stack([start, end], -1)[:, None]], 1)
+        kv = torch.cat([entries.to(q.dtype), kv])
+        bounds = [bound + len(entries) for bound in bounds] + visible
+    ranges = torch.stack(bounds, -1).view(batch * length, -1, 2)
 
     out: Any = sparse_attention(
         q.flatten(0, 1), kv, indices, ranges=ranges, sinks=module.sinks, scale=module.scaling
@@ -105,6 +88,66 @@ def forward(
     out = apply_rotary_pos_emb(out.view(q.shape), cos, -sin, unsqueeze_dim=2)
     out = module.o_a_proj(out.reshape(batch, length, module.config.o_groups, -1))
     return module.o_b_proj(out.flatten(2)), None
+
+
+def _in_rows(
+    module: Any, hidden: Tensor, mask: Mask, counted: Tensor | None, cache: Cache | None
+) -> _Tokens:
+    """For one sequence a row. `counted` is the model's own running counts, where it makes them."""
+    layer, past = None, 0
+    if cache is not None:
+        layer = compressed_layer(cache, module.layer_idx) if module.compressor else None
+        past = cache.get_seq_length(module.layer_idx)
+    running = running_counts(mask if counted is None else counted, past, hidden)
+    if layer is None:
+        return _Tokens(running[:, 1:], running=running)
+    # Without padding the host knows when no group ends, as in most steps of decoding.
+    rate, waiting = module.compressor.compress_rate, None
+    simple = mask.kv_start is None and not (layer.is_compileable or layer.record_past)
+    if simple and past and past % rate + hidden.shape[1] < rate:
+        waiting = past % rate
+    store = Store(layer, running if counted is None else counted, waiting)
+    return _Tokens(running[:, 1:], running=running, store=store)
+
+
+def _entries(
+    compressor: Any,
+    hidden: Tensor,
+    q_latent: Tensor,
+    angles: tuple[Tensor, Tensor],
+    tokens: _Tokens,
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """All the entries, flat. Then each token's: as chosen indices, or as a start and an end."""
+    rate, indexer = compressor.compress_rate, getattr(compressor, "indexer", None)
+    counts, documents, running, store = tokens
+    pooled: Callable[[Any, str], Tensor]
+    if store is not None and store.waiting is not None:
+        pooled = functools.partial(extend_tail, hidden=hidden, store=store)
+    else:
+        if documents is not None:
+            grouping, start = group_documents(documents, counts, rate)
+        else:
+            assert running is not None
+            grouping = group_rows(running, rate)
+        turns = compressor.rotary_emb(hidden, grouping.positions, "compress")
+        pooled = functools.partial(
+            compress, hidden=hidden, grouping=grouping, angles=turns, store=store
+        )
+
+    entries = pooled(compressor, "compressor")
+    if documents is None:
+        start = row_starts(len(counts), entries.shape[1], counts.device).expand_as(counts)
+    end, rows = start + counts // rate, entries.flatten(0, 1)
+    choosing = indexer is not None and entries.shape[1] > indexer.index_topk
+    if indexer is not None and (choosing or store):
+        with torch.no_grad():
+            keys = pooled(indexer, "indexer")
+            if choosing:
+                indices = _choose(
+                    indexer, hidden, q_latent, angles, keys, start.flatten(), end.flatten()
+                )
+                return rows, indices, []
+    return rows, None, [start, end]
 
 
 def _choose(
