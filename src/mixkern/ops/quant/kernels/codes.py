@@ -36,7 +36,11 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_fp8(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """Round to nearest even and saturate; a NaN gives 0x7F. NATIVE needs sm_89 or newer."""
+    """Round to nearest even and saturate; a NaN gives 0x7F.
+
+    NATIVE needs sm_89 or newer, and an x that is no broadcast: where both casts of a word have the
+    same operands, the ptxas of Triton 3.6 drops one and leaves half of the word undefined.
+    """
     if NATIVE:
         # Triton's own cast spends three more instructions an element on packing the bytes.
         return tl.inline_asm_elementwise(

@@ -195,7 +195,7 @@ def quantize_kernel(
         if SCALING == "mx":
             factor, byte = mx_scale(largest, ROUND_UP, LARGEST, EXPONENT)
         else:
-            factor, byte = nvfp4_scale(largest, tl.load(amax + tile.member), NATIVE)
+            factor, byte = nvfp4_scale(largest, tl.load(amax + tile.member))
         finite = is_finite(largest)
         x *= factor[:, :, None]
         if seed is not None:

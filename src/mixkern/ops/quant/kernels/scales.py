@@ -77,12 +77,10 @@ def mx_scale(
 
 
 @triton.jit
-def nvfp4_scale(
-    amax: tl.tensor, tensor_amax: tl.tensor, NATIVE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def nvfp4_scale(amax: tl.tensor, tensor_amax: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The scale of a block of finite values, and its E4M3 byte."""
     gain = tl.div_rn(2688.0, tl.where(tensor_amax == 0, 2688.0, tensor_amax))
     gain = tl.minimum(gain, FLOAT32_MAX)
-    byte = encode_fp8(amax * (gain * SIXTH), "e4m3", NATIVE)
+    byte = encode_fp8(amax * (gain * SIXTH), "e4m3", False)  # a square's amax is a broadcast
     scale = tl.div_rn(1.0, decode_fp8(byte, "e4m3") * tl.div_rn(1.0, gain))
     return tl.minimum(scale, FLOAT32_MAX), byte
