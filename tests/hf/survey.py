@@ -96,6 +96,7 @@ CHECKS = {
     "dynamic": tiny.check_generation,
     "static": partial(tiny.check_generation, cache_implementation="static"),
     "pieces": tiny.check_pieces,
+    "packed": tiny.check_packing,
     "gradients": partial(tiny.check_gradients, side="left"),
     "bfloat16": check_bfloat16,
 }

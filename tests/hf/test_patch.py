@@ -5,21 +5,23 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModel, LlamaForCausalLM, LlamaForSequenceClassification
 
 import mixkern
+from mixkern.hf import attention as adapter
 from tests.hf import tiny
 from tests.support import DEVICE
 
 
 def calls(model):
     """How many layers call mixkern in a forward pass."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with mock.patch.object(adapter, "attention", wraps=mixkern.attention) as attention:
         model(tiny.batch(lengths=(5,))[0])
-    return sum(event.name == "mixkern::attention" for event in profile.events())
+    return attention.call_count
 
 
 def test_report():

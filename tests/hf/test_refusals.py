@@ -70,10 +70,6 @@ RESTART = tensor([*range(6), *range(10)])
         (dict(is_causal=False), "is_causal"),
         (dict(attention_mask=torch.zeros(1, 1, 16, 16)), "4-D attention_mask"),
         (dict(attention_mask=HOLE), "padding between tokens under a sliding window"),
-        (dict(position_ids=RESTART), "packed"),
-        (dict(position_ids=RESTART, attention_mask=torch.ones_like(HOLE)), "packed"),
-        (dict(cu_seq_lens_q=tensor(0, 6, 16)), "packed"),
-        (dict(seq_idx=tensor([0] * 6 + [1] * 10)), "packed"),
     ],
 )
 @pytest.mark.parametrize("cached", [False, True])
@@ -88,8 +84,8 @@ def test_inputs_are_refused_before_the_cache_changes(inputs, reason, cached):
 
 def test_positional_inputs_are_checked():
     model = tiny.patched(tiny.build("llama"))
-    with pytest.raises(ValueError, match="packed"):
-        model.model(tiny.batch(lengths=(16,))[0], None, RESTART)
+    with pytest.raises(ValueError, match="4-D"):
+        model.model(tiny.batch(lengths=(16,))[0], torch.zeros(1, 1, 16, 16))
 
 
 def test_prepared_masks_are_refused():

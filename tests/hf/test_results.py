@@ -97,7 +97,8 @@ def test_gradient_checkpointing(model, stock, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-@pytest.mark.parametrize("name", NAMES)
+# On a GPU each further model costs kernel builds; these two have every kind of layer.
+@pytest.mark.parametrize("name", NAMES if DEVICE == "cpu" else ["gpt_oss", "mamba2"])
 def test_bfloat16_error_is_within_twice_stocks(name, autocast):
     exact = tiny.build(name)
     ids, mask = tiny.batch()

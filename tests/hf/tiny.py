@@ -259,7 +259,8 @@ def check_gradients(model, stock, side):
     out.backward(seed)
     expected.backward(seed)
     largest = max(p.grad.norm() for p in stock.parameters() if p.grad is not None)
-    for (name, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
+    for name, ours in model.named_parameters():
+        theirs = stock.get_parameter(name)
         # A key's bias cancels in the softmax, so its gradient is rounding noise.
         if theirs.grad is not None and theirs.grad.norm() > 1e-5 * largest:
             assert_close(ours.grad, theirs.grad, name)

@@ -10,7 +10,7 @@ from mixkern.hf.guard import IMPLEMENTATION
 from mixkern.hf.layout import Layout
 from mixkern.hf.masks import Mask, describe_mask
 from mixkern.hf.refusals import refuse
-from mixkern.ops.attention import attention
+from mixkern.ops.attention import attention, attention_varlen
 
 OPERATION = "mixkern.attention"
 forward = None  # the layer's own calls `attend`
@@ -39,19 +39,17 @@ def attend(
         refuse("a mask that was prepared elsewhere; it needs a padding mask, (batch, tokens)")
     if dropout and module.training:
         refuse(f"attention dropout ({dropout}) in training; load the model with it set to 0")
-    if mixkern_layout is not None and mixkern_layout.documents is not None:
-        refuse("packed documents")
-    out = attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        causal=True,
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        **attention_mask.arguments(query, key),
-    )
-    return out.contiguous(), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options: dict[str, Any] = {"causal": True, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if mixkern_layout is None or (documents := mixkern_layout.documents) is None:
+        out = attention(q, k, v, **options, **attention_mask.arguments(query, key))
+        return out.contiguous(), None
+    documents.attended = True
+    offsets = documents.cu_seqlens.to(q.device)
+    options |= {"max_seqlen_q": documents.longest, "max_seqlen_k": documents.longest}
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out = attention_varlen(q, k, v, offsets, offsets, window=attention_mask.window, **options)
+    return out.unflatten(0, documents.seq_idx.shape).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import Cache, PreTrainedModel
 
-from mixkern.hf.architectures import RECURRENT
+from mixkern.hf.architectures import DECODERS, RECURRENT
 from mixkern.hf.layout import Layout, read_layout
 from mixkern.hf.refusals import refuse
 
@@ -23,6 +23,8 @@ class Guard:
         self.stock = "eager" if stock == IMPLEMENTATION else stock
         self.parameters = list(inspect.signature(decoder.forward).parameters)
         self.handles = [decoder.register_forward_pre_hook(self, with_kwargs=True)]
+        if decoder.config.model_type in DECODERS:
+            self.handles.append(decoder.register_forward_hook(_check_attended, with_kwargs=True))
         if model is not decoder and model.config.model_type == "mamba2":
             self.handles.append(model.register_forward_pre_hook(_carry_marks, with_kwargs=True))
 
@@ -57,12 +59,17 @@ def _packed(inputs: dict[str, Any], layout: Layout) -> dict[str, Any]:
     if any(isinstance(value, Cache) for value in inputs.values()):
         refuse("packed documents together with a cache, which would join them")
     assert layout.documents is not None
-    seq_idx, positions = layout.documents.seq_idx, inputs.get("position_ids")
-    if positions is None:
-        index = torch.arange(seq_idx.numel(), device=seq_idx.device).view(seq_idx.shape)
-        positions = index - layout.documents.cu_seqlens[seq_idx]
+    seq_idx = layout.documents.seq_idx
+    index = torch.arange(seq_idx.numel(), device=seq_idx.device).view(seq_idx.shape)
+    positions = index - layout.documents.cu_seqlens[seq_idx]
     mask = torch.ones_like(seq_idx, dtype=torch.bool)
     return {"attention_mask": mask, "position_ids": positions, "use_cache": False}
+
+
+def _check_attended(decoder: PreTrainedModel, _: tuple, kwargs: dict[str, Any], out: Any) -> None:
+    documents = kwargs["mixkern_layout"].documents
+    if documents is not None and not documents.attended:
+        refuse(f"packed documents: {decoder.config.model_type} passes no keywords to its attention")
 
 
 class _Marks:

@@ -19,6 +19,7 @@ class Documents:
     seq_idx: Tensor  # (B, T) int32: each token's document, counted through the whole batch
     cu_seqlens: Tensor  # int32 offsets into the B · T tokens; the last is B · T
     longest: int  # an upper bound
+    attended: bool = False  # set by dense attention, which some models' code never hands them to
 
 
 @dataclass
