@@ -162,6 +162,21 @@ def _keep_rows(tile: gl.shared_memory_descriptor, count: gl.tensor) -> None:
 
 
 @gluon.jit
+def _inputs(
+    stages: gl.tuple, vectors: gl.tuple, step: gl.tensor, row: gl.tensor, remaining: gl.tensor
+) -> gl.tensor:
+    """Wait for a chunk, and return xᵀ as it stands in the state at the chunk's end."""
+    slot, phase = _slot(stages, step)
+    mbarrier.wait(stages.loaded.index(slot), phase)
+    if remaining < SIDE:  # the rest is another sequence's, and may be NaN
+        _keep_rows(_tile(stages.B, slot), remaining)
+        _keep_rows(_tile(stages.x, slot), remaining)
+        sync_partition()
+    x = _tile(stages.x, slot).permute((1, 0)).load(SQUARE).to(gl.float32)
+    return (x * _vector(vectors.intake, row, ACROSS)[None, :]).to(gl.bfloat16)
+
+
+@gluon.jit
 def _carry(
     edges: gl.tuple,
     job: gl.tuple,
@@ -182,30 +197,28 @@ def _carry(
         piece = piece_at(job.sequences, index, job.span)
         state = gl.zeros((SIDE, COLUMNS), gl.float32, STATE)
         state = entering(state, initial, summaries, job.sequences, piece, job.span, part, inside)
+        inputs = gl.zeros((SIDE, SIDE), gl.bfloat16, SQUARE)
+        if piece.start < piece.stop:
+            inputs = _inputs(stages, vectors, step, row, piece.stop - piece.start)
         for start in range(piece.start, piece.stop, SIDE):
-            slot, phase = _slot(stages, step)
-            mbarrier.wait(stages.loaded.index(slot), phase)
-            if piece.stop - start < SIDE:  # the rest is another sequence's, and may be NaN
-                _keep_rows(_tile(stages.B, slot), piece.stop - start)
-                _keep_rows(_tile(stages.x, slot), piece.stop - start)
-                sync_partition()
-            x = _tile(stages.x, slot).permute((1, 0)).load(SQUARE).to(gl.float32)
-            inputs = (x * _vector(vectors.intake, row, ACROSS)[None, :]).to(gl.bfloat16)
-            logs = vectors.logs.index(row % vectors.logs.shape[0])
+            slot, _ = _slot(stages, step)
+            logs, turn = vectors.logs.index(row % vectors.logs.shape[0]), step % EMITTERS
             whole = gl.exp2(logs.slice(SIDE - 1, 1).load(gl.SliceLayout(1, STATE)))
-
-            turn = step % EMITTERS
             mbarrier.wait(copies.used.index(turn), (step // EMITTERS & 1) ^ 1)
             copies.state.index(turn).store(state.to(gl.bfloat16))
+            state *= whole[:, None]
             hopper.fence_async_shared()
             sync_partition()
             mbarrier.arrive(copies.written.index(turn))
 
-            inputs = gl.convert_layout(inputs, gl.DotOperandLayout(0, STATE, 2))
-            state = hopper.warpgroup_mma(inputs, _tile(stages.B, slot), state * whole[:, None])
+            factor = gl.convert_layout(inputs, gl.DotOperandLayout(0, STATE, 2))
+            added = hopper.warpgroup_mma(factor, _tile(stages.B, slot), state, is_async=True)
+            step, row = step + 1, row + 1
+            if start + SIDE < piece.stop:
+                inputs = _inputs(stages, vectors, step, row, piece.stop - start - SIDE)
+            state, factor = hopper.warpgroup_mma_wait(0, deps=(added, factor))
             sync_partition()
             mbarrier.arrive(stages.drained.index(slot))
-            step, row = step + 1, row + 1
         row = gl.cdiv(row, BATCH) * BATCH
         if final is not None:
             closes = (piece.stop == piece.end) & (piece.final >= 0)
