@@ -1,8 +1,64 @@
 """Kernels for the sequence mixers and number formats of today's language models."""
 
-from mixkern.hf import *  # noqa: F403
-from mixkern.ops.attention import *  # noqa: F403
-from mixkern.ops.moe import *  # noqa: F403
-from mixkern.ops.quant import *  # noqa: F403
-from mixkern.ops.sparse import *  # noqa: F403
-from mixkern.ops.ssd import *  # noqa: F403
+from mixkern.hf import PatchReport, from_pretrained, patch, unpatch
+from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
+from mixkern.ops.moe import grouped_matmul, moe_experts
+from mixkern.ops.quant import (
+    Float8BlockQuantizer,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    GroupedTensor,
+    MXFP4Quantizer,
+    MXFP8Quantizer,
+    NVFP4Quantizer,
+    QuantizedTensor,
+    Quantizer,
+    load,
+    save,
+)
+from mixkern.ops.sparse import (
+    grouped_output_lora,
+    indexer_loss,
+    indexer_scores,
+    indexer_topk,
+    select_topk,
+    softmax_with_sink,
+    sparse_attention,
+)
+from mixkern.ops.ssd import causal_conv1d, causal_conv1d_step, gated_rms_norm, ssd, ssd_step
+
+__all__ = [
+    "Float8BlockQuantizer",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "GroupedTensor",
+    "MXFP4Quantizer",
+    "MXFP8Quantizer",
+    "NVFP4Quantizer",
+    "PatchReport",
+    "QuantizedTensor",
+    "Quantizer",
+    "append_paged",
+    "attention",
+    "attention_paged",
+    "attention_varlen",
+    "causal_conv1d",
+    "causal_conv1d_step",
+    "from_pretrained",
+    "gated_rms_norm",
+    "grouped_matmul",
+    "grouped_output_lora",
+    "indexer_loss",
+    "indexer_scores",
+    "indexer_topk",
+    "load",
+    "moe_experts",
+    "patch",
+    "save",
+    "select_topk",
+    "softmax_with_sink",
+    "sparse_attention",
+    "ssd",
+    "ssd_step",
+    "unpatch",
+]
