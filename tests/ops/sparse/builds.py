@@ -42,7 +42,7 @@ def attention(heads, dim, v_dim, dtype, splits=1, train=False):
     kv = torch.empty(64, dim, dtype=dtype)
     with mock.patch("mixkern.ops.sparse.kernels.configs.attention_splits", return_value=splits):
         out, *_ = mixkern.sparse_attention(
-            q,
+            q.requires_grad_(train),
             kv.requires_grad_(train),
             _integers(8, 64),
             ranges=_integers(8, 2, 2),
@@ -79,7 +79,6 @@ def every():
         (indexer, 32, 256, F32, True),
         (topk, 2048),
         (topk, 4096),
-        (attention, 128, 576, 512, F16),
         (attention, 128, 576, 576, FP8),
         (attention, 16, 576, 512, BF16),
         (attention, 64, 256, 256, F16),

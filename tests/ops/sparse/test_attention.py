@@ -227,6 +227,14 @@ def test_many_tokens_of_every_size(heads, dim, dtype):
 
 
 @pytest.mark.gpu
+def test_gradients_through_a_small_workspace(monkeypatch):
+    monkeypatch.setattr("mixkern.ops.sparse.kernels.hopper_backward.WORKSPACE_BYTES", 1 << 18)
+    tensors = attention_inputs(11, 200, 128, 512, 130, torch.float16) | {"ranges": None}
+    tensors["indices"][1], tensors["sinks"][:2] = -1, torch.tensor([torch.inf, -torch.inf])
+    check(tensors, "triton")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_repeated_call_is_planned(splits, count):
     splits(count)

@@ -48,7 +48,7 @@ def forward(
     programs = tokens * cdiv(heads, tiles.heads)
     splits = configs.attention_splits(programs, count + runs * length, gpu)
     deepseek = dim in (512, 576) and v_dim == 512 and q.element_size() == kv.element_size() == 2
-    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and _gatherable(kv):
+    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and rows.gatherable(kv):
         from mixkern.ops.sparse.kernels import hopper_attention
 
         hopper_attention.forward(q, kv, named, sinks, scale, out, lse, gpu)
@@ -71,11 +71,6 @@ def forward(
             _merge_kernel, (tokens * heads,), parts, part_lse, sinks, out, lse, splits, heads, v_dim
         )
     return out, lse
-
-
-def _gatherable(kv: Tensor) -> bool:
-    """Whether Triton can tell that kv's rows are made of aligned 16-byte pieces."""
-    return kv.stride(1) == 1 and kv.stride(0) % 16 == 0 and kv.data_ptr() % 16 == 0
 
 
 @triton.jit(

@@ -44,50 +44,46 @@ def backward(
     dq, delta = q.new_empty(q.shape), torch.empty_like(lse)
     if lse.numel() == 0:
         return dq, delta
-    gpu = gpu_of(q)
-    tiles = configs.gradients(heads, dim, q.dtype, gpu)
+    gpu, dlse, rest = gpu_of(q), dlse.contiguous(), dq
+    deepseek = heads % 64 == 0 and dim == out.shape[2] == 512 and kv.element_size() == 2
+    aligned = all(map(rows.gatherable, (q, dout, kv, out)))
+    if gpu.hopper and deepseek and aligned and indices is not None and indices.shape[1]:
+        from mixkern.ops.sparse.kernels import hopper_backward
+
+        hopper_backward.backward(dout, dlse, out, lse, q, kv, indices, scale, dq, dkv, delta)
+        if ranges is None:
+            return dq, delta
+        indices, rest = None, torch.empty_like(dq)
+
+    tiles = configs.gradients(heads, q.dtype, gpu)
     jobs = tokens * cdiv(heads, tiles.heads)
-    programs = min(jobs, tiles.staged or tiles.programs * gpu.multiprocessors)
+    programs = min(jobs, tiles.programs * gpu.multiprocessors)
     scratch = (
         q.new_empty(programs, WINDOW.value, dtype=torch.int32),
         q.new_empty(programs, 2, tiles.heads, WINDOW.value),
         lse.new_empty(programs, tiles.heads, dim),
     )
-
-    def launch(grid, first, last, phase):  # type: ignore
-        _backward_kernel[grid](
-            q, q.stride(), dout, dout.stride(), rows.source(kv, kv_scale, gpu),
-            *rows.naming(indices, ranges, kv.shape[0]), out, lse, dlse.contiguous(),
-            scratch, dq, dkv, delta, scale, first, last, phase,
-            H=heads, D=dim, V=out.shape[2], RUN=rows.scaled_run(kv, kv_scale), HEADS=tiles.heads,
-            KEYS=tiles.keys, DEPTH=tiles.depth, ROWS=tiles.rows, COLUMNS=tiles.columns,
-            STAGES=tiles.row_stages,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
-
-    if tiles.staged:
-        for first in range(0, jobs, programs):
-            size = min(programs, jobs - first)
-            launch((size,), first, first + size, 1)
-            launch((size, cdiv(dim, tiles.columns)), first, first + size, 2)
-    else:
-        launch((programs,), 0, jobs, 3)
-    return dq, delta
+    _backward_kernel[(programs,)](
+        q, q.stride(), dout, dout.stride(), rows.source(kv, kv_scale, gpu),
+        *rows.naming(indices, ranges, kv.shape[0]), out, lse, dlse, scratch, rest, dkv, delta,
+        scale, jobs, H=heads, D=dim, V=out.shape[2], RUN=rows.scaled_run(kv, kv_scale),
+        HEADS=tiles.heads, KEYS=tiles.keys, DEPTH=tiles.depth, ROWS=tiles.rows,
+        COLUMNS=tiles.columns, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return dq if rest is dq else dq.add_(rest), delta
 
 
 @triton.jit(
-    do_not_specialize=[*rows.LENGTHS, "first_job", "jobs"],
+    do_not_specialize=[*rows.LENGTHS, "jobs"],
     do_not_specialize_on_alignment=[*rows.POINTERS, "dlse"],
 )
 def _backward_kernel(
     q: tl.tensor, q_strides: tl.tuple, dout: tl.tensor, dout_strides: tl.tuple, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, lse: tl.tensor, dlse: tl.tensor, scratch: tl.tuple,
-    dq: tl.tensor, dkv: tl.tensor, deltas: tl.tensor, scale: float, first_job: int, jobs: int,
-    PHASE: tl.constexpr,
+    dq: tl.tensor, dkv: tl.tensor, deltas: tl.tensor, scale: float, jobs: int,
     H: tl.constexpr, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     named = (indices, index_stride, count, ranges, runs, length)
     blocks: tl.constexpr = (H + HEADS - 1) // HEADS
@@ -96,43 +92,38 @@ def _backward_kernel(
     weights = scratch[1] + (program * 2 * HEADS + lane[:, None]) * WINDOW
     dlogits = weights + HEADS * WINDOW
     partial_dq = scratch[2] + (program * HEADS + lane) * D  # between a token's windows
-    for job in range(first_job + tl.program_id(0), jobs, tl.num_programs(0)):
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         token, head = tl.cast(job // blocks, tl.int64), job % blocks * HEADS + lane
         real, at = (head < H) | (H % HEADS == 0), token * H + head
         queries = (q + token * q_strides[0] + head.to(tl.int64) * q_strides[1], q_strides[2], real)
         douts = dout + token * dout_strides[0] + head.to(tl.int64) * dout_strides[1]
         grads = (douts, dout_strides[2], real)
-        if PHASE & 1:
-            delta = _row_products(grads, out + at * V, V, DEPTH) - tl.load(dlse + at, real, 0.0)
-            tl.store(deltas + at, delta, real)
-            shift = tl.load(lse + at, real, 0.0) * LOG2E
+        delta = _row_products(grads, out + at * V, V, DEPTH) - tl.load(dlse + at, real, 0.0)
+        tl.store(deltas + at, delta, real)
+        shift = tl.load(lse + at, real, 0.0) * LOG2E
         slots = count_slots(named, token)
         for base in range(0, tl.maximum(slots, 1), WINDOW):
             size = tl.minimum(slots - base, WINDOW).to(tl.int32)
-            if PHASE & 1:
-                for tile in range(0, size, KEYS):
-                    slot = tile + tl.arange(0, KEYS)
-                    row = named_rows(named, token, slot.to(tl.int64) + base)
-                    logits, dp = _products(queries, grads, kv, row, D, V, RUN, DEPTH)
-                    valid = row[None, :] >= 0
-                    p = tl.where(valid, tl.exp2(logits * (scale * LOG2E) - shift[:, None]), 0.0)
-                    ds = tl.where(valid, p * (dp - delta[:, None]), 0.0)
-                    tl.store(listed + slot, row)
-                    tl.store(weights + slot[None, :], narrow(p, q.dtype.element_ty))
-                    tl.store(dlogits + slot[None, :], narrow(ds * scale, q.dtype.element_ty))
+            for tile in range(0, size, KEYS):
+                slot = tile + tl.arange(0, KEYS)
+                row = named_rows(named, token, slot.to(tl.int64) + base)
+                logits, dp = _products(queries, grads, kv, row, D, V, RUN, DEPTH)
+                valid = row[None, :] >= 0
+                p = tl.where(valid, tl.exp2(logits * (scale * LOG2E) - shift[:, None]), 0.0)
+                ds = tl.where(valid, p * (dp - delta[:, None]), 0.0)
+                tl.store(listed + slot, row)
+                tl.store(weights + slot[None, :], narrow(p, q.dtype.element_ty))
+                tl.store(dlogits + slot[None, :], narrow(ds * scale, q.dtype.element_ty))
             tl.debug_barrier()
-            if PHASE & 2:
-                for first in range(tl.program_id(1) * COLUMNS, D, tl.num_programs(1) * COLUMNS):
-                    window = (listed, weights, dlogits, size)
-                    acc = _spread(
-                        window, queries, grads, kv, dkv, first, D, V, RUN, ROWS, COLUMNS, STAGES
-                    )
-                    if base > 0:
-                        acc += load_columns(partial_dq, 1, real, first, COLUMNS, D)
-                    if base + WINDOW < slots:
-                        store_columns(partial_dq, acc, real, first, D)
-                    else:
-                        store_columns(dq + at * D, acc, real, first, D)
+            for first in range(0, D, COLUMNS):
+                window = (listed, weights, dlogits, size)
+                acc = _spread(window, queries, grads, kv, dkv, first, D, V, RUN, ROWS, COLUMNS)
+                if base > 0:
+                    acc += load_columns(partial_dq, 1, real, first, COLUMNS, D)
+                if base + WINDOW < slots:
+                    store_columns(partial_dq, acc, real, first, D)
+                else:
+                    store_columns(dq + at * D, acc, real, first, D)
             tl.debug_barrier()
 
 
@@ -169,7 +160,7 @@ def _products(
 def _spread(
     window: tl.tuple, queries: tl.tuple, grads: tl.tuple, kv: tl.tuple, dkv: tl.tensor,
     first: tl.tensor, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For COLUMNS columns from `first`: add the window's part of dkv, and return that of dq."""
     listed, weights, dlogits, size = window
@@ -179,7 +170,7 @@ def _spread(
     inside = (column < D) | (D % COLUMNS == 0)
     acc = tl.zeros(query.shape, tl.float32)
     row = tl.load(listed + tl.arange(0, ROWS))
-    for tile in tl.range(0, size, ROWS, num_stages=STAGES):
+    for tile in tl.range(0, size, ROWS, num_stages=2):
         slot = tile + tl.arange(0, ROWS)
         following = tl.load(listed + (slot + ROWS) % WINDOW)  # so that the gather never waits
         ds = tl.load(dlogits + slot[None, :])
@@ -199,7 +190,7 @@ def target(
     """The probabilities of `indices`, summed over heads."""
     (tokens, heads, dim), gpu = q.shape, gpu_of(q)
     out = lse.new_empty(indices.shape)
-    tiles = configs.gradients(heads, dim, q.dtype, gpu)
+    tiles = configs.gradients(heads, q.dtype, gpu)
     if out.numel():
         _target_kernel[(tokens * cdiv(out.shape[1], tiles.keys),)](
             q, q.stride(), rows.source(kv, kv_scale, gpu), *rows.naming(indices, None, kv.shape[0]),

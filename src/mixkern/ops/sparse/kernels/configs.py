@@ -15,8 +15,6 @@ class IndexerTiles(NamedTuple):
     heads: int
     keys: int
     stages: int
-    programs: int = 16  # per multiprocessor, which splitting the keys aims at
-    registers: int | None = None
 
 
 def indexer(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> IndexerTiles:
@@ -82,17 +80,25 @@ class GradientTiles(NamedTuple):
     columns: int  # of that tile
     warps: int
     stages: int
-    row_stages: int = 2
-    programs: int = 2  # per multiprocessor
-    staged: int = 0
+    programs: int  # per multiprocessor
 
 
-def gradients(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> GradientTiles:
+def gradients(heads: int, dtype: torch.dtype, gpu: Gpu) -> GradientTiles:
     if dtype == torch.float32 or heads <= 16:
-        return GradientTiles(16, 64, 32, 32, 64, 4, 2)
+        return GradientTiles(16, 64, 32, 32, 64, 4, 2, 2)
     if gpu.capability == 90:
-        return GradientTiles(64, 64, 64, 64, 64, 4, 3)
-    return GradientTiles(64, 64, 64, 32, 128, 4, 2)
+        return GradientTiles(64, 128, 64, 128, 128, 8, 4, 1)
+    return GradientTiles(64, 64, 64, 32, 128, 4, 2, 2)
+
+
+class ScatterTiles(NamedTuple):
+    columns: int
+    warps: int
+    stages: int
+
+
+def scatter() -> ScatterTiles:
+    return ScatterTiles(128, 4, 2)
 
 
 class IndexerGradientTiles(NamedTuple):

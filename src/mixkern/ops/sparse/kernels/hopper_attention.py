@@ -39,7 +39,7 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 # Triton 3.6 has only the second name.
-_copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
 class Shared(NamedTuple):
@@ -141,13 +141,13 @@ def _gather(
             start = kv + (gl.maximum(row, 0).to(gl.int64) * stride)[:, None]
             slot, phase = step & 1, step >> 1 & 1
             mbarrier.wait(shared.left.drained.index(slot), phase ^ 1)
-            _copy(shared.left.tiles.index(slot), start + column, valid)
+            copy(shared.left.tiles.index(slot), start + column, valid)
             if TAIL:
-                _copy(shared.tails.index(slot), start + tail_column, valid)
+                copy(shared.tails.index(slot), start + tail_column, valid)
             shared.hidden.index(slot).store(gl.where(row >= 0, 0.0, -float("inf")))
             _arrive_when_copied(shared.left.filled.index(slot))
             mbarrier.wait(shared.right.drained.index(slot), phase ^ 1)
-            _copy(shared.right.tiles.index(slot), start + HALF + column, valid)
+            copy(shared.right.tiles.index(slot), start + HALF + column, valid)
             _arrive_when_copied(shared.right.filled.index(slot))
             step += 1
 

@@ -13,6 +13,7 @@ from mixkern.ops.sparse.kernels.rows import decode, readable
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
 _LEAST_SPLIT = 512  # keys; fewer would not pay for loading the queries
+_PROGRAMS = 16  # per multiprocessor, which splitting the keys aims at
 _FILL = tl.constexpr(256)
 
 
@@ -36,7 +37,7 @@ def scores(
     tiles = configs.indexer(heads, dim, q.dtype, gpu)
     q, k = readable(q, gpu), readable(k, gpu)
     blocks, width = cdiv(tokens, tiles.tokens), power_of_2(dim, 32)
-    splits = cdiv(tiles.programs * gpu.multiprocessors, blocks)
+    splits = cdiv(_PROGRAMS * gpu.multiprocessors, blocks)
     split = cdiv(length, splits * _LEAST_SPLIT) * _LEAST_SPLIT
     tma = gpu.capability == 90 and tma_ready(k)
     keys = TensorDescriptor.from_tensor(k, [tiles.keys, width]) if tma else k
@@ -47,7 +48,7 @@ def scores(
             dense(start), dense(end), dense(k_scale), out, out.stride(0),
             scale, tokens, length, split, head, int(fill),
             H=heads, D=dim, TOKENS=tiles.tokens, HEADS=tiles.heads, KEYS=tiles.keys, WIDTH=width,
-            TMA=tma, ADD=head > 0, num_stages=tiles.stages, maxnreg=tiles.registers,
+            TMA=tma, ADD=head > 0, num_stages=tiles.stages,
         )  # fmt: skip
 
 

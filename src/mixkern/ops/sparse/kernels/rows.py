@@ -33,6 +33,12 @@ def readable(x: Tensor, gpu: Gpu) -> Tensor:
     return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn and gpu.capability < 89 else x
 
 
+def gatherable(x: Tensor) -> bool:
+    """Whether Triton can tell that x's rows are made of aligned 16-byte pieces."""
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in outer)
+
+
 def source(kv: Tensor, kv_scale: Tensor | None, gpu: Gpu) -> tuple[object, ...]:
     """The kernel argument that `load_rows` reads. Triton 3.6 loses constants in nested tuples."""
     scales = (None, 0, 0) if kv_scale is None else (kv_scale, *kv_scale.stride())
