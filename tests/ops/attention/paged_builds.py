@@ -6,7 +6,7 @@ BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
 
 def cache(D, stored):
-    pool = torch.empty(256, 16, 2, D, dtype=stored)
+    pool = torch.empty(256, 16, 4, D, dtype=stored)
     return pool, pool, torch.arange(256)[None], torch.tensor([4096])
 
 
@@ -20,19 +20,21 @@ def attend(D, T, dtype=BF16, stored=None, **options):
 
 
 def append():
-    k, offsets = torch.empty(3, 2, 64, dtype=BF16), torch.tensor([0, 3])
-    scales = {"k_scale": torch.ones(2), "v_scale": 2.0}
+    k, offsets = torch.empty(3, 4, 64, dtype=BF16), torch.tensor([0, 3])
+    scales = {"k_scale": torch.ones(4), "v_scale": 2.0}
     append_paged(k, k, *cache(64, FP8), **scales, cu_seqlens_q=offsets, backend="triton")
 
 
 def once():
-    yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(2))
+    yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(4))
     yield "append", append
 
 
 def others():
     """The configurations that `once` does not reach."""
+    yield attend(64, 1)
     yield attend(64, 64)
+    yield attend(256, 64, stored=FP8)
     for D in 128, 256:
         yield attend(D, 1)
         yield attend(D, 64)

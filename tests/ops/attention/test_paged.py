@@ -108,6 +108,20 @@ def test_head_counts_and_sizes(backend, Tq, Hq, D, Dv, dtype):
 
 
 @needs_triton
+@pytest.mark.parametrize(("lens", "counts"), [([1100, 0, 45], 2), ([100, 33], [1, 2])])
+def test_several_kv_heads_to_a_program(lens, counts):
+    call = paged(lens, counts, Hq=32, Hkv=8)
+    call["v_cache"][call["page_table"][0, 1], 0, 5] = torch.nan
+    check(call, "triton", k_scale=randn(8), v_scale=randn(8))
+
+
+@needs_triton
+@pytest.mark.parametrize("D", [64, 256])
+def test_prefill_over_fp8(D):
+    check(paged([130, 9], [20, 1], D=D, stored=FP8), "triton")
+
+
+@needs_triton
 def test_heads_past_the_kernels_limit():
     call = paged([20], Dv=257)
     with pytest.raises(ValueError, match="head sizes up to 256, not 257"):

@@ -2,7 +2,10 @@
 
 Rows are packed as in the forward kernel: row r is token r // GROUP of the group's head r % GROUP.
 KV heads vary fastest over the grid, so that the programs which read one page run together.
+In a program that takes several of them, every tile has one more axis in front.
 """
+
+import math
 
 import torch
 import triton
@@ -21,7 +24,6 @@ from mixkern.ops.attention.kernels.decode_merge import (
     workspace_floats,
 )
 from mixkern.ops.attention.kernels.decode_plan import Job, find_job, read_sequence
-from mixkern.ops.attention.kernels.forward import load_rows
 from mixkern.ops.attention.kernels.shared import LOWEST, finish, first_key, key_stop, tanh
 from mixkern.ops.attention.paged_cache import Cache
 from mixkern.ops.attention.rule import Rule
@@ -35,6 +37,20 @@ def scale_of(scale: tl.tensor, head: tl.tensor) -> tl.tensor:
         return tl.load(scale[0] + head * scale[1]).to(tl.float32)
     else:
         return scale[0]
+
+
+@triton.jit
+def _column(x: tl.tensor) -> tl.tensor:
+    return tl.expand_dims(x, -1)
+
+
+@triton.jit
+def _load_rows(
+    Rows: tl.tensor, stride: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    columns = tl.arange(0, PADDED)
+    at = _column(Rows) + columns.to(tl.int64) * stride
+    return tl.load(at, _column(present) & (columns < SIZE), 0.0)
 
 
 @triton.jit
@@ -53,7 +69,7 @@ def _as_operand(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row over a power of two that brings it into float16's range, and those powers."""
     wide = q.to(tl.float32)
-    exponent = as_bits(tl.max(tl.abs(wide), 1, keep_dims=True)) >> 23 & 255
+    exponent = as_bits(tl.max(tl.abs(wide), -1, keep_dims=True)) >> 23 & 255
     power = tl.maximum(exponent - 14, 1)
     return (wide * as_float(254 - power << 23)).to(tl.float16), as_float(power << 23)
 
@@ -102,12 +118,14 @@ def decode_kernel(
     GROUP: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr,
 ) -> None:
-    number, kv_head = tl.program_id(0) // Hkv, tl.program_id(0) % Hkv
+    number, lane = tl.program_id(0) // (Hkv // HEADS), tl.program_id(0) % (Hkv // HEADS)
+    kv_head = lane if HEADS == 1 else lane * HEADS + tl.arange(0, HEADS)[:, None]
     call = Offsets, (kv_start, kv_end, q_offset, left, right), B, Tq, Tk
     if Space is None and Offsets is None:
         tiles = tl.cdiv(Tq * GROUP, ROWS)
@@ -130,25 +148,24 @@ def decode_kernel(
     bottom += job.split * reach
     top = tl.minimum(top, bottom + reach)
 
-    # Rows past the end repeat the last token, so that only the stores need a mask.
     rows = tl.arange(0, ROWS)
-    queries = tl.minimum((first_row + rows) // GROUP, last)
+    real, queries = rows < height, (first_row + rows) // GROUP
     sequence, head = job.sequence.to(tl.int64), kv_head.to(tl.int64)
     batch = sequence if Offsets is None else 0
     tokens, heads = (first_token + queries).to(tl.int64), head * GROUP + (first_row + rows) % GROUP
     Q += batch * q_strides[0] + tokens * q_strides[1] + heads * q_strides[2]
-    q = load_rows(Q, q_strides[3], None, D, PADDED_D)
+    q = _load_rows(Q, q_strides[3], real, D, PADDED_D)
     K += head * k_strides[2]
     V += head * v_strides[2]
-    gain *= scale_of(k_scale, head)
+    gain *= scale_of(k_scale, head if HEADS == 1 else _column(head))
     if q.dtype == tl.bfloat16 and K.dtype.element_ty.primitive_bitwidth == 8:
         q, size = _as_float16(q)  # FP8 becomes float16 in a quarter of the instructions
         gain *= size
     firsts, stops = first_key(view, queries), tl.minimum(key_stop(view, queries), top)
     all_from, all_to = first_key(view, last), tl.minimum(key_stop(view, first), top)
 
-    acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
-    peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    peak, total = tl.full(heads.shape, LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
+    acc = _column(total) + tl.zeros([PADDED_DV], tl.float32)
     if Table is not None:
         Table += sequence * table_stride
         ahead = _page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
@@ -163,34 +180,34 @@ def decode_kernel(
             ahead = _page_ids(Table, keys + KEYS, top, PAGE)
         Keys = K + page * k_strides[0] + slots * k_strides[1]
         Values = V + page * v_strides[0] + slots * v_strides[1]
-        k = _as_operand(load_rows(Keys, k_strides[3], present, D, PADDED_D), q.dtype)
-        logits = dot(q, k.T) * gain  # in base 2
+        k = _as_operand(_load_rows(Keys, k_strides[3], present, D, PADDED_D), q.dtype)
+        logits = dot(q, k.T if HEADS == 1 else k.permute(0, 2, 1)) * gain  # in base 2
         if softcap is not None:
             logits = tanh(logits, q.dtype == tl.float32) * (softcap * LOG2E)
         if ROWS <= 16 or (start < all_from) | (start + KEYS > all_to):
             visible = (keys[None, :] >= firsts[:, None]) & (keys[None, :] < stops[:, None])
             logits = tl.where(visible, logits, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = _as_operand(load_rows(Values, v_strides[3], present, DV, PADDED_DV), q.dtype)
-        acc = dot(narrow(weights, q.dtype), v, acc * decay[:, None])
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        new_peak = tl.maximum(peak, tl.max(logits, -1))
+        weights, decay = tl.exp2(logits - _column(new_peak)), tl.exp2(peak - new_peak)
+        v = _as_operand(_load_rows(Values, v_strides[3], present, DV, PADDED_DV), q.dtype)
+        acc = dot(narrow(weights, q.dtype), v, acc * _column(decay))
+        peak, total = new_peak, total * decay + tl.sum(weights, -1)
 
-    sink = tl.full([ROWS], -float("inf"), tl.float32)
+    sink = tl.full(heads.shape, -float("inf"), tl.float32)
     if Sinks is not None:
         sink = tl.where(job.splits == 1, tl.load(Sinks + heads).to(tl.float32), sink)
     factor, lse = finish(peak * LN2, total, sink)
-    acc *= (factor * scale_of(v_scale, head))[:, None]
-    real, columns, Hq = rows < height, tl.arange(0, PADDED_DV)[None, :], Hkv * GROUP
+    acc *= _column(factor * scale_of(v_scale, head))
+    columns, Hq = tl.arange(0, PADDED_DV), Hkv * GROUP
     if job.splits == 1:
         tl.store(Lse + (batch * Hq + heads) * Tq + tokens, lse, real)
-        Rows = Out + ((batch * Tq + tokens) * Hq + heads)[:, None] * DV
+        Rows = Out + _column((batch * Tq + tokens) * Hq + heads) * DV
         tl.store(Rows + columns, narrow(acc, Out.dtype.element_ty), real[:, None] & (columns < DV))
     elif Space is not None:
         at = ((job.first_part + job.split) * Hkv + kv_head) * ROWS + rows
         tl.store(space.lses + at, lse, real)
-        tl.store(space.outs + at[:, None] * PADDED_DV + columns, acc, real[:, None])
-        if (job.split == 0) & (kv_head == 0):
+        tl.store(space.outs + _column(at) * PADDED_DV + columns, acc, real[:, None])
+        if (job.split == 0) & (lane == 0):
             note = job.first_part, job.splits, batch, first_token * GROUP + first_row, height
             for i in tl.static_range(NOTE):
                 tl.store(space.notes + job.note * NOTE + i, note[i])
@@ -201,6 +218,12 @@ def addressable(pool: Tensor) -> Tensor:
     if pool.dtype == torch.float8_e4m3fn and (INTERPRETED or gpu_of(pool).capability < 89):
         return pool.view(torch.uint8)
     return pool
+
+
+def _aligned(pool: Tensor) -> bool:
+    """Whether Triton can tell that every row is whole 16-byte pieces."""
+    *outer, inner = pool.stride()
+    return inner == 1 and math.gcd(pool.data_ptr(), pool.shape[3], *outer) % 16 == 0
 
 
 def scale_argument(scale: Tensor | float) -> tuple[Tensor, int] | tuple[float]:
@@ -223,13 +246,15 @@ def decode(
 
     # In a packed call, one sequence may have all the tokens that are left once each has one.
     rows = group * (Tq if offsets is None else max(Tq - B + 1, 1))
-    tiles = configs.tiles(rows, max(D, Dv), max(q.element_size(), k.element_size()), gpu)
+    direct = k.dtype == q.dtype and _aligned(k) and _aligned(v)
+    element_bytes = max(q.element_size(), k.element_size())
+    tiles = configs.tiles(configs.Problem(rows, Hkv, max(D, Dv), element_bytes, direct), gpu)
     if offsets is None:
         tile_count = B * cdiv(rows, tiles.rows)
     else:  # each sequence, and the padding, may end in a short tile
         tile_count = Tq * group // tiles.rows + min(B + 1, Tq)
     parts = configs.parts(tiles, Hkv, min(Tk, rule.left + rule.right + 1), gpu)
-    if offsets is None and configs.ample(tiles, tile_count * Hkv, gpu):
+    if offsets is None and configs.ample(tiles, tile_count, Hkv, gpu):
         parts = 0
     v_dim, space = power_of_2(Dv, 16), None
     if parts:
@@ -237,7 +262,7 @@ def decode(
 
     launch(
         decode_kernel,
-        ((tile_count + parts) * Hkv,),
+        ((tile_count + parts) * Hkv // tiles.heads,),
         q,
         k,
         v,
@@ -266,6 +291,7 @@ def decode(
         group,
         D,
         Dv,
+        tiles.heads,
         tiles.rows,
         tiles.keys,
         power_of_2(D, 16),

@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that a multiprocessor holds at once
+    heads: int = 1  # KV heads in a program, one to a warp if there are several
 
     @property
     def registers(self) -> int:
@@ -25,27 +26,43 @@ class Tiles(NamedTuple):
         return min(2**16 // (self.resident * self.warps * 32) // 8 * 8, 255)
 
 
-def tiles(rows: int, widest: int, element_bytes: int, gpu: Gpu) -> Tiles:
-    """`rows` is a sequence's queries × group, and `widest` the larger head size."""
-    widest = power_of_2(widest, 64)
+class Problem(NamedTuple):
+    rows: int  # a sequence's queries × group
+    kv_heads: int
+    widest: int  # the larger head size
+    element_bytes: int  # the larger of the queries' and the cache's
+    direct: bool  # whether tiles can be copied from the cache to the MMA as they are
+
+
+def tiles(problem: Problem, gpu: Gpu) -> Tiles:
+    widest = power_of_2(problem.widest, 64)
     roomy = gpu.shared_bytes >= 160 * 1024
-    if element_bytes == 4:
+    stages = 3 if roomy else 2
+    if problem.element_bytes == 4:
         return Tiles(FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2)
-    if rows <= FEW_ROWS:
-        keys = 64 if widest == 64 else 32
-        return Tiles(FEW_ROWS, keys, 4, 3 if roomy else 2, {64: 4, 128: 3, 256: 2}[widest])
+    if problem.rows <= FEW_ROWS:
+        if widest > 64:
+            return Tiles(FEW_ROWS, 8192 // widest, 4, stages, 2)
+        if problem.direct and problem.kv_heads % 4 == 0:
+            # Memory serves one head's 128-byte rows more slowly than several heads' together.
+            return Tiles(FEW_ROWS, 32, 4, stages, 2, heads=4)
+        return Tiles(FEW_ROWS, 64, 4, stages, 4)
+    if not problem.direct:
+        # Too few rows for wgmma. Keys and values would take turns at one shared address, and if
+        # their swizzles differ, Triton 3.6's ptxas builds descriptors from an unwritten register.
+        return Tiles(32, 64 if widest == 64 else 32, 4, 2, 2)
     keys = 64 if widest <= 128 else 32
-    return Tiles(64, keys, 4, 3 if roomy and widest == 64 else 2, 3 if widest == 64 else 2)
+    return Tiles(64, keys, 4, stages if widest == 64 else 2, 3 if widest == 64 else 2)
 
 
 def parts(tiles: Tiles, Hkv: int, keys: int, gpu: Gpu) -> int:
     """How many parts one KV head's work is cut into, or 0 if no tile's keys are to be split."""
-    wanted = tiles.resident * gpu.multiprocessors // Hkv
+    wanted = tiles.resident * gpu.multiprocessors * tiles.heads // Hkv
     return wanted if wanted > 1 and keys >= 2 * LEAST_KEYS else 0
 
 
-def ample(tiles: Tiles, programs: int, gpu: Gpu) -> bool:
-    return programs >= AMPLE_WAVES * tiles.resident * gpu.multiprocessors
+def ample(tiles: Tiles, tile_count: int, Hkv: int, gpu: Gpu) -> bool:
+    return tile_count * Hkv // tiles.heads >= AMPLE_WAVES * tiles.resident * gpu.multiprocessors
 
 
 def suits_dense(rows: int, lanes: int, keys: int, gpu: Gpu) -> bool:
@@ -56,4 +73,4 @@ def suits_dense(rows: int, lanes: int, keys: int, gpu: Gpu) -> bool:
 
 def merge_tiles(parts_per_tile: int, v_dim: int) -> tuple[int, int]:
     """The parts that the merge reads in one step, and its warps."""
-    return (4096 // max(v_dim, 64), 4) if parts_per_tile > 8 else (8, 1)
+    return (8192 // max(v_dim, 64), 8) if parts_per_tile > 8 else (8, 1)
