@@ -125,6 +125,7 @@ class Case:
     small: Mapping[str, int] = field(default_factory=dict)  # the sizes that shrink without a GPU
     best_of: int = 0  # for long calls: the wall time of the fastest of this many
     wall: bool = False  # time the host too, not only the GPU
+    graph: bool = False  # time calls that follow each other in a CUDA graph
 
     def and_backward(self, bar: Bar) -> tuple["Case", "Case"]:
         """This case, and the same with its backward pass."""

@@ -14,15 +14,15 @@ CPU_CALLS = range(3, 51)
 CPU_SECONDS = 0.2
 
 
-def milliseconds(call: Call, setup: Setup, wall: bool) -> float:
+def milliseconds(call: Call, setup: Setup, wall: bool, graph: bool = False) -> float:
     if not setup.gpu:
         return _cpu_time(call)
     if wall:
         call()
         return statistics.median(_wall_time(call) for _ in range(3))
-    from triton.testing import do_bench
+    from triton.testing import do_bench, do_bench_cudagraph
 
-    return float(do_bench(call, return_mode="median"))
+    return float((do_bench_cudagraph if graph else do_bench)(call, return_mode="median"))
 
 
 def fastest(call: Call, setup: Setup, calls: int) -> float:

@@ -123,7 +123,7 @@ def _measure(result: Result, call: Call, case: Case, setup: Setup) -> None:
     if case.best_of:
         ms = fastest(call, setup, case.best_of)
     else:
-        ms = milliseconds(call, setup, case.wall)
+        ms = milliseconds(call, setup, case.wall, case.graph)
     result.ms, result.mib = ms, peak_bytes(call, setup) / 2**20
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
-from mixkern.bench.case import Bar, Call, Case, Peer, Setup, Work
+from mixkern.bench.case import Bar, Case, Peer, Setup, Work
 from mixkern.bench.checking import sampled, spread
 
 
@@ -39,7 +39,7 @@ def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) 
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return sdpa()
 
-    call: Call = functools.partial(
+    call = functools.partial(
         mixkern.attention_paged,
         q,
         k_cache,
@@ -51,34 +51,15 @@ def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) 
     )
     less = "unpaged, no sinks"
     return Work(
-        call=replayed(call) if setup.gpu else call,
+        call=call,
         check=sampled({"q": q}, lambda out: out[rows], exact),
         bytes=k_cache.nbytes + v_cache.nbytes + 2 * q.nbytes,
-        peers=[Peer("cuDNN", replayed(cudnn), less) if setup.gpu else Peer("SDPA", sdpa, less)],
+        peers=[Peer("cuDNN", cudnn, less) if setup.gpu else Peer("SDPA", sdpa, less)],
     )
 
 
-def replayed(call: Call) -> Call:
-    """The call as the replay of a CUDA graph, which is captured on first use."""
-
-    @functools.cache
-    def captured() -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = call()
-        return graph, out
-
-    def replay() -> Tensor:
-        graph, out = captured()
-        graph.replay()
-        return out
-
-    return replay
-
-
 _OSS = {"page": 16, "Hq": 64, "Hkv": 8, "D": 64}
-_ABOUT = "shuffled pages, sinks; a CUDA graph replay"
+_ABOUT = "shuffled pages, sinks, in a CUDA graph"
 
 CASES = [
     Case(
@@ -88,6 +69,7 @@ CASES = [
         Bar(0.195),
         _ABOUT,
         small={"B": 4, "keys": 512},
+        graph=True,
     ),
     Case(
         "decode-long",
@@ -96,5 +78,6 @@ CASES = [
         Bar(0.105),
         _ABOUT,
         small={"keys": 4096},
+        graph=True,
     ),
 ]
