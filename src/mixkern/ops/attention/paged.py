@@ -16,7 +16,7 @@ from mixkern._core.checks import (
     check_float,
 )
 from mixkern.ops.attention import paged_dispatch
-from mixkern.ops.attention.api import _reach
+from mixkern.ops.attention.api import _factors, _reach, _sinks
 
 FP8 = torch.float8_e4m3fn
 
@@ -61,12 +61,11 @@ def attention_paged(
         The output, (B, Tq, Hq, Dv) or (T, Hq, Dv) in q's dtype, or (output, lse).
     """
     check_backend(backend)
-    check_flag("smooth_softmax", smooth_softmax)
     check_flag("return_lse", return_lse)
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D" if cu_seqlens_q is None else "T Hq D")
     cache = _cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
-    args.small("sinks", sinks, "Hq")
+    sinks = _sinks(args, sinks, smooth_softmax, q)
     scales = *_scale(args, "k_scale", k_scale), *_scale(args, "v_scale", v_scale)
     (Hq, D), (Hkv, Dv) = q.shape[-2:], v_cache.shape[2:]
     if Hkv == 0 or Hq % Hkv:
@@ -74,11 +73,7 @@ def attention_paged(
     if D == 0 or Dv == 0:
         raise ValueError(f"q and v_cache have head sizes {D} and {Dv}; each needs to be at least 1")
     left, right = _reach(causal, window)
-    scale = D**-0.5 if scale is None else check_float("scale", scale)
-    softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
-
-    if smooth_softmax and sinks is None:
-        sinks = q.new_zeros(Hq, dtype=torch.float32)
+    scale, softcap = _factors(scale, softcap, D)
     with torch.no_grad():
         out, lse = paged_dispatch.attend(
             q, *cache, *scales, sinks, left, right, scale, softcap, backend
