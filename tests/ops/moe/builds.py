@@ -49,6 +49,7 @@ def once():
 def every():
     yield from once()
     yield product(100)
+    yield product(10, "nvfp4")
     yield product(100, "nvfp4")
     yield product(100, "mxfp8")
     yield product(100, dtype=torch.float32, backward=True)

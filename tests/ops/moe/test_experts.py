@@ -10,6 +10,7 @@ from tests.support import (
     assert_accurate,
     check_against_reference,
     misaligned,
+    needs_triton,
     randn,
     transposed,
 )
@@ -30,7 +31,7 @@ each_backend = pytest.mark.parametrize("backend", BACKENDS)
     ],
 )
 def test_values_and_gradients(backend, activation, limit, dtype):
-    tensors = layer(activation=activation, dtype=dtype)
+    tensors = layer(T=20, inner=272 if dtype == BF16 else 48, activation=activation, dtype=dtype)
     check_layer(tensors, backend, activation=activation, limit=limit)
 
 
@@ -56,11 +57,12 @@ def test_quantized_experts(backend, format, activation):
     check_layer(layer(T=16, D=160, inner=96), backend, format, activation=activation, limit=1.1)
 
 
-@each_backend
-def test_more_slots_than_one_pass_of_routing_takes(backend):
-    tensors = layer(T=3, k=1400)
-    tensors["expert_ids"][:, 10:-10] = 99
-    check_layer(tensors, backend, gradients=False)
+@needs_triton
+def test_routing_more_slots_than_one_pass_takes():
+    from mixkern.ops.moe import kernels, portable
+
+    ids = torch.randint(-1, 5, (4500, 2), device=DEVICE)
+    assert all(map(torch.equal, kernels.route(ids, 4), portable.route(ids, 4)))
 
 
 @each_backend
@@ -118,9 +120,9 @@ def test_compiles_whole(quantized):
 @each_backend
 def test_fp8_rounds_as_defined(backend):
     """In float32, where few values lie near enough to a tie to round the other way."""
-    tensors = layer(T=60, D=160, inner=144, dtype=torch.float32)
+    tensors = layer(T=24, E=3, D=160, inner=144, dtype=torch.float32)
     leaves = [x.requires_grad_() for x in tensors.values() if x.is_floating_point()]
-    seed = randn(60, 160)
+    seed = randn(24, 160)
 
     def results(**options):
         out = moe_experts(**tensors, **options)

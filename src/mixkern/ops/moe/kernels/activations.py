@@ -13,7 +13,8 @@ from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tile
 from mixkern.ops.moe.operand import Activation
 
 GPT_OSS_SLOPE = tl.constexpr(operand.GPT_OSS_SLOPE)
-ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(512)
+# Four columns a thread, so that their gates and ups are one 16-byte load in the same thread.
+ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(256)
 
 
 def limit_of(activation: Activation) -> float:

@@ -15,6 +15,7 @@ class Tiles(NamedTuple):
     depth: int  # along the sum
     warps: int
     stages: int
+    registers: int | None = None  # a thread's, so that several programs fit a multiprocessor
 
 
 def product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
@@ -32,7 +33,9 @@ def product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
 
 def fp4_tiles(group_rows: int) -> Tiles:
     """For Hopper. A warp has 16 columns."""
-    return Tiles(16, 64, 128, 4, 4) if group_rows <= FEW_ROWS else Tiles(128, 128, 64, 8, 4)
+    if group_rows > FEW_ROWS:
+        return Tiles(128, 128, 64, 8, 4, 128)
+    return Tiles(8, 64, 256, 4, 4, 168) if group_rows <= 4 else Tiles(16, 64, 256, 4, 3, 168)
 
 
 def gradient_tiles(element_bytes: int) -> Tiles:

@@ -20,7 +20,6 @@ from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tile
 from mixkern.ops.moe.kernels.values import shuffled
 from mixkern.ops.moe.operand import Activation, Operand
 
-REGISTERS = 128  # a thread's, so that 16 warps fit a multiprocessor
 NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
 _MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
 
@@ -66,7 +65,7 @@ def multiply(
         group_lanes(E),
         tiles.warps,
         num_warps=tiles.warps,
-        maxnreg=REGISTERS,
+        maxnreg=tiles.registers,
     )
 
 

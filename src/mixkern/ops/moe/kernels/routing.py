@@ -18,7 +18,7 @@ def route(expert_ids: Tensor, experts: int) -> Routes:
     shapes = (experts,), (count,), (count,), expert_ids.shape
     routes = Routes(*[allocate(expert_ids, *shape, dtype=torch.int32) for shape in shapes])
     ids = expert_ids.contiguous()
-    launch(route_kernel, (experts + 1,), ids, *routes, experts, count, ids.shape[1], num_warps=8)
+    launch(route_kernel, (experts + 1,), ids, *routes, experts, count, ids.shape[1], num_warps=16)
     return routes
 
 
