@@ -10,7 +10,6 @@ from tests.support import (
     BACKENDS,
     DEVICE,
     DTYPES,
-    assert_accurate,
     check_against_reference,
     misaligned,
     needs_triton,
@@ -66,7 +65,7 @@ def test_fp8(backend):
     assert relative_error(scores, expected) < 2e-3
     seed = randn(7, 400)
     got, wanted = (torch.autograd.grad(s, weights, seed.to(s))[0] for s in (scores, expected))
-    assert_accurate(got, wanted, torch.float32, gradient=True)
+    assert relative_error(got, wanted) < 2e-3  # it comes from the same FP8 products
 
 
 @backends
