@@ -81,6 +81,19 @@ def hide(
     return weights
 
 
+@triton.jit
+def own_tile(
+    slots: tl.tensor, lanes: tl.tensor, ACROSS_HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's batch row, lane and slot. Neighbours share a head's keys, or a token's row."""
+    batch, index = tl.program_id(0) // (slots * lanes), tl.program_id(0) % (slots * lanes)
+    if ACROSS_HEADS:
+        lane, slot = index % lanes, index // lanes
+    else:
+        lane, slot = index // slots, index % slots
+    return batch.to(tl.int64), lane.to(tl.int64), slot
+
+
 @triton.jit(do_not_specialize=[*LENGTHS, "Hkv"])
 def query_gradient_kernel(
     DQ: tl.tensor,
@@ -105,6 +118,7 @@ def query_gradient_kernel(
     DV: tl.constexpr,
     PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr,
+    ACROSS_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -112,11 +126,8 @@ def query_gradient_kernel(
     Q, K, V, Sinks, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
     call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
-    lane = tl.program_id(0) // slots
-    batch, kv_head = (lane // Hkv).to(tl.int64), (lane % Hkv).to(tl.int64)
-    sequence, first_row = locate(
-        call, batch, slots - 1 - tl.program_id(0) % slots, ROWS, GROUP, False
-    )
+    batch, kv_head, slot = own_tile(slots, Hkv, ACROSS_HEADS)
+    sequence, first_row = locate(call, batch, slots - 1 - slot, ROWS, GROUP, False)
     if first_row >= sequence.Tq * GROUP:
         return
     rows, Hq = first_row + tl.arange(0, ROWS), Hkv * GROUP
@@ -190,6 +201,7 @@ def key_gradient_kernel(
     DV: tl.constexpr,
     PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr,
+    ACROSS_HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
@@ -197,9 +209,9 @@ def key_gradient_kernel(
     Q, K, V, _, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
     call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
-    lane, batch_lanes = tl.program_id(0) // slots, Hq // heads
-    batch, lane = (lane // batch_lanes).to(tl.int64), (lane % batch_lanes).to(tl.int64)
-    sequence, key = locate(call, batch, tl.program_id(0) % slots, KEYS, 1, True)
+    batch_lanes = Hq // heads
+    batch, lane, slot = own_tile(slots, batch_lanes, ACROSS_HEADS)
+    sequence, key = locate(call, batch, slot, KEYS, 1, True)
     keys, view, kv_head = key + tl.arange(0, KEYS), turned(sequence), lane * heads // group
     present = (keys >= sequence.view.start) & (keys < sequence.view.end)
     far = (sequence.k_first + keys).to(tl.int64)
@@ -265,7 +277,11 @@ def backward(
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
     dq, dk, dv = grads
     inputs = *shared_arguments(saved, rule), rule.scale, *call_arguments(rule, packing, Tq, Tk)
-    sizes, group, lanes = (D, Dv, tiles.dim, tiles.v_dim), Hq // Hkv, dk.shape[2]
+    sizes, group, lanes = (
+        (D, Dv, tiles.dim, tiles.v_dim, tiles.across_heads),
+        Hq // Hkv,
+        dk.shape[2],
+    )
 
     rows, columns, warps, stages = tiles.queries
     slots = count_slots(Tq * group, rows, packing)

@@ -49,6 +49,7 @@ class HopperTiles(NamedTuple):
     v_dim: int
     section_heads: int  # KV heads that are worked on together
     programs: int
+    resident: int = 1  # programs on one multiprocessor
 
 
 class Pass(NamedTuple):
@@ -63,6 +64,7 @@ class Pass(NamedTuple):
 class BackwardTiles(NamedTuple):
     queries: Pass
     keys: Pass
+    across_heads: bool  # whether neighbouring programs take the same tokens, not the same head
     dim: int
     v_dim: int
 
@@ -129,7 +131,12 @@ def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
         queries = keys = Pass(64, 32, 4, 2 if widest > 64 else 3)
     else:
         queries = keys = Pass(64, 64, 4, 3)
-    return BackwardTiles(queries, keys, dim, v_dim)
+    return BackwardTiles(queries, keys, problem.narrow, dim, v_dim)
+
+
+def suits_hopper_backward(problem: Problem) -> bool:
+    """Its tiles are too tall for a narrow window."""
+    return not problem.narrow
 
 
 def hopper_backward_tiles(problem: Problem, gpu: Gpu) -> HopperBackwardTiles:

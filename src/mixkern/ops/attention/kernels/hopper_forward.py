@@ -278,6 +278,8 @@ def hopper_forward_kernel(
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
+    MATH: gl.constexpr,  # registers of a thread that attends,
+    LOAD: gl.constexpr,  # and of one that loads
 ) -> None:
     call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
     work = Work(call, slots, lanes, batch_lanes, section_lanes)
@@ -287,7 +289,16 @@ def hopper_forward_kernel(
         make_ring(V, STAGES, GROUPS),
     )
     results, logits = (Out, OutRows, SIZE, Lse), (Sinks, squeeze, gain)
-    if GROUPS == 2:
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (load, ((Q, K, V), rings, work, group, GROUPS)),
+            ],
+            [1],
+            [LOAD],
+        )
+    elif GROUPS == 2:
         gl.warp_specialize(
             [
                 (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
@@ -295,7 +306,7 @@ def hopper_forward_kernel(
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 1],
-            [232, 40],
+            [MATH, LOAD],
         )
     elif GROUPS == 3:
         gl.warp_specialize(
@@ -306,7 +317,7 @@ def hopper_forward_kernel(
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            [MATH, MATH, LOAD],
         )
     else:
         gl.warp_specialize(
@@ -318,7 +329,7 @@ def hopper_forward_kernel(
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 4, 1],
-            [112, 112, 112, 32],
+            [MATH, MATH, MATH, LOAD],
         )
 
 
@@ -337,9 +348,12 @@ def forward(
     tokens = ROWS.value // tiles.pack
     slots, batch_lanes = count_slots(Tq, tiles.warpgroups * tokens, packing), Hq // tiles.pack
     lanes = B * batch_lanes
+    # The loader counts as a warpgroup, and hands the others all but 32 or 40 of its registers.
+    share = 512 // (tiles.resident * (tiles.warpgroups + 1)) // 8 * 8
+    math = share + (share - 32) // tiles.warpgroups // 8 * 8
     launch(
         hopper_forward_kernel,
-        (min(slots * lanes, tiles.programs),),
+        (min(slots * lanes, tiles.programs * tiles.resident),),
         describe(q, (1, tokens, tiles.pack, tiles.dim)),
         from_any_start(k, tiles.keys, tiles.dim),
         from_any_start(v, tiles.keys, tiles.v_dim),
@@ -359,6 +373,8 @@ def forward(
         tiles.stages,
         tiles.q_stages,
         tiles.take_turns,
+        math,
+        share - (math - share) * tiles.warpgroups,
         num_warps=4,
-        maxnreg=512 // (tiles.warpgroups + 1) // 8 * 8,
+        maxnreg=share,
     )

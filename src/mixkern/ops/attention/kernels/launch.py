@@ -99,7 +99,8 @@ def _partial_gradients(
     heads = Hkv * configs.head_splits(Hq // Hkv, B * Hkv * Tk, gpu)
     grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
     tiles = configs.backward_tiles(problem, gpu)
-    if _suits_hopper(q, k, v, problem, gpu) and not problem.narrow and tma_ready(d_out):
+    suits = configs.suits_hopper_backward(problem) and tma_ready(d_out)
+    if suits and _suits_hopper(q, k, v, problem, gpu):
         hopper_tiles = configs.hopper_backward_tiles(problem, gpu)
         hopper_backward.backward(saved, rule, packing, grads, hopper_tiles)
     else:
