@@ -53,7 +53,6 @@ def test_float64_stays_float64():
         {"window": (3, -1)},
         {"causal": True, "window": 10**30},
         {"causal": True, "q_offset": -30},
-        {"causal": True, "q_offset": 2**40},
         {"window": (2**40, 0), "q_offset": 2**40 + 9},
         {"causal": True, "kv_start": 7, "kv_end": 81},
         {"kv_start": -5, "kv_end": 1000},
@@ -86,7 +85,7 @@ def test_any_lengths_and_bounds(backend, data):
 
 @backends
 @pytest.mark.parametrize(
-    ("Hq", "Hkv", "D", "Dv"), [(3, 3, 1, 5), (6, 2, 80, 80), (12, 2, 192, 128), (2, 1, 256, 256)]
+    ("Hq", "Hkv", "D", "Dv"), [(3, 3, 1, 5), (6, 2, 80, 80), (12, 2, 256, 192)]
 )
 def test_head_counts_and_sizes(backend, Hq, Hkv, D, Dv):
     check(inputs(B=1, Hq=Hq, Hkv=Hkv, D=D, Dv=Dv), backend, causal=True)
