@@ -12,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 from mixkern.hf.refusals import refuse, refuse_if
 
 _OVERLAY = "a mask other than causal, sliding or padding (packed, chunked or bidirectional)"
+_ARGUMENTS = ("window", "q_offset", "kv_start", "kv_end", "bias")
 
 
 @dataclass
@@ -44,10 +45,10 @@ class Mask:
         """For one layer's (B, H, T, D) inputs. A model may be spread over several devices."""
         if (lengths := (query.shape[2], key.shape[2])) != self.lengths:
             refuse(f"{lengths} queries and keys under a mask that was made for {self.lengths}")
+        # By name, because torch 2.11 cannot compile a loop over `vars(self)`.
+        values = {name: getattr(self, name) for name in _ARGUMENTS}
         return {
-            name: value.to(key.device) if isinstance(value, Tensor) else value
-            for name, value in vars(self).items()
-            if name != "lengths"
+            name: x.to(key.device) if isinstance(x, Tensor) else x for name, x in values.items()
         }
 
 
