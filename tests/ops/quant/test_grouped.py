@@ -86,6 +86,18 @@ def test_the_same_memory_takes_the_shortcut_and_other_views_of_it_do_not(name):
         assert_same_bits(group, reference(name, others))
 
 
+@needs_triton
+def test_autograd_notices_the_shortcuts_writes():
+    tensors = [varied(16, 16, torch.bfloat16) for _ in range(2)]
+    group = make(2, [(16, 16)] * 2, MAIN["nvfp4"](backend="triton"), DEVICE)
+    x, sizes = varied(2, 16).requires_grad_(), torch.tensor([1, 1], device=DEVICE)
+    group.quantize(tensors)
+    out = mixkern.grouped_matmul(x, group, sizes, backend="torch")
+    group.quantize(tensors)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_without_a_quantizer_members_are_plain_tensors():
     first, second = varied(2, 3, torch.float16), varied(2, 3, torch.float16)
     group = GroupedTensor.create_and_quantize([first, second], None)

@@ -36,6 +36,8 @@ class Shortcut:
             self.launch = quantize.quantize, tables.tile_tensors(tensors, group.recipe, False)
         quantize_with, tiling = self.launch
         buffers = group.data, group.scale_inv, group.amax, group.scale
+        # As the op does: autograd does not see a kernel's writes.
+        torch.autograd.graph.increment_version([x for x in buffers[:3] if x is not None])
         quantize_with(tensors[0], tiling, group.recipe, *buffers, None)
         return True
 
