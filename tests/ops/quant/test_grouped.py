@@ -121,6 +121,8 @@ def test_shape_queries():
         tall.get_common_first_dim()
     with pytest.raises(ValueError, match="no common last dim"):
         wide.get_common_last_dim()
+    tall.shape.reverse()
+    assert tall.shape == [(2, 4), (3, 4)]
 
 
 @pytest.mark.parametrize("name", ["delayed", "mxfp4"])

@@ -12,7 +12,7 @@ class MemberShapes:
     @property
     def shape(self) -> list[Shape]:
         """The members' (rows, columns). After `from_rows` this waits for the device."""
-        return self.layout.read_shapes() if isinstance(self.layout, Rows) else self.layout
+        return self.layout.read_shapes() if isinstance(self.layout, Rows) else list(self.layout)
 
     @property
     def row_offsets(self) -> Tensor | None:
