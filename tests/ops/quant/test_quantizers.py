@@ -117,6 +117,7 @@ PLAIN = mixkern.GroupedTensor.make_grouped_tensor_with_shapes(1, [(1, 1)])
         (lambda: mixkern.Float8Quantizer(1.0, ONE), TypeError, "scale is of type float"),
         (lambda: mixkern.Float8Quantizer(ONE * 0, ONE), ValueError, "scale is 0.0"),
         (lambda: mixkern.Float8Quantizer(ONE, torch.ones(2)), ValueError, "amax has shape"),
+        (lambda: mixkern.Float8Quantizer(ONE, ONE), ValueError, "same tensor as scale"),
         (lambda: mixkern.Float8Quantizer(ONE, ONE.half()), TypeError, "amax has dtype"),
         (lambda: delayed()(torch.ones(2, 2, device="meta")), ValueError, "x is on meta"),
         (lambda: delayed().update_scale(algo="mean"), ValueError, "algo is"),

@@ -128,6 +128,8 @@ class Float8Quantizer(Quantizer):
             args.tensor(name, value, None, (torch.float32,))
             if value.numel() != 1:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}; it needs one element")
+        if amax is scale:
+            raise ValueError("amax is the same tensor as scale; it needs to be one of its own")
         # Reading it anywhere else would stall the device.
         if scale.is_cpu and not torch.compiler.is_compiling() and not 0 < scale.item() < torch.inf:
             raise ValueError(f"scale is {scale.item()}; it needs to be positive and finite")
