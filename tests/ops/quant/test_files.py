@@ -101,6 +101,14 @@ def test_delayed_scaling_resumes_with_its_history(path):
     assert_same_group(loaded, group)
 
 
+def test_delayed_state_may_be_views_of_a_table(path):
+    table = torch.tensor([[2.0, 3.0]], device=DEVICE)
+    quantizer = mixkern.Float8Quantizer(*table.T, backend="torch")
+    mixkern.save(path, {"w": GroupedTensor.create_and_quantize([varied(2, 2)], quantizer)})
+    loaded = mixkern.load(path)["w"].quantizer
+    assert (loaded.scale.item(), loaded.amax.item()) == (2, 3)
+
+
 def rewrite(path, edit):
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()

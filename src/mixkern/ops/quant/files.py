@@ -39,6 +39,8 @@ def save(path: str | os.PathLike[str], groups: Mapping[str, GroupedTensor]) -> N
     for name, group in groups.items():
         for key, owner, attribute in _slots(name, group):
             x = getattr(owner, attribute).detach().cpu()
+            if x.numel() == 1:  # it is contiguous with any stride, but bytes need a stride of 1
+                x = x.clone(memory_format=torch.contiguous_format)
             # safetensors refuses tensors that share memory.
             address = x.untyped_storage().data_ptr()
             tensors[key] = x.clone() if address in storages else x
