@@ -145,6 +145,8 @@ def described(group, **changes):
         (described("list", shape=[[16, 18], [32, 1]]), "even number of columns"),
         (described("list", shape=[[2**62, 2**62]]), "malformed"),
         (described("rows", from_rows=[8, 18]), "are not rows of"),
+        (described("list", state_shapes=[[-1], [1], None, None]), "needs one element"),
+        (described("list", state_shapes=[[1], [1], None, [4, 3]]), r"needs \(length, 2\)"),
         (described("list", scaling="nvfp3"), "malformed.*nvfp3"),
     ],
 )

@@ -210,10 +210,7 @@ def _outline(description: dict[str, Any], device: torch.device, backend: Backend
         if offsets[-1] > height or any(columns != width for _, columns in shapes):
             raise ValueError(f"members of shapes {shapes} are not rows of {(height, width)}")
         layout = Rows(torch.tensor(offsets, device=device), height, width)
-    state = [
-        None if shape is None else torch.empty(shape, dtype=torch.float32, device=_META)
-        for shape in description.get("state_shapes", [None] * 4)
-    ]
+    state = _state(description.get("state_shapes", [None] * 4), len(shapes))
     quantizer = _quantizer(description, state, backend) if "scaling" in description else None
     if quantizer is not None:
         quantizer.device = device
@@ -225,6 +222,20 @@ def _outline(description: dict[str, Any], device: torch.device, backend: Backend
         if copy is not None:
             copy.device = device
     return group
+
+
+def _state(shapes: list[Any], members: int) -> list[Tensor | None]:
+    """Meta tensors for the quantizer's scale, amax and history, and the group's history."""
+    for shape in shapes[:2]:
+        if shape is not None and any(size != 1 for size in shape):
+            raise ValueError(f"a scale or amax has shape {shape}; it needs one element")
+    for shape, width in zip(shapes[2:], (1, members), strict=True):
+        if shape is not None and (shape[1:] != [width] or shape[0] < 1):
+            raise ValueError(f"a history has shape {shape}; it needs (length, {width})")
+    return [
+        None if shape is None else torch.empty(shape, dtype=torch.float32, device=_META)
+        for shape in shapes
+    ]
 
 
 def _quantizer(description: dict[str, Any], state: list[Any], backend: Backend) -> Quantizer:
