@@ -135,6 +135,15 @@ def test_fp8_rounds_as_defined(backend):
         assert_accurate(got, want, BF16, gradient=i > 0, name=f"result {i}")
 
 
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_fp8_keeps_a_non_finite_weight_to_its_column(backend, poison):
+    tensors = layer()
+    tensors["w_down"][0, 7, 3] = poison
+    out = moe_experts(**tensors, fp8=True, backend=backend)
+    assert out[:, 7].isnan().any() and out[:, :7].isfinite().all() and out[:, 8:].isfinite().all()
+
+
 def test_fp8_loss_follows_bfloat16():
     """Four experts learn to copy four others, from the same start and on the same batches."""
 

@@ -84,9 +84,10 @@ class _Fp8Product(torch.autograd.Function):
 
 def _in_fp8(x: Tensor, rows: int) -> Tensor:
     """Round to E4M3, with a power of two as the scale of each block of `rows` × 128."""
+    x = x.masked_fill(x.isinf(), torch.nan)
     padded = F.pad(x, (0, -x.shape[1] % 128, 0, -x.shape[0] % rows))
     blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
-    amax = blocks.abs().amax((1, 3), keepdim=True)
+    amax = blocks.abs().nan_to_num(0).amax((1, 3), keepdim=True)
     scale = torch.where(amax == 0, 1, (448 / amax).log2().floor().exp2())
     rounded = (blocks * scale).to(torch.float8_e4m3fn).double() / scale
     return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]
