@@ -15,6 +15,13 @@ def test_the_sink_takes_a_share(backend, sink, expected):
     torch.testing.assert_close(p.cpu(), torch.tensor([[expected, expected, 0.0], [0, 0, 0]]))
 
 
+@pytest.mark.parametrize(("sink", "expected"), [(-torch.inf, 1 / 2), (torch.inf, 0)], ids=str)
+def test_an_infinite_sink_never_ties_with_a_finite_score(sink, expected):
+    limits = torch.finfo(torch.float32)
+    scores = torch.tensor([[limits.min] * 2, [limits.max] * 2], device=DEVICE)
+    assert softmax_with_sink(scores, sink).tolist() == [[expected] * 2] * 2
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_softmax_with_sink(dtype):
     scores, sink = 3 * randn(2, 5, 3, 17, dtype=dtype), randn(5, 1)

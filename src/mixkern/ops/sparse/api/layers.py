@@ -38,10 +38,11 @@ def softmax_with_sink(scores: Tensor, sink: Tensor | float, *, backend: Backend 
         )
     if backend == "reference":
         return reference.softmax_with_sink(scores, sink)[0].to(scores.dtype)
-    # A finite sink gives the same shares, and no NaN for a row of −inf.
-    sink = sink.to(dtype).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    logits = torch.cat([scores.to(dtype), sink.expand(rows)[..., None]], -1)
-    return logits.softmax(-1)[..., :-1].to(scores.dtype).contiguous()
+    sink = sink.to(dtype).expand(rows)[..., None]
+    # These rows would be NaN. Leaving them a finite sink and nothing else gives their zeros.
+    only_sink = (sink == torch.inf) | (scores == -torch.inf).all(-1, keepdim=True)
+    parts = scores.to(dtype).masked_fill(only_sink, -torch.inf), sink.masked_fill(only_sink, 0)
+    return torch.cat(parts, -1).softmax(-1)[..., :-1].to(scores.dtype).contiguous()
 
 
 def grouped_output_lora(
