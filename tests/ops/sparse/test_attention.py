@@ -122,6 +122,13 @@ def test_empty_rows_and_infinite_sinks(backend):
     torch.testing.assert_close(lse[1], tensors["sinks"])
 
 
+def test_float64_sinks_beyond_float32():
+    sinks = torch.tensor([1e300, -1e300, 0, 1], dtype=torch.float64, device=DEVICE)
+    tensors = small() | {"sinks": sinks}
+    tensors["indices"][1], tensors["ranges"][1] = -1, 0
+    check_against_reference(sparse_attention, tensors, "torch")
+
+
 @backends
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype"), [(64, 512, torch.bfloat16), (16, 576, torch.float32)], ids=str

@@ -194,7 +194,8 @@ def _backward(
     if sinks is None:
         return dq, dkv.to(q.dtype), lse.new_zeros(q.shape[1])
     # An infinite sink has all of the softmax, or none.
-    share = torch.where(sinks.isinf(), sinks > 0, (sinks.to(lse.dtype) - lse).exp())
+    sinks = sinks.to(lse.dtype)
+    share = torch.where(sinks.isinf(), sinks > 0, (sinks - lse).exp())
     return dq, dkv.to(q.dtype), -(share * delta).sum(0)
 
 
