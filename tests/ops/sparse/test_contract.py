@@ -65,7 +65,7 @@ def zeros(*shape, dtype=torch.float16):
         ("select_topk", {"scores": zeros(6, 2**31)}, ValueError, "scores has 2147483648 keys"),
         ("select_topk", {"end": zeros(5, dtype=torch.int64)}, ValueError, "end has shape.*T=6"),
         ("indexer_topk", {"topk": -1}, ValueError, "topk is -1"),
-        ("indexer_topk", {"k": zeros(2**23 + 1, 32)}, ValueError, "k has 8388609 keys"),
+        ("indexer_topk", {"k": zeros(2**30 + 1, 32)}, ValueError, "k has 1073741825 keys"),
         ("sparse_attention", {"indices": None, "ranges": None}, ValueError, "both None"),
         ("sparse_attention", {"kv": zeros(48, 1, 32)}, ValueError, "kv has shape"),
         ("sparse_attention", {"indices": zeros(6, 3)}, TypeError, "indices has dtype"),

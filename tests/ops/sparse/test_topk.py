@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mixkern import indexer_scores, indexer_topk, select_topk
 from mixkern.ops.sparse.api import topk as api
 from tests.ops.sparse.inputs import indexer_inputs, integers, quantized, windows
-from tests.support import BACKENDS, DEVICE, misaligned, needs_triton, randn, transposed
+from tests.support import BACKENDS, DEVICE, misaligned, needs_triton, randn, replayed, transposed
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -139,6 +139,29 @@ def test_indexer_topk_matches_the_reference(backend):
     assert torch.equal(indexer_topk(**tensors, backend=backend), expected)
 
 
+@backends
+def test_indexer_topk_over_blocks_of_keys(backend, monkeypatch):
+    monkeypatch.setattr(api, "_BLOCK_KEYS", 128)
+    tensors = {k: x.round() for k, x in indexer_inputs(5, 300, 16, 32, torch.float16).items()}
+    tensors["weights"][1], tensors["k"][100:140] = 0, torch.nan
+    edges = [[-(2**31), 110, 120, 250, 200], [2**31 - 1, 300, 135, 299, 9]]
+    start, end = torch.tensor(edges, dtype=torch.int32, device=DEVICE)
+    tensors |= {"start": start, "end": end, "k_scale": integers(1, 3, 300).float()}
+    tensors |= {"topk": 40, "scale": 1}
+    expected = indexer_topk(**tensors, backend="reference")
+    assert torch.equal(indexer_topk(**tensors, backend=backend), expected)
+
+
+@pytest.mark.gpu
+def test_blocks_of_keys_in_a_cuda_graph(monkeypatch):
+    tensors = indexer_inputs(5, 300, 16, 32, torch.float16) | windows(5, 300) | {"topk": 40}
+    with monkeypatch.context() as patch:
+        patch.setattr(api, "_BLOCK_KEYS", 128)
+        replay = replayed(lambda: indexer_topk(**tensors))
+    tensors["end"].copy_(integers(0, 300, 5))
+    assert torch.equal(replay(), indexer_topk(**tensors))
+
+
 @pytest.mark.gpu
 def test_a_repeated_call_is_planned():
     def call():
@@ -154,7 +177,7 @@ def test_a_repeated_call_is_planned():
 
 @pytest.mark.gpu
 @backends
-@pytest.mark.parametrize(("tokens", "keys"), [(4096, 200_000), (20, 1 << 23)])
+@pytest.mark.parametrize(("tokens", "keys"), [(4096, 200_000), (20, (1 << 23) + 99_999)])
 def test_indexer_topk_stays_inside_its_workspace(backend, tokens, keys):
     q, weights = randn(tokens, 16, 32, dtype=torch.float16), randn(tokens, 16)
     k = torch.randn(keys, 32, dtype=torch.float16, device=DEVICE)

@@ -16,7 +16,10 @@ from mixkern.ops.sparse.portable import topk as portable_topk
 
 # Of indexer_topk's 512 MiB, the part that holds scores. Temporaries take the rest.
 _SCORE_BYTES = 1 << 28
-_MAX_FUSED_KEYS = 1 << 23  # one row's scores and temporaries must fit
+_BLOCK_KEYS = 1 << 23  # scored at once: one row's scores and temporaries must fit
+
+# q, k, weights, start, end, scale and k_scale
+_IndexerInputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, Tensor | None]
 
 
 def select_topk(
@@ -65,16 +68,15 @@ def indexer_topk(
     k_scale: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """`select_topk` of `indexer_scores`, in at most 512 MiB beyond the result, however many tokens.
+    """`select_topk` of `indexer_scores`, in at most 512 MiB beyond the result, for any T and S.
 
-    The arguments are those two functions', with at most 2²³ keys. Each backend is exact on its own
-    scores, so backends may differ on near-ties.
+    The arguments are those two functions'. Each backend is exact on its own scores, so backends
+    may differ on near-ties.
 
     Returns:
         int32 (T, topk), in ascending order and padded with −1.
     """
     q, k, scale = check_indexer(q, k, weights, start, end, scale, k_scale, backend)
-    check_keys("k", k.shape[0], _MAX_FUSED_KEYS)
     topk = _check_topk(topk)
     with torch.no_grad():
         if backend == "reference":
@@ -123,20 +125,50 @@ def _score_and_select(
     on_kernels = use_kernels("indexer_topk", backend, q, kernel_limit(q))
     out = _empty_indices(q, topk)
     # Padded rows let the selection kernel load vectors, whatever the number of keys.
-    dtype, width = wide(q.dtype), max(len(k) + -len(k) % 32, 32)
+    dtype, width = wide(q.dtype), min(max(len(k) + -len(k) % 32, 32), _BLOCK_KEYS)
     step = min(len(q), _SCORE_BYTES // (width * dtype.itemsize))
     workspace = q.new_empty(step, width, dtype=dtype)
+    choose = _choose if len(k) <= _BLOCK_KEYS else _choose_by_blocks
     for rows in runs(0, len(q), step):
         first, last = (None if edge is None else edge[rows] for edge in (start, end))
         inputs = (q[rows], k, weights[rows], first, last, scale, k_scale)
-        scores = workspace[: rows.stop - rows.start]
-        if on_kernels:
-            from mixkern.ops.sparse.kernels import indexer as indexer_kernels
-            from mixkern.ops.sparse.kernels import topk as topk_kernels
-
-            indexer_kernels.scores(*inputs, scores, False)  # no −inf fill
-            topk_kernels.select(scores, len(k), first, last, out[rows])
-        else:
-            portable_indexer.scores(*inputs, scores[:, : len(k)])
-            portable_topk.select(scores[:, : len(k)], first, last, out[rows])
+        choose(inputs, workspace[: rows.stop - rows.start], out[rows], on_kernels)
     return out
+
+
+def _choose(inputs: _IndexerInputs, scores: Tensor, out: Tensor, on_kernels: bool) -> None:
+    """Score into the first S columns of `scores`, and write the best indices to `out`."""
+    _, k, _, start, end, _, _ = inputs
+    if on_kernels:
+        from mixkern.ops.sparse.kernels import indexer as indexer_kernels
+        from mixkern.ops.sparse.kernels import topk as topk_kernels
+
+        indexer_kernels.scores(*inputs, scores, False)  # no −inf fill
+        topk_kernels.select(scores, len(k), start, end, out)
+    else:
+        portable_indexer.scores(*inputs, scores[:, : len(k)])
+        portable_topk.select(scores[:, : len(k)], start, end, out)
+
+
+def _choose_by_blocks(
+    inputs: _IndexerInputs, scores: Tensor, out: Tensor, on_kernels: bool
+) -> None:
+    """`_choose` for more keys than `scores` holds. Each block's winners meet the best so far."""
+    q, k, weights, start, end, scale, k_scale = inputs
+    topk, backend = out.shape[1], "triton" if on_kernels else "torch"
+    # As MAX_KEYS, padding sorts last.
+    best, best_scores = torch.full_like(out, MAX_KEYS), scores.new_zeros(out.shape)
+    for keys in runs(0, len(k), _BLOCK_KEYS):
+        first, last = (
+            None if edge is None else edge.clamp(keys.start, keys.stop) - keys.start
+            for edge in (start, end)
+        )
+        factors = None if k_scale is None else k_scale[keys]
+        _choose((q, k[keys], weights, first, last, scale, factors), scores, out, on_kernels)
+        rivals, order = torch.cat([best, (out + keys.start).where(out >= 0, MAX_KEYS)], 1).sort(1)
+        their_scores = torch.cat([best_scores, scores.gather(1, out.clamp(min=0).long())], 1)
+        their_scores = their_scores.gather(1, order)
+        kept = _select(their_scores, topk, None, (rivals < MAX_KEYS).sum(1), backend)
+        kept = kept.long().remainder_(2 * topk)  # where it is padding, the last rival is too
+        best, best_scores = rivals.gather(1, kept), their_scores.gather(1, kept)
+    out.copy_(best.where(best < MAX_KEYS, -1))
