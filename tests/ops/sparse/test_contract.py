@@ -169,6 +169,17 @@ def test_a_side_stream(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_device_that_is_not_current(name):
+    given = arguments(name)
+    moved = {k: x.to("cuda:1") if torch.is_tensor(x) else x for k, x in given.items()}
+    got = with_gradients(name, moved)
+    assert {x.device.index for x in got} == {1}
+    assert_same([x.to(DEVICE) for x in got], with_gradients(name, given))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "spread"),
     [
