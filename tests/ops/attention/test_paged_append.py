@@ -89,6 +89,21 @@ def test_keys_and_values_in_one_pool(backend):
     check(call, backend)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("sliced_inside", [False, True])
+def test_inductor_writes_views_of_one_pool(sliced_inside):
+    def step(caches, **call):
+        append_paged(**call, k_cache=caches[0], v_cache=caches[1], v_scale=2.0)
+
+    call = appending([20, 5], 2)
+    pool = torch.stack([call.pop("k_cache"), call.pop("v_cache")])
+    twin = pool.clone()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    compiled(pool if sliced_inside else pool.unbind(), **call)
+    step(twin, **call)
+    assert torch.equal(bits(pool), bits(twin))
+
+
 @backends
 def test_autocast_writes_the_cache_itself(backend):
     call = appending([3], dtype=torch.float32)

@@ -120,7 +120,11 @@ def append_paged(
         ):
             raise ValueError(f"{name} has strides {x.stride()}; it needs memory for every element")
     with torch.no_grad():
-        paged_dispatch.append(k, v, *cache, *scales, backend)
+        if torch.compiler.is_compiling():
+            paged_dispatch.append_half(k, k_cache, *cache[2:], *scales[:2], backend)
+            paged_dispatch.append_half(v, v_cache, *cache[2:], *scales[2:], backend)
+        else:
+            paged_dispatch.append(k, v, *cache, *scales, backend)
 
 
 def _cache(

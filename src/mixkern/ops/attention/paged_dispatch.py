@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mixkern._core.backends import use_kernels
@@ -128,3 +129,32 @@ def append(
         paged_reference.append(k, v, k_cache, v_cache, table, *cache[3:], kv_lens)
     else:
         paged_portable.append(k, v, cache, kv_lens)
+
+
+def _pin_offset(x: Tensor, cache: Tensor, *_: Any) -> None:
+    """Guard on the sizes and indices in a view's offset. Inductor would take that offset as 0."""
+    offset: Any = cache.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+@register("append_paged_half", fake=_pin_offset, mutates=("cache",))
+def append_half(
+    x: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    kv_lens: Tensor,
+    offsets: Tensor | None,
+    scales: Tensor | None,
+    scale: float,
+    backend: str,
+) -> None:
+    """`append` for the keys or the values alone, which is how a compiled call makes it.
+
+    Given one op that writes two views of a pool, Inductor copies the second, and from the wrong
+    place if its offset is dynamic.
+    """
+    # The first column stands in for the other half, and so is written twice.
+    gains = scales, scale, None if scales is None else scales.detach(), scale
+    append(x, x[..., :1], cache, cache[..., :1], table, kv_lens, offsets, *gains, backend)
