@@ -212,6 +212,15 @@ def test_autocast_casts_only_the_main_inputs(backend):
     assert torch.equal(out, plain) and q.grad.dtype == torch.float32
 
 
+def test_a_gradient_penalty_raises():
+    q, k, v, _ = inputs(B=1).values()
+    out = attention(q.requires_grad_(), k, v, backend="torch")
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    assert torch.equal(dq, torch.autograd.grad(out.sum(), q, retain_graph=True)[0])
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(out.sum() + dq.square().sum(), q)
+
+
 @backends
 @pytest.mark.compiles
 def test_compiles_whole_with_changing_lengths(backend):

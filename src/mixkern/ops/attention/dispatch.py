@@ -194,8 +194,26 @@ class _Attention(torch.autograd.Function):
         return (out, lse) if args[-1] else out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        grads = _backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
+        recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        backward = _Gradients.apply if recording else _backward
+        grads = backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
         return tuple(grads[i] if wants else None for i, wants in enumerate(wanted))
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward op under `create_graph`, so that differentiating its results raises.
+
+    `once_differentiable` would make them constants whenever `d_out` is one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        return _backward(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError(
+            "mixkern's attention has second derivatives only with backend='reference'"
+        )
