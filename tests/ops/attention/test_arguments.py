@@ -29,6 +29,8 @@ Q, KV = torch.zeros(2, 5, 4, 8), torch.zeros(2, 7, 2, 8)
         ({"window": (1, 2, 3)}, ValueError, r"window is \(1, 2, 3\)"),
         ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
         ({"scale": float("nan")}, ValueError, "scale is nan"),
+        ({"scale": -1e-50}, ValueError, "scale is -1e-50"),
+        ({"softcap": 1e-50}, ValueError, "softcap is 1e-50"),
         ({"kv_start": 1.5}, TypeError, "kv_start is 1.5"),
         ({"kv_end": torch.zeros(2)}, TypeError, "kv_end has dtype"),
         ({"q_offset": torch.zeros(3).long()}, ValueError, "q_offset has shape.*B=2"),

@@ -34,6 +34,13 @@ def test_every_option_at_once(backend, dtype):
     check(tensors, backend, causal=True, window=37, softcap=3.0, scale=0.3, **bounds)
 
 
+@backends
+def test_the_largest_softcap_is_none(backend):
+    tensors = inputs(B=1, Tq=3) | {"backend": backend}
+    capped = attention(**tensors, softcap=torch.finfo(torch.float32).max)
+    assert torch.equal(capped, attention(**tensors))
+
+
 def test_float64_stays_float64():
     tensors = {name: x.double() for name, x in inputs().items()}
     out, lse = check(tensors, "torch", causal=True, softcap=5.0)

@@ -19,6 +19,8 @@ from mixkern.ops.attention import reference
 from mixkern.ops.attention.dispatch import attend
 from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule
 
+LEAST_FACTOR, MOST_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
+
 
 def attention(
     q: Tensor,
@@ -176,7 +178,16 @@ def _sinks(args: Arguments, sinks: Tensor | None, smooth_softmax: bool, q: Tenso
 
 def _factors(scale: float | None, softcap: float | None, D: int) -> tuple[float, float]:
     scale = D**-0.5 if scale is None else check_float("scale", scale)
-    return scale, 0.0 if softcap is None else check_float("softcap", softcap, least=0)
+    softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
+    if softcap > MOST_FACTOR:  # it would change no logit under 1e22, even in float64
+        softcap = 0.0
+    for name, factor in ("scale", scale), ("softcap", softcap):
+        if factor != 0 and not LEAST_FACTOR <= abs(factor) <= MOST_FACTOR:
+            raise ValueError(
+                f"{name} is {factor}; it needs to be 0, "
+                f"or from {LEAST_FACTOR} to {MOST_FACTOR} in magnitude"
+            )
+    return scale, softcap
 
 
 def _four_axes(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:
