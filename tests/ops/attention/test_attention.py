@@ -133,6 +133,15 @@ def test_bias_hides_keys_and_whole_rows(backend):
 
 
 @backends
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_infinite_logit_shows(backend):
+    bias = randn(3, 90)
+    bias[1, 7] = math.inf
+    out, _ = check(inputs(B=1, Tq=3) | {"bias": bias}, backend, gradients=False)
+    assert out[:, 1].isnan().all() and out[:, ::2].isfinite().all()
+
+
+@backends
 @pytest.mark.parametrize("view", [misaligned, transposed])
 def test_any_strides(backend, view):
     check({name: view(x) for name, x in inputs().items()}, backend, causal=True)

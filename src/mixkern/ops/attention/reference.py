@@ -44,9 +44,9 @@ def attention(
     sink = sink[:, None, None].expand(*logits.shape[:3], 1)
     logits = torch.cat([logits.where(visible, -torch.inf), sink], -1)
 
-    # A softmax is undefined where its largest logit is infinite. Such a row is all sink.
+    # A softmax is undefined where its largest logit is infinite. If that is the sink, it has all.
     peak = logits.detach().amax(-1, keepdim=True)
-    undefined = peak.isinf()
+    undefined = peak.isinf() & (peak == sink)
     logits = (logits - peak).masked_fill(undefined, 0)
     weights = logits.softmax(-1).masked_fill(undefined, 0)[..., :-1]
     sink = sink.masked_fill(sink.isneginf(), -torch.inf)  # no sink, no gradient
