@@ -121,7 +121,7 @@ def attention_varlen(
         cu_seqlens_q: (sequences + 1,). Offsets that start at 0, never fall and end by Tq.
         cu_seqlens_k: Likewise for the keys.
         max_seqlen_q: An upper bound, as flash-attn takes. The kernels have no need of it.
-        max_seqlen_k: An upper bound that helps to choose tiles. No result depends on it.
+        max_seqlen_k: An upper bound that helps to choose tiles. A wrong one only costs speed.
 
     Returns:
         The output, (Tq, Hq, Dv) in q's dtype, or (output, lse) with lse float32 (Hq, Tq).
