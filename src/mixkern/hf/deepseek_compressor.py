@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
+from mixkern.hf.deepseek_rotary import Rotation
 from mixkern.hf.layout import Documents
 
 
@@ -56,7 +56,7 @@ def compress(
     name: str,
     hidden: Tensor,
     grouping: Grouping,
-    angles: tuple[Tensor, Tensor],
+    rotate: Rotation,
     store: Store | None,
 ) -> Tensor:
     """(rows, entries, D), the cached ones included. `module` is a compressor or an indexer."""
@@ -74,7 +74,7 @@ def compress(
     placed = F.pad(tail, (0, 0, 0, groups * rate)).scatter_add_(1, slots, tokens)
 
     entries = module.kv_norm(_pool(module, placed, grouping.positions)).to(tokens.dtype)
-    entries = apply_rotary_pos_emb(entries[:, None], *angles)[:, 0]
+    entries = rotate(entries.unsqueeze(2)).squeeze(2)
     if store is None:
         return entries
     length, spans = hidden.shape[1], placed.unfold(1, span, rate).mT

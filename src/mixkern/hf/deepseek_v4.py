@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from mixkern.hf.deepseek_cache import compressed_layer
 from mixkern.hf.deepseek_compressor import Store, compress, extend_tail, group_documents, group_rows
+from mixkern.hf.deepseek_rotary import Rotation
 from mixkern.hf.deepseek_tokens import check_pass, document_counts, row_starts, running_counts
 from mixkern.hf.layout import Documents, Layout
 from mixkern.hf.masks import Mask
@@ -57,12 +57,13 @@ def forward(
     if module.compressor and counted is None and mask.kv_start is not None:
         # Before transformers 5.27 the default positions count padding, but the entries' do not.
         cos, sin = module.compressor.rotary_emb(hidden, tokens.counts - 1, "compress")
+    rotate = Rotation(cos, sin)
     q_latent = module.q_a_norm(module.q_a_proj(hidden))
     q = module.q_b_proj(q_latent).view(batch, length, -1, module.head_dim)
     # `q_b_norm` has no weight, and would keep a float32 copy of q for its gradient.
-    q = F.rms_norm(q, (module.head_dim,), eps=module.config.rms_norm_eps).to(q.dtype)
-    q = apply_rotary_pos_emb(q, cos, sin, unsqueeze_dim=2)
-    kv = apply_rotary_pos_emb(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin).to(q.dtype)
+    q = rotate(F.rms_norm(q, (module.head_dim,), eps=module.config.rms_norm_eps).to(q.dtype))
+    kv = rotate(module.kv_norm(module.kv_proj(hidden)).unsqueeze(2))
+    kv = kv.view(batch, 1, length, -1).to(q.dtype)
     if cache is not None:
         kv = cache.update(kv, kv, module.layer_idx)[0]
 
@@ -73,9 +74,7 @@ def forward(
     bounds = [end - tokens.counts.clamp(max=module.sliding_window), end]
     kv, indices = kv.flatten(0, 2), None
     if module.compressor:
-        entries, indices, visible = _entries(
-            module.compressor, hidden, q_latent, (cos, sin), tokens
-        )
+        entries, indices, visible = _entries(module.compressor, hidden, q_latent, rotate, tokens)
         # The entries go first, so that the indexer's choices are rows of kv as they are.
         kv = torch.cat([entries.to(q.dtype), kv])
         bounds = [bound + len(entries) for bound in bounds] + visible
@@ -85,7 +84,7 @@ def forward(
         q.flatten(0, 1), kv, indices, ranges=ranges, sinks=module.sinks, scale=module.scaling
     )
     # The values are the keys, so they carry RoPE, which is undone at the query's position.
-    out = apply_rotary_pos_emb(out.view(q.shape), cos, -sin, unsqueeze_dim=2)
+    out = rotate(out.view(q.shape), undo=True)
     out = module.o_a_proj(out.reshape(batch, length, module.config.o_groups, -1))
     return module.o_b_proj(out.flatten(2)), None
 
@@ -114,7 +113,7 @@ def _entries(
     compressor: Any,
     hidden: Tensor,
     q_latent: Tensor,
-    angles: tuple[Tensor, Tensor],
+    rotate: Rotation,
     tokens: _Tokens,
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """All the entries, flat. Then each token's: as chosen indices, or as a start and an end."""
@@ -129,9 +128,9 @@ def _entries(
         else:
             assert running is not None
             grouping = group_rows(running, rate)
-        turns = compressor.rotary_emb(hidden, grouping.positions, "compress")
+        turn = Rotation(*compressor.rotary_emb(hidden, grouping.positions, "compress"))
         pooled = functools.partial(
-            compress, hidden=hidden, grouping=grouping, angles=turns, store=store
+            compress, hidden=hidden, grouping=grouping, rotate=turn, store=store
         )
 
     entries = pooled(compressor, "compressor")
@@ -144,7 +143,7 @@ def _entries(
             keys = pooled(indexer, "indexer")
             if choosing:
                 indices = _choose(
-                    indexer, hidden, q_latent, angles, keys, start.flatten(), end.flatten()
+                    indexer, hidden, q_latent, rotate, keys, start.flatten(), end.flatten()
                 )
                 return rows, indices, []
     return rows, None, [start, end]
@@ -154,13 +153,13 @@ def _choose(
     indexer: Any,
     hidden: Tensor,
     q_latent: Tensor,
-    angles: tuple[Tensor, Tensor],
+    rotate: Rotation,
     keys: Tensor,
     start: Tensor,
     end: Tensor,
 ) -> Tensor:
     """Each token's best entries among rows `start` to `end` of the flattened keys."""
     q = indexer.q_b_proj(q_latent).unflatten(-1, (indexer.num_heads, -1))
-    q = apply_rotary_pos_emb(q, *angles, unsqueeze_dim=2).flatten(0, 1)
+    q = rotate(q).flatten(0, 1)
     weights = indexer.scorer.weights_proj(hidden).flatten(0, 1)
     return indexer_topk(q, keys.flatten(0, 1).to(q.dtype), weights, indexer.index_topk, start, end)
