@@ -156,6 +156,17 @@ def test_no_tensor_is_tokens_by_tokens(model, stock):
     assert squares(stock) > 0 or stock.config.model_type == "mamba2"
 
 
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v4"])
+@torch.no_grad()
+def test_an_unpadded_decode_step_reads_its_mask_once(name, monkeypatch):
+    model, (ids, mask) = tiny.patched(tiny.build(name)), tiny.batch(lengths=(6, 6))
+    cache = model(ids[:, :5], use_cache=True)[tiny.CACHE]
+    shapes = []
+    monkeypatch.setattr(torch.Tensor, "all", lambda x: shapes.append(x.shape) or torch.all(x))
+    model(ids[:, 5:], attention_mask=mask, **{tiny.CACHE: cache})
+    assert shapes.count(mask.shape) == 1
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize("padded", [False, True])
 @torch.no_grad()

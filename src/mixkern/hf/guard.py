@@ -51,6 +51,8 @@ class Guard:
             refuse("padding between tokens, which its convolutions would see; pad on the left")
         if layout.documents is not None:
             inputs |= _packed(inputs, layout)
+        elif layout.unpadded and tokens.shape[1] == 1:
+            inputs["attention_mask"] = None  # or each kind of layer would wait to read it again
         return (), inputs | {"mixkern_layout": layout}
 
 

@@ -29,6 +29,7 @@ class Layout:
     real: Tensor | None = None  # (B, T) bool for this pass's tokens; None if none is padding
     holes: bool = False  # whether padding lies between a row's tokens, the cached ones included
     documents: Documents | None = None
+    unpadded: bool = False  # whether the mask was read, and hides nothing, cached tokens included
 
 
 def read_layout(inputs: dict[str, Any], tokens: Tensor) -> Layout:
@@ -45,15 +46,7 @@ def read_layout(inputs: dict[str, Any], tokens: Tensor) -> Layout:
     if mask is not None:
         if mask.ndim != 2:
             refuse(f"a {mask.ndim}-D attention_mask; it needs a padding mask, (batch, tokens)")
-        mask = mask.to(tokens.device, torch.bool)
-        layout.real = mask[:, -length:]
-        if is_tracing(mask):
-            refuse_if(has_holes(mask), "padding between tokens inside a compiled or captured graph")
-        elif mask.all():
-            layout.real = None
-        else:
-            layout.holes, is_full = torch.stack([has_holes(mask), layout.real.all()]).tolist()
-            layout.real = None if is_full else layout.real
+        layout = _read_padding(mask.to(tokens.device, torch.bool), length)
 
     offsets = inputs.get("cu_seq_lens_q")
     if offsets is not None and layout.real is None and batch == 1:
@@ -67,6 +60,17 @@ def read_layout(inputs: dict[str, Any], tokens: Tensor) -> Layout:
     elif starts.any():
         return Layout(layout.real, documents=_from_starts(starts, layout.real))
     return layout
+
+
+def _read_padding(mask: Tensor, length: int) -> Layout:
+    if is_tracing(mask):
+        refuse_if(has_holes(mask), "padding between tokens inside a compiled or captured graph")
+        return Layout(mask[:, -length:])
+    if mask.all():
+        return Layout(unpadded=True)
+    real = mask[:, -length:]
+    holes, is_full = torch.stack([has_holes(mask), real.all()]).tolist()
+    return Layout(None if is_full else real, holes)
 
 
 def _starts(inputs: dict[str, Any], real: Tensor | None, tokens: Tensor) -> Tensor | None:
