@@ -69,6 +69,8 @@ RESTART = tensor([*range(6), *range(10)])
         (dict(output_attentions=True), "output_attentions"),
         (dict(is_causal=False), "is_causal"),
         (dict(attention_mask=torch.zeros(1, 1, 16, 16)), "4-D attention_mask"),
+        (dict(attention_mask=torch.ones(1, 15)), r"attention_mask has shape \(1, 15\)"),
+        (dict(attention_mask=torch.ones(2, 16)), r"attention_mask has shape \(2, 16\)"),
         (dict(attention_mask=HOLE), "padding between tokens under a sliding window"),
     ],
 )

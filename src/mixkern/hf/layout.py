@@ -46,6 +46,11 @@ def read_layout(inputs: dict[str, Any], tokens: Tensor) -> Layout:
     if mask is not None:
         if mask.ndim != 2:
             refuse(f"a {mask.ndim}-D attention_mask; it needs a padding mask, (batch, tokens)")
+        if mask.shape[0] != batch or mask.shape[1] < length:
+            raise ValueError(
+                f"attention_mask has shape {tuple(mask.shape)}; it needs to be "
+                f"({batch}, the cached tokens + {length})"
+            )
         layout = _read_padding(mask.to(tokens.device, torch.bool), length)
 
     offsets = inputs.get("cu_seq_lens_q")
