@@ -51,3 +51,9 @@ def test_gradients_pass_through_a_cache():
     stock(ids, use_cache=False).logits[:, -1].sum().backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         tiny.assert_close(ours.grad, theirs.grad)
+
+
+def test_mamba2_refuses_to_generate_after_right_padding():
+    model, (ids, mask) = tiny.patched(tiny.build("mamba2")), tiny.batch("right")
+    with pytest.raises(ValueError, match="padding between tokens"):
+        model.generate(ids, attention_mask=mask, max_new_tokens=2)

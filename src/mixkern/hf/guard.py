@@ -8,7 +8,7 @@ from transformers import Cache, PreTrainedModel
 
 from mixkern.hf.architectures import DECODERS, RECURRENT
 from mixkern.hf.layout import Layout, read_layout
-from mixkern.hf.refusals import refuse
+from mixkern.hf.refusals import RECURRENT_HOLES, refuse
 
 IMPLEMENTATION = "mixkern"
 _MARKS = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
@@ -48,7 +48,7 @@ class Guard:
 
         layout = read_layout(inputs, tokens)
         if layout.holes and decoder.config.model_type in RECURRENT:
-            refuse("padding between tokens, which its convolutions would see; pad on the left")
+            refuse(RECURRENT_HOLES)
         if layout.documents is not None:
             inputs |= _packed(inputs, layout)
         elif layout.unpadded and tokens.shape[1] == 1:

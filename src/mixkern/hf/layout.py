@@ -30,6 +30,7 @@ class Layout:
     holes: bool = False  # whether padding lies between a row's tokens, the cached ones included
     documents: Documents | None = None
     unpadded: bool = False  # whether the mask was read, and hides nothing, cached tokens included
+    ended: bool = False  # whether padding follows the last token of some row
 
 
 def read_layout(inputs: dict[str, Any], tokens: Tensor) -> Layout:
@@ -75,7 +76,9 @@ def _read_padding(mask: Tensor, length: int) -> Layout:
         return Layout(unpadded=True)
     real = mask[:, -length:]
     holes, is_full = torch.stack([has_holes(mask), real.all()]).tolist()
-    return Layout(None if is_full else real, holes)
+    if is_full:
+        return Layout(holes=holes)
+    return Layout(real, holes, ended=bool((mask.any(1) & ~mask[:, -1]).any()))
 
 
 def _starts(inputs: dict[str, Any], real: Tensor | None, tokens: Tensor) -> Tensor | None:

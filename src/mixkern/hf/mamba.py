@@ -10,6 +10,7 @@ from transformers import Cache
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from mixkern.hf.layout import Layout
+from mixkern.hf.refusals import RECURRENT_HOLES, refuse
 from mixkern.ops.ssd import causal_conv1d, causal_conv1d_step, gated_rms_norm, ssd, ssd_step
 
 OPERATION = "mixkern.causal_conv1d, ssd and gated_rms_norm"
@@ -49,10 +50,15 @@ def forward(
     past = None if cache is None else cache.layers[mixer.layer_idx]
     if past is not None and not past.has_previous_state[0]:
         past = None
+    # mamba2's `generate` passes no mask after the prompt, so the cache remembers right padding.
+    if layout.real is None and getattr(past, "_mixkern_ended", False):
+        refuse(RECURRENT_HOLES)
     is_step = past is not None and hidden.shape[1] == 1 and not past.record_past
     if is_step and layout.real is None and not torch.is_grad_enabled():
         y = _step(mixer, xBC[:, 0], dt[:, 0], past)[:, None]
     else:
+        if cache is not None:
+            cache.layers[mixer.layer_idx]._mixkern_ended = layout.ended
         state = None if past is None else past.recurrent_states[0].clone()
         y = _scan(mixer, _convolve(mixer, xBC, cache, layout), dt, state, cache, layout)
     return mixer.out_proj(_gate(mixer, y.flatten(2), z).to(hidden.dtype))

@@ -9,6 +9,7 @@ from transformers.utils.import_utils import is_tracing
 _REFUSAL = (
     "a model patched by mixkern cannot take {}. mixkern.unpatch(model) restores the stock one"
 )
+RECURRENT_HOLES = "padding between tokens, which its convolutions would see; pad on the left"
 
 
 def refuse(what: str) -> NoReturn:
