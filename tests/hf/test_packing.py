@@ -1,5 +1,7 @@
 """Packed documents give what each gives alone."""
 
+import inspect
+
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DynamicCache
@@ -82,3 +84,10 @@ def test_what_cannot_be_packed_is_refused():
     ]:
         with pytest.raises(ValueError, match=reason):
             model(**inputs, **extra)
+
+
+def test_mamba2_keeps_documents_apart_when_forward_is_called_directly():
+    stock = tiny.build("mamba2")
+    model = tiny.patched(stock)
+    tiny.check_packing(model.forward, stock)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)

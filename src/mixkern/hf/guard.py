@@ -17,7 +17,7 @@ _MARKS = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q")
 class Guard:
     """Refuses what cannot be honoured and hands the layers a `Layout`."""
 
-    def __init__(self, model: PreTrainedModel, decoder: PreTrainedModel) -> None:
+    def __init__(self, decoder: PreTrainedModel) -> None:
         # A model that was built from a patched one's config never had another attention.
         stock = decoder.config._attn_implementation
         self.stock = "eager" if stock == IMPLEMENTATION else stock
@@ -25,8 +25,6 @@ class Guard:
         self.handles = [decoder.register_forward_pre_hook(self, with_kwargs=True)]
         if decoder.config.model_type in DECODERS:
             self.handles.append(decoder.register_forward_hook(_check_attended, with_kwargs=True))
-        if model is not decoder and model.config.model_type == "mamba2":
-            self.handles.append(model.register_forward_pre_hook(_carry_marks, with_kwargs=True))
 
     def __call__(
         self, decoder: PreTrainedModel, args: tuple, kwargs: dict[str, Any]
@@ -79,8 +77,24 @@ class _Marks:
         self.values = values
 
 
-def _carry_marks(
-    model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]
-) -> tuple[tuple, dict[str, Any]]:
-    """transformers 5.17's Mamba2ForCausalLM drops its extra keywords, so they ride as the mask."""
-    return args, kwargs | {"attention_mask": _Marks({name: kwargs.get(name) for name in _MARKS})}
+class CarryMarks:
+    """transformers 5.17's Mamba2ForCausalLM drops its extra keywords, so they ride as the mask.
+
+    This stands in for its `forward`: `model.forward(...)` would skip a hook, and join documents.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model: Any = model
+        self.parameters = list(self.__signature__.parameters)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` and Trainer choose their arguments by it."""
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(zip(self.parameters, args, strict=False)) | kwargs
+        inputs["attention_mask"] = _Marks({name: inputs.get(name) for name in _MARKS})
+        if (wrapped := self.model._mixkern_stock) is not None:  # as by accelerate's autocast
+            return wrapped(**inputs)
+        return type(self.model).forward(self.model, **inputs)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from mixkern.hf import attention, deepseek_latent, deepseek_v4, experts, mamba, packed_weights
 from mixkern.hf.architectures import models_in
-from mixkern.hf.guard import IMPLEMENTATION, Guard
+from mixkern.hf.guard import IMPLEMENTATION, CarryMarks, Guard
 
 
 class Adapter(Protocol):
@@ -42,13 +42,19 @@ def plan(model: nn.Module) -> list[tuple[str, nn.Module, Adapter]]:
 def install(model: nn.Module) -> None:
     models = models_in(model)
     if "_mixkern_guard" not in vars(models[-1]):
-        models[-1]._mixkern_guard = Guard(models[0], models[-1])
+        models[-1]._mixkern_guard = Guard(models[-1])
     _select_attention(model, IMPLEMENTATION)
     for _, module, adapter in plan(model):
-        if adapter.forward is not None and "_mixkern_stock" not in vars(module):
-            state, slot = vars(module), _slot(module)
-            state["_mixkern_stock"] = state.get(slot)
-            state[slot] = functools.partial(adapter.forward, module)
+        if adapter.forward is not None:
+            _replace_forward(module, functools.partial(adapter.forward, module))
+    if len(models) > 1 and models[0].config.model_type == "mamba2":
+        _replace_forward(models[0], CarryMarks(models[0]))
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    state, slot = vars(module), _slot(module)
+    if "_mixkern_stock" not in state:
+        state["_mixkern_stock"], state[slot] = state.get(slot), forward
 
 
 def remove(model: nn.Module) -> None:
