@@ -1,4 +1,4 @@
-"""Check that the kernels compile and fit in shared memory, with no GPU.
+"""Check that the kernels compile, fit in shared memory and avoid a ptxas fault, with no GPU.
 
 Each family lists calls in tests/ops/<family>/builds.py, as (label, function) pairs: `once()`
 reaches each kernel on sm_90, and `every()` reaches every shipped configuration.
@@ -33,7 +33,7 @@ def kernels_of(family):
 
 
 def build(family, everything, index, capability):
-    """Compile one call. Returns the names of its kernels, and whether all of them fit."""
+    """Compile one call. Returns the names of its kernels, and whether all of them are sound."""
     from tests.no_gpu import GPUS, compiling_for
 
     label, call = calls(family, everything)[index]
@@ -43,10 +43,13 @@ def build(family, everything, index, capability):
     except Exception as error:  # Triton's errors do not survive pickling
         print(f"sm_{capability} {label}: FAILED: {error}\n{error.__cause__ or ''}", flush=True)
         return set(), False
-    fits = [b.shared_bytes <= GPUS[capability].shared_bytes for b in builds]
-    for one, fit in zip(builds, fits, strict=True):
-        print(f"sm_{capability} {label}: {one}{'' if fit else ': FAILED to fit'}", flush=True)
-    return {b.name for b in builds}, all(fits)
+    sound = True
+    for one in builds:
+        faults = ": FAILED to fit" * (one.shared_bytes > GPUS[capability].shared_bytes)
+        faults += ": FAILED, mixes swizzles" * one.mixes_swizzles
+        print(f"sm_{capability} {label}: {one}{faults}", flush=True)
+        sound &= not faults
+    return {b.name for b in builds}, sound
 
 
 def main():

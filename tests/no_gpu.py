@@ -36,6 +36,17 @@ class Build(NamedTuple):
     def shared_bytes(self):
         return self.kernel.metadata.shared
 
+    @property
+    def mixes_swizzles(self):
+        """Whether wgmma reads one shared address in two formats, the high halves of descriptors.
+
+        Triton 3.6's ptxas then builds the second format's descriptors from an unwritten register.
+        """
+        pattern = r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{18,});"
+        found = re.findall(pattern, self.kernel.asm["ptx"])
+        formats = {(address, int(bits) >> 32) for address, bits in found}
+        return "wgmma" in self.kernel.asm["ptx"] and len(formats) > len(dict(formats))
+
     def __str__(self):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.kernel.asm["cubin"])

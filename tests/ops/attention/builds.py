@@ -37,6 +37,7 @@ def every():
     yield from once()
     yield from paged_builds.others()
     yield case(64)
+    yield case(40, Dv=24, Tq=32, packed=True)  # rows that are not copied asynchronously
     yield case(64, window=400, backward=False)
     yield case(256, softcap=30.0)
     yield case(64, Tq=32, packed=True)

@@ -44,12 +44,12 @@ class HopperTiles(NamedTuple):
     stages: int
     q_stages: int
     take_turns: bool
+    resident: int  # programs on one multiprocessor
     pack: int  # heads in a tile
     dim: int
     v_dim: int
     section_heads: int  # KV heads that are worked on together
     programs: int
-    resident: int = 1  # programs on one multiprocessor
 
 
 class Pass(NamedTuple):
@@ -86,8 +86,10 @@ class HopperBackwardTiles(NamedTuple):
 
 
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
-    dim, v_dim = power_of_2(problem.dim, 16), power_of_2(problem.v_dim, 16)
-    widest = max(dim, v_dim)
+    widest = power_of_2(max(problem.dim, problem.v_dim), 16)
+    # Unaligned keys and values take turns at one shared address, so they need the same swizzle:
+    # see `mixes_swizzles` in tests/no_gpu.py. From 64 columns on, all widths have the same.
+    dim, v_dim = (power_of_2(size, min(widest, 64)) for size in (problem.dim, problem.v_dim))
     roomy = gpu.shared_bytes >= ROOMY
     if problem.element_bytes == 4:
         shape = (64, 32, 4, 2) if widest <= 64 else (4096 // widest, 4096 // widest, 4, 1)
@@ -109,13 +111,13 @@ def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     v_dim = power_of_2(problem.v_dim, 64)
     dim = power_of_2(problem.dim, v_dim)  # the queries' tile also stages the output
     if dim == 256:
-        shape = (2, 64, 2, 1, False)
+        shape = (2, 64, 2, 1, False, 1)
     elif dim == 128:
-        shape = (2, 128, 2, 2, True)
-    elif problem.narrow:
-        shape = (4, 32, 10, 3, False)
+        shape = (2, 128, 2, 2, True, 1)
+    elif problem.narrow:  # tiles are short, so one program's start hides behind another's work
+        shape = (2, 32, 6, 3, False, 2)
     else:
-        shape = (3, 128, 3, 2, True)
+        shape = (3, 128, 3, 2, True, 1)
     pack = math.gcd(problem.group, 8)
     return HopperTiles(*shape, pack, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
 

@@ -48,8 +48,8 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
             return Tiles(FEW_ROWS, 32, 4, stages, 2, heads=4)
         return Tiles(FEW_ROWS, 64, 4, stages, 4)
     if not problem.direct:
-        # Too few rows for wgmma. Keys and values would take turns at one shared address, and if
-        # their swizzles differ, Triton 3.6's ptxas builds descriptors from an unwritten register.
+        # Too few rows for wgmma, for which keys and values would take turns at one shared address:
+        # see `mixes_swizzles` in tests/no_gpu.py.
         return Tiles(32, 64 if widest == 64 else 32, 4, 2, 2)
     keys = 64 if widest <= 128 else 32
     return Tiles(64, keys, 4, stages if widest == 64 else 2, 3 if widest == 64 else 2)
