@@ -1,8 +1,10 @@
 """Registering a function as a PyTorch op, which torch.compile calls without tracing it."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -42,12 +44,52 @@ def register(
             with guard, full_precision(first):
                 return call(first, *rest)
 
+        def trace(*args: Any) -> Any:
+            for position in written:
+                _pin_offset(args[position])
+            return fake(*args)
+
         _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
         _library.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mixkern::{name}", fake, lib=_library)
+        torch.library.register_fake(f"mixkern::{name}", trace, lib=_library)
         return cast(Callable[P, R], getattr(torch.ops.mixkern, name).default)
 
     return decorate
+
+
+def _pin_offset(view: Tensor | None) -> None:
+    """Guard on the sizes and indices in a written view's offset, which Inductor would take as 0."""
+    offset: Any = None if view is None else view.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a Function's `backward`, so that differentiating its results raises.
+
+    PyTorch's `once_differentiable` makes them constants whenever the incoming gradient is one.
+    """
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return backward(ctx, *grads)
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad  # a checkpoint unpacks only once
+        view = SimpleNamespace(**vars(ctx), saved_tensors=saved, needs_input_grad=wanted)
+        return _Gradients.apply(lambda: backward(view, *grads), *grads, *saved)
+
+    return guarded
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *sources: Tensor | None) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("mixkern has second derivatives only with backend='reference'")
 
 
 def full_precision(x: Tensor) -> torch.autocast:

@@ -91,6 +91,7 @@ def test_keys_and_values_in_one_pool(backend):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("sliced_inside", [False, True])
+@pytest.mark.gpu  # on the CPU, Inductor needs a C++ compiler
 def test_inductor_writes_views_of_one_pool(sliced_inside):
     def step(caches, **call):
         append_paged(**call, k_cache=caches[0], v_cache=caches[1], v_scale=2.0)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mixkern
 from tests.ops.ssd.cases import CONVOLUTION, LAYERS, SCAN, cut, offsets, run_ids
@@ -39,6 +40,30 @@ def test_a_mixer_trains_compiled_at_any_length(compiler):
         seeds = [torch.randn_like(out) for out in eager]
         found = [(*out, *torch.autograd.grad(out, leaves, seeds)) for out in (ours, eager)]
         torch.testing.assert_close(*found)
+
+
+@every_layer
+def test_a_gradient_penalty_raises(layer):
+    inputs = layer.inputs()
+    x = inputs["x"].requires_grad_()
+    total = checkpoint(lambda: layer.call(**inputs), use_reentrant=False).sum()
+    (dx,) = torch.autograd.grad(total, x, create_graph=True)
+    assert torch.equal(dx, torch.autograd.grad(total, x, retain_graph=True)[0])
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(total + dx.square().sum(), x)
+
+
+@pytest.mark.compiles
+@pytest.mark.gpu  # on the CPU, Inductor needs a C++ compiler
+def test_inductor_steps_the_right_layer_of_a_pool():
+    def step(pool, layer):
+        return mixkern.causal_conv1d_step(pool[layer], x, weight)
+
+    x, weight, pool = randn(2, 8), randn(8, 4), randn(3, 2, 3, 8)
+    compiled, twin = torch.compile(step, fullgraph=True), pool.clone()
+    for layer in range(3):
+        assert torch.equal(compiled(pool, layer), step(twin, layer))
+    assert torch.equal(pool, twin)
 
 
 @pytest.mark.compiles

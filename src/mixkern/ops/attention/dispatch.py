@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import distinct, needs_grad, register
+from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.attention import portable, portable_packed
 from mixkern.ops.attention.rule import Packing, Rule
 
@@ -194,26 +194,8 @@ class _Attention(torch.autograd.Function):
         return (out, lse) if args[-1] else out
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        backward = _Gradients.apply if recording else _backward
-        grads = backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
+        grads = _backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
         return tuple(grads[i] if wants else None for i, wants in enumerate(wanted))
-
-
-class _Gradients(torch.autograd.Function):
-    """The backward op under `create_graph`, so that differentiating its results raises.
-
-    `once_differentiable` would make them constants whenever `d_out` is one.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Any:
-        return _backward(*args)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise RuntimeError(
-            "mixkern's attention has second derivatives only with backend='reference'"
-        )

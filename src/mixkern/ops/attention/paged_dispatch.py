@@ -5,7 +5,6 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mixkern._core.backends import use_kernels
@@ -131,15 +130,7 @@ def append(
         paged_portable.append(k, v, cache, kv_lens)
 
 
-def _pin_offset(x: Tensor, cache: Tensor, *_: Any) -> None:
-    """Guard on the sizes and indices in a view's offset. Inductor would take that offset as 0."""
-    offset: Any = cache.storage_offset()
-    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
-        for symbol in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(symbol)
-
-
-@register("append_paged_half", fake=_pin_offset, mutates=("cache",))
+@register("append_paged_half", fake=lambda *_: None, mutates=("cache",))
 def append_half(
     x: Tensor,
     cache: Tensor,

@@ -4,11 +4,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag
-from mixkern._core.registry import distinct, needs_grad
+from mixkern._core.registry import distinct, first_order, needs_grad
 from mixkern.ops.ssd import packing, portable_conv, reference
 from mixkern.ops.ssd.inputs import Convolution, gradients_like, present, register_call, restored
 
@@ -165,7 +164,7 @@ class _Convolution(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         found = _backward(*tensors, ctx.silu, dy, dfinal if ctx.keep_final else None, ctx.backend)

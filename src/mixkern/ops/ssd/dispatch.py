@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import distinct, needs_grad
+from mixkern._core.registry import distinct, first_order, needs_grad
 from mixkern.ops.ssd import packing, portable, reference
 from mixkern.ops.ssd.inputs import Scan, gradients_like, present, register_call, restored
 
@@ -73,7 +72,7 @@ class _Scan(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         found = _backward(

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
-from mixkern._core.registry import distinct, needs_grad
+from mixkern._core.registry import distinct, first_order, needs_grad
 from mixkern.ops.ssd import portable_norm, reference
 from mixkern.ops.ssd.inputs import Norm, gradients_like, present, register_call, restored
 
@@ -90,7 +89,7 @@ class _Norm(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         return *restored(_backward(*tensors, *ctx.options, dy, ctx.backend), tensors), *[None] * 4

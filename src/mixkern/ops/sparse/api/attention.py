@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
-from mixkern._core.registry import distinct, needs_grad, register
+from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.api.indexer import FP8, MAX_KEYS, check_keys
 from mixkern.ops.sparse.portable import attention as portable
@@ -208,7 +208,7 @@ class _SparseAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, q, kv, kv_scale, indices, ranges, sinks = ctx.saved_tensors
         inputs, wants_dkv = (q, kv, kv_scale, indices, ranges, sinks), ctx.needs_input_grad[1]

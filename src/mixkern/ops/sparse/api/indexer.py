@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_float, wide
-from mixkern._core.registry import distinct, needs_grad, register
+from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.portable import indexer as portable
 
@@ -164,7 +164,7 @@ class _IndexerScores(torch.autograd.Function):
         return _scores(*inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, weights, start, end, indices, k_scale = ctx.saved_tensors
         inputs = (q, k, weights, start, end, indices, ctx.scale, k_scale, ctx.backend)

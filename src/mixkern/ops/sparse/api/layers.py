@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import Arguments, check_float, wide
-from mixkern._core.registry import needs_grad, register
+from mixkern._core.registry import first_order, needs_grad, register
 from mixkern.ops.sparse import reference
 
 
@@ -101,7 +101,7 @@ class _ProjectGroups(torch.autograd.Function):
         return _project_groups(x, weight)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         dx = _project_groups(grad, weight.mT) if ctx.needs_input_grad[0] else None
