@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import pkgutil
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -40,13 +41,13 @@ def build(family, everything, index, capability):
     try:
         with compiling_for(capability) as builds:
             call()
-    except Exception as error:  # Triton's errors do not survive pickling
-        print(f"sm_{capability} {label}: FAILED: {error}\n{error.__cause__ or ''}", flush=True)
+    except Exception:  # Triton's errors do not survive pickling
+        print(f"sm_{capability} {label}: FAILED: {traceback.format_exc()}", flush=True)
         return set(), False
     sound = True
     for one in builds:
         faults = ": FAILED to fit" * (one.shared_bytes > GPUS[capability].shared_bytes)
-        faults += ": FAILED, mixes swizzles" * one.mixes_swizzles
+        faults += ": FAILED, see tests/ptxas_fault.py" * one.miscompiled
         print(f"sm_{capability} {label}: {one}{faults}", flush=True)
         sound &= not faults
     return {b.name for b in builds}, sound

@@ -55,6 +55,7 @@ def _seeded_and_poisoned(request, monkeypatch):
     forget_plans()  # a test may change tile configurations
     if request.node.get_closest_marker("compiles"):
         torch.compiler.reset()
+        torch._dynamo.trace_rules.clear_lru_cache()  # they may name another test's `torch.empty`
         return
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, name, _poisoning(getattr(owner, name)))

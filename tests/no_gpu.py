@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from mixkern._core import backends, gpu
+from tests.ptxas_fault import loses_a_swizzle, mixes_swizzles
 
 # A100, RTX 4090, H100 and B200.
 GPUS = {
@@ -37,22 +38,18 @@ class Build(NamedTuple):
         return self.kernel.metadata.shared
 
     @property
-    def mixes_swizzles(self):
-        """Whether wgmma reads one shared address in two formats, the high halves of descriptors.
+    def miscompiled(self):
+        return mixes_swizzles(self.kernel.asm["ptx"]) and loses_a_swizzle(self._dump("-sass"))
 
-        Triton 3.6's ptxas then builds the second format's descriptors from an unwritten register.
-        """
-        pattern = r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{18,});"
-        found = re.findall(pattern, self.kernel.asm["ptx"])
-        formats = {(address, int(bits) >> 32) for address, bits in found}
-        return "wgmma" in self.kernel.asm["ptx"] and len(formats) > len(dict(formats))
-
-    def __str__(self):
+    def _dump(self, what):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.kernel.asm["cubin"])
             cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-            usage = subprocess.check_output(command, text=True)
+            command = [triton.knobs.nvidia.cuobjdump.path, what, cubin.name]
+            return subprocess.check_output(command, text=True)
+
+    def __str__(self):
+        usage = self._dump("-res-usage")
         registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
         return (
             f"{self.name}: {registers} registers, {stack} B spilled, {self.shared_bytes} B shared"

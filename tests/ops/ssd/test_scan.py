@@ -75,6 +75,7 @@ def test_float64():
         (64, 128, torch.float32),
         (80, 72, torch.bfloat16),
         (24, 256, torch.bfloat16),
+        pytest.param(64, 256, torch.float16, marks=pytest.mark.gpu),  # see tests/ptxas_fault.py
         (35, 200, torch.float32),
         (1, 1, torch.bfloat16),
     ],

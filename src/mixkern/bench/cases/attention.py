@@ -51,12 +51,13 @@ def causal(
 
     reach = min(window or T, T)
     pairs = reach * (reach + 1) // 2 + (T - reach) * reach
+    timed = _with_backward(inputs, backward)  # before the peers take views of the inputs
     return Work(
         call=functools.partial(attend, **inputs, backend=setup.backend),
         check=sampled(inputs, pick, exact),
         flops=_flops(B * Hq * D * pairs, backward),
         peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap, backward),
-        timed=_with_backward(inputs, backward),
+        timed=timed,
     )
 
 
@@ -72,17 +73,22 @@ def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool
     heads = {"q": Hq, "k": Hkv, "v": Hkv}
     inputs = {name: setup.randn(offsets[-1], H, D) for name, H in heads.items()}
     rows = {name: setup.randn(3, longest, H, D) for name, H in heads.items()}
-    documents = [slice(*ends) for ends in itertools.pairwise(offsets)]
-    tails = [slice(document.stop - 16, document.stop) for document in documents]
+    # The first and the last queries of each document, with the keys that they see.
+    samples = [
+        (slice(stop - 16, stop), slice(start, stop), (stop - start) ** 0.5)
+        for start, end in itertools.pairwise(offsets)
+        for stop in (start + 16, end)
+    ]
+
+    def pick(out: Tensor) -> Tensor:
+        return torch.cat([out[queries].float() * gain for queries, _, gain in samples])
 
     def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        parts = [
-            (q[None, tail].double(), k[None, document].double(), v[None, document].double())
-            for tail, document in zip(tails, documents, strict=True)
-        ]
-        return torch.cat(
-            [mixkern.attention(*x, causal=True, backend="reference")[0] for x in parts]
-        )
+        parts = []
+        for queries, keys, gain in samples:
+            seen = q[None, queries].double(), k[None, keys].double(), v[None, keys].double()
+            parts.append(mixkern.attention(*seen, causal=True, backend="reference")[0] * gain)
+        return torch.cat(parts)
 
     def call() -> Tensor:
         q, k, v = inputs.values()
@@ -96,7 +102,7 @@ def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool
 
     return Work(
         call=call,
-        check=sampled(inputs, lambda out: torch.cat([out[tail] for tail in tails]), exact),
+        check=sampled(inputs, pick, exact),
         flops=_flops(Hq * D * sum(n * (n + 1) // 2 for n in lengths), backward),
         yardstick=Peer("dense", _with_backward(rows, backward)(dense)),
         timed=_with_backward(inputs, backward),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.registry import distinct, needs_grad, register
+from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.moe import portable
 from mixkern.ops.moe.operand import Operand, unflatten
 
@@ -121,7 +121,7 @@ class _GroupedMatmul(torch.autograd.Function):
         return _forward(sizes, x, ctx.x_format, w, ctx.w_format, bias, source.dtype, ctx.backend)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         sizes, *saved = ctx.saved_tensors
         x, w, needs = saved[: ctx.x_count], saved[ctx.x_count :], ctx.needs_input_grad

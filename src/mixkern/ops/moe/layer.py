@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.plans import planned
-from mixkern._core.registry import distinct, needs_grad, register
+from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.moe.dispatch import empty_weight_gradient, spread, steps_for, weight_gradient
 from mixkern.ops.moe.operand import Activation, Operand, operand_of, unflatten
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
@@ -191,7 +191,7 @@ class _Experts(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         b_down, *saved = ctx.saved_tensors
         first, second, needs = -sum(ctx.counts), -ctx.counts[1], ctx.needs_input_grad

@@ -88,7 +88,7 @@ class HopperBackwardTiles(NamedTuple):
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     widest = power_of_2(max(problem.dim, problem.v_dim), 16)
     # Unaligned keys and values take turns at one shared address, so they need the same swizzle:
-    # see `mixes_swizzles` in tests/no_gpu.py. From 64 columns on, all widths have the same.
+    # see tests/ptxas_fault.py. From 64 columns on, all widths have the same.
     dim, v_dim = (power_of_2(size, min(widest, 64)) for size in (problem.dim, problem.v_dim))
     roomy = gpu.shared_bytes >= ROOMY
     if problem.element_bytes == 4:

@@ -49,7 +49,7 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
         return Tiles(FEW_ROWS, 64, 4, stages, 4)
     if not problem.direct:
         # Too few rows for wgmma, for which keys and values would take turns at one shared address:
-        # see `mixes_swizzles` in tests/no_gpu.py.
+        # see tests/ptxas_fault.py.
         return Tiles(32, 64 if widest == 64 else 32, 4, 2, 2)
     keys = 64 if widest <= 128 else 32
     return Tiles(64, keys, 4, stages if widest == 64 else 2, 3 if widest == 64 else 2)

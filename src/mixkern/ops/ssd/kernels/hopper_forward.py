@@ -18,6 +18,7 @@ from mixkern._core.hopper import (
     describe,
     make_barriers,
     mma_layout,
+    reinterpret,
     sync_partition,
     tma_load,
     tma_store,
@@ -94,7 +95,7 @@ def _vector(rows: gl.shared_memory_descriptor, row: gl.tensor, layout: gl.conste
 @gluon.jit
 def _put(rows: gl.shared_memory_descriptor, batch: gl.tensor, values: gl.tensor) -> None:
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    batches = rows._reinterpret(gl.float32, [rows.shape[0] // BATCH, BATCH, SIDE], PLAIN)
+    batches = reinterpret(rows, gl.float32, [rows.shape[0] // BATCH, BATCH, SIDE], PLAIN)
     batches.index(batch % batches.shape[0]).store(values)
 
 
