@@ -22,10 +22,7 @@ def milliseconds(call: Call, setup: Setup, wall: bool, graph: bool = False) -> f
         return statistics.median(_wall_time(call) for _ in range(3))
     from triton.testing import do_bench, do_bench_cudagraph
 
-    # Waking autograd's thread can take longer than a short case's kernels, and would be timed in
-    # their place. A training step pays that once, not once an operation.
-    with torch.autograd.set_multithreading_enabled(False):
-        return float((do_bench_cudagraph if graph else do_bench)(call, return_mode="median"))
+    return float((do_bench_cudagraph if graph else do_bench)(call, return_mode="median"))
 
 
 def fastest(call: Call, setup: Setup, calls: int) -> float:
