@@ -60,6 +60,12 @@ def test_every_option(backend, dtype):
     assert final.dtype == torch.float32
 
 
+@pytest.mark.parametrize("H", [10, 16, 34])
+def test_the_torch_backend_takes_three_chunks_at_once_or_two_or_one(H):
+    inputs = scan_inputs(T=7 * 64 + 5, H=H, P=4, N=8, extras=EVERY_OPTION)
+    check_against_reference(mixkern.ssd, inputs, "torch", **SOFT, **FINAL)
+
+
 def test_float64():
     inputs = {k: v.double() for k, v in scan_inputs(extras=EVERY_OPTION).items()}
     results = check_against_reference(mixkern.ssd, inputs, "torch", **SOFT, **FINAL)

@@ -1,8 +1,10 @@
-"""The scan in plain PyTorch, a chunk of tokens at a time.
+"""The scan in plain PyTorch, a few chunks of tokens at a time.
 
-Axes: b rows, t and s tokens of a chunk (s the earlier), g groups, k heads of a group, p and n.
+Axes: b every row's chunks, t and s tokens of a chunk (s the earlier), g groups, k heads of a group,
+p and n.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,10 +16,26 @@ from mixkern.ops.ssd.inputs import Gradients, Scan
 from mixkern.ops.ssd.packing import Run, runs_of, state_count
 
 CHUNK = 64
+# Narrow layers take several chunks at once, up to this many heads' worth, or dispatching would
+# cost more than the arithmetic.
+HEADS_AT_ONCE = 64
 
 
-class _Chunk(NamedTuple):
+class _Span(NamedTuple):
+    """Tokens of some rows, cut into chunks of one length."""
+
     where: tuple[slice, slice]
+    per_row: int
+
+    def read(self, v: Tensor, dtype: torch.dtype) -> Tensor:
+        return v[self.where].to(dtype).unflatten(1, (self.per_row, -1)).flatten(0, 1)
+
+    def write(self, v: Tensor, chunks: Tensor) -> None:
+        v[self.where] = chunks.reshape(v[self.where].shape)
+
+
+class _Chunks(NamedTuple):
+    span: _Span
     x: Tensor  # b t g k p
     B: Tensor  # b t g n
     C: Tensor
@@ -33,10 +51,18 @@ class _Chunk(NamedTuple):
         # Subnormal numbers slow a CPU's matrix products many times over.
         return F.threshold(between, torch.finfo(logs.dtype).tiny, 0.0, inplace=True)
 
-    def advance(self, state: Tensor) -> Tensor:
+    def advance(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The state that enters each chunk, and the one that leaves a row's last."""
         inputs = self.x * (self.delta * self.to_end)[..., None]
-        added = einsum("bsgkp,bsgn->bgkpn", inputs, self.B)
-        return torch.addcmul(added, state, self.from_start[:, -1, :, :, None, None])
+        return self.carry(state, einsum("bsgkp,bsgn->bgkpn", inputs, self.B))
+
+    def carry(self, state: Tensor, added: Tensor, reverse: bool = False) -> tuple[Tensor, Tensor]:
+        count, decay = self.span.per_row, self.from_start[:, -1, :, :, None, None]
+        entering = torch.empty_like(added)
+        for i in reversed(range(count)) if reverse else range(count):
+            entering[i::count] = state
+            state = torch.addcmul(added[i::count], state, decay[i::count])
+        return entering, state
 
     def output(self, state: Tensor, D: Tensor | None) -> Tensor:
         """y before its gate."""
@@ -56,12 +82,13 @@ def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
     final = delta.new_empty(count, *x.shape[2:], call.B.shape[3])
     for run in runs_of(x, call.cu_seqlens, call.seq_idx):
         state = _state(call, run, call.initial, run.initial)
-        for start in range(run.start, run.stop, CHUNK):
-            chunk = _chunk(call, delta, run, start)
-            out = chunk.output(state, D).flatten(2, 3)
+        for span in _spans(x, run):
+            chunks = _chunks(call, delta, span)
+            entering, state = chunks.advance(state)
+            out = chunks.output(entering, D).flatten(2, 3)
             if call.z is not None:
-                out = out * F.silu(call.z[chunk.where].to(out.dtype))
-            y[chunk.where], state = out, chunk.advance(state)
+                out = out * F.silu(span.read(call.z, out.dtype))
+            span.write(y, out)
         if keep_final and run.final is not None:
             final[run.final] = state.flatten(1, 2)
     return y, final
@@ -77,25 +104,28 @@ def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     A = call.A.to(delta.dtype).view(heads)
     ddt, dA, dD = delta.new_zeros(delta.shape), torch.zeros_like(A), delta.new_zeros(x.shape[2:])
     for run in runs_of(x, call.cu_seqlens, call.seq_idx):
-        starts = range(run.start, run.stop, CHUNK)
-        states = [_state(call, run, call.initial, run.initial)]
-        for start in starts[:-1]:
-            states.append(_chunk(call, delta, run, start).advance(states[-1]))
+        spans, state, states = _spans(x, run), _state(call, run, call.initial, run.initial), []
+        for span in spans:
+            entering, state = _chunks(call, delta, span).advance(state)
+            states.append(entering)
         dstate = _state(call, run, dfinal, run.final)
-        for start in reversed(starts):
-            chunk, state = _chunk(call, delta, run, start), states.pop()
-            where, grad = chunk.where, dy[chunk.where].to(delta.dtype)
+        for span in reversed(spans):
+            chunks, state = _chunks(call, delta, span), states.pop()
+            grad = span.read(dy, delta.dtype)
             if z is not None and dz is not None:
-                gate = z[where].to(delta.dtype)
-                dz[where] = silu_slope(gate) * grad * chunk.output(state, D).flatten(2, 3)
+                gate = span.read(z, delta.dtype)
+                span.write(dz, silu_slope(gate) * grad * chunks.output(state, D).flatten(2, 3))
                 grad = grad * F.silu(gate)
             grad = grad.unflatten(2, heads)
-            du, dlogs, dB[where], dC[where], dstate = _chunk_backward(chunk, grad, state, dstate)
-            dinputs = du * chunk.delta[..., None]
-            dx[where] = (dinputs if D is None else dinputs + D * grad).flatten(2, 3)
-            ddt[where] = ((du * chunk.x).sum(-1) + dlogs * A).flatten(2) * slope[where]
-            dA += (dlogs * chunk.delta).sum((0, 1))
-            dD += (grad * chunk.x).sum((0, 1)).flatten(0, 1)
+            du, dlogs, dB_here, dC_here, dstate = _chunks_backward(chunks, grad, state, dstate)
+            dinputs = du * chunks.delta[..., None]
+            span.write(dx, dinputs if D is None else dinputs + D * grad)
+            span.write(dB, dB_here)
+            span.write(dC, dC_here)
+            ddelta = ((du * chunks.x).sum(-1) + dlogs * A).flatten(2)
+            span.write(ddt, ddelta * span.read(slope, slope.dtype))
+            dA += (dlogs * chunks.delta).sum((0, 1))
+            dD += (grad * chunks.x).sum((0, 1)).flatten(0, 1)
         if dinitial is not None and run.initial is not None:
             dinitial[run.initial] = dstate.flatten(1, 2)
     dD = dD if call.D is not None and call.D.ndim == 2 else dD.sum(1)
@@ -107,14 +137,15 @@ def silu_slope(x: Tensor) -> Tensor:
     return sigmoid * (1 + x * (1 - sigmoid))
 
 
-def _chunk_backward(
-    chunk: _Chunk, dy: Tensor, state: Tensor, dstate: Tensor
+def _chunks_backward(
+    chunks: _Chunks, dy: Tensor, state: Tensor, dlast: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of δ·x, the log decays, B, C and the entering state."""
-    inputs, B, C, decays = chunk.x * chunk.delta[..., None], chunk.B, chunk.C, chunk.decays()
+    """The gradients of δ·x, the log decays, B, C and the state before a row's first chunk."""
+    inputs, B, C, decays = chunks.x * chunks.delta[..., None], chunks.B, chunks.C, chunks.decays()
     scores = einsum("btgn,bsgn->bgts", C, B)[:, :, None]
     dscores = (einsum("btgkp,bsgkp->bgkts", dy, inputs) * decays).tril_()
-    early, to_end = dy * chunk.from_start[..., None], chunk.to_end[..., None]
+    early, to_end = dy * chunks.from_start[..., None], chunks.to_end[..., None]
+    dstate, dfirst = chunks.carry(dlast, einsum("btgkp,btgn->bgkpn", early, C), reverse=True)
     du_state = einsum("bsgn,bgkpn->bsgkp", B, dstate) * to_end
     du = du_state + einsum("bgkts,btgkp->bsgkp", (scores * decays).tril_(), dy)
     shared = dscores.sum(2)
@@ -122,24 +153,29 @@ def _chunk_backward(
     dC = einsum("bgts,bsgn->btgn", shared, B) + einsum("btgkp,bgkpn->btgn", early, state)
 
     # Token r's decay scales every path from an input before r to an output at or after it.
-    passing = dstate * chunk.from_start[:, -1, :, :, None, None]
     entering = (einsum("btgn,bgkpn->btgkp", C, state) * early).sum(-1)
-    entering[:, -1] += (passing * state).sum((-2, -1))
+    entering[:, -1] += (dstate * state).sum((-2, -1)) * chunks.from_start[:, -1]
     dlogs = entering.flip(1).cumsum(1).flip(1)
     dlogs[:, 1:] += (du_state * inputs).sum(-1)[:, :-1].cumsum(1)
     dlogs[:, 1:] += (dscores * scores).cumsum(-1).tril_(-1).sum(-2).permute(0, 3, 1, 2)[:, :-1]
-    return du, dlogs, dB, dC, passing + einsum("btgkp,btgn->bgkpn", early, C)
+    return du, dlogs, dB, dC, dfirst
 
 
-def _chunk(call: Scan, delta: Tensor, run: Run, start: int) -> _Chunk:
-    where = (run.rows, slice(start, min(start + CHUNK, run.stop)))
+def _spans(x: Tensor, run: Run) -> list[_Span]:
+    step = CHUNK * max(1, HEADS_AT_ONCE // max(1, len(x[run.rows]) * x.shape[2]))
+    whole = run.stop - (run.stop - run.start) % CHUNK
+    cuts = sorted({*range(run.start, whole, step), whole, run.stop})
+    return [_Span((run.rows, slice(a, b)), max(1, (b - a) // CHUNK)) for a, b in pairwise(cuts)]
+
+
+def _chunks(call: Scan, delta: Tensor, span: _Span) -> _Chunks:
     heads = (call.B.shape[2], call.x.shape[2] // call.B.shape[2])
-    x, B, C = (v[where].to(delta.dtype) for v in (call.x, call.B, call.C))
-    delta = delta[where].unflatten(2, heads)
+    x, B, C = (span.read(v, delta.dtype) for v in (call.x, call.B, call.C))
+    delta = span.read(delta, delta.dtype).unflatten(2, heads)
     logs = delta * call.A.to(delta.dtype).view(heads)
     later = F.pad(logs[:, 1:], (0, 0, 0, 0, 0, 1)).flip(1).cumsum(1).flip(1)
-    return _Chunk(
-        where, x.unflatten(2, heads), B, C, delta, logs, logs.cumsum(1).exp(), later.exp()
+    return _Chunks(
+        span, x.unflatten(2, heads), B, C, delta, logs, logs.cumsum(1).exp(), later.exp()
     )
 
 
