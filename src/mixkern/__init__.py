@@ -1,5 +1,6 @@
 """Kernels for the sequence mixers and number formats of today's language models."""
 
+from mixkern import distributed
 from mixkern.hf import PatchReport, from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.moe import grouped_matmul, moe_experts
@@ -44,6 +45,7 @@ __all__ = [
     "attention_varlen",
     "causal_conv1d",
     "causal_conv1d_step",
+    "distributed",
     "from_pretrained",
     "gated_rms_norm",
     "grouped_matmul",

@@ -71,20 +71,15 @@ def attention(
     q = args.main("q", q, "B Tq Hq D")
     k = args.main("k", k, "B Tk Hkv D")
     v = args.main("v", v, "B Tk Hkv Dv")
-    sinks = _sinks(args, sinks, smooth_softmax, q)
+    sinks = check_sinks(args, sinks, smooth_softmax, q)
     args.small("bias", bias, None)
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
     _check_heads(Hq, Hkv, D, Dv)
     if bias is not None:
-        bias = _four_axes(bias, (B, Hq, Tq, Tk))
+        bias = check_bias(bias, (B, Hq, Tq, Tk))
 
-    start = 0 if kv_start is None else _bound(args, "kv_start", kv_start, 0, Tk)
-    end = Tk if kv_end is None else _bound(args, "kv_end", kv_end, 0, Tk)
-    if q_offset is not None:
-        q_offset = _bound(args, "q_offset", q_offset, -FAR, FAR)
-    elif not isinstance(end, Tensor):
-        q_offset = end - Tq
-    rule = Rule(start, end, q_offset, *_reach(causal, window), *_factors(scale, softcap, D))
+    bounds = check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
+    rule = Rule(*bounds, *check_window(causal, window), *check_factors(scale, softcap, D))
     if backend != "reference":
         return attend(q, k, v, sinks, bias, rule, None, return_lse, backend)
     out, lse = reference.attention(q, k, v, sinks, bias, *rule)
@@ -132,7 +127,7 @@ def attention_varlen(
     q = args.main("q", q, "Tq Hq D")
     k = args.main("k", k, "Tk Hkv D")
     v = args.main("v", v, "Tk Hkv Dv")
-    sinks = _sinks(args, sinks, smooth_softmax, q)
+    sinks = check_sinks(args, sinks, smooth_softmax, q)
     (Tq, Hq, D), (Tk, Hkv, Dv) = q.shape, v.shape
     _check_heads(Hq, Hkv, D, Dv)
     for name, offsets, total in (
@@ -148,7 +143,7 @@ def attention_varlen(
         check_int("max_seqlen_q", max_seqlen_q, least=0)
     if max_seqlen_k is not None:
         max_seqlen_k = min(check_int("max_seqlen_k", max_seqlen_k, least=0), FAR)
-    rule = Rule(0, Tk, 0, *_reach(causal, window), *_factors(scale, softcap, D))
+    rule = Rule(0, Tk, 0, *check_window(causal, window), *check_factors(scale, softcap, D))
 
     q, k, v = q[None], k[None], v[None]
     if backend == "reference":
@@ -168,7 +163,9 @@ def _check_heads(Hq: int, Hkv: int, D: int, Dv: int) -> None:
         raise ValueError(f"q and v have head sizes {D} and {Dv}; each needs to be at least 1")
 
 
-def _sinks(args: Arguments, sinks: Tensor | None, smooth_softmax: bool, q: Tensor) -> Tensor | None:
+def check_sinks(
+    args: Arguments, sinks: Tensor | None, smooth_softmax: bool, q: Tensor
+) -> Tensor | None:
     check_flag("smooth_softmax", smooth_softmax)
     args.small("sinks", sinks, "Hq")
     if smooth_softmax and sinks is None:
@@ -176,7 +173,7 @@ def _sinks(args: Arguments, sinks: Tensor | None, smooth_softmax: bool, q: Tenso
     return sinks
 
 
-def _factors(scale: float | None, softcap: float | None, D: int) -> tuple[float, float]:
+def check_factors(scale: float | None, softcap: float | None, D: int) -> tuple[float, float]:
     scale = D**-0.5 if scale is None else check_float("scale", scale)
     softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
     if softcap > MOST_FACTOR:  # it would change no logit under 1e22, even in float64
@@ -190,13 +187,30 @@ def _factors(scale: float | None, softcap: float | None, D: int) -> tuple[float,
     return scale, softcap
 
 
-def _four_axes(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:
+def check_bias(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:
     shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
     if bias.ndim > 4 or any(n != 1 and n != m for n, m in zip(shape, full, strict=True)):
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}; it needs to broadcast to (B, Hq, Tq, Tk) = {full}"
         )
     return bias.view(shape)
+
+
+def check_bounds(
+    args: Arguments,
+    Tq: int,
+    Tk: int,
+    kv_start: int | Tensor | None,
+    kv_end: int | Tensor | None,
+    q_offset: int | Tensor | None,
+) -> tuple[int | Tensor, int | Tensor, int | Tensor | None]:
+    start = 0 if kv_start is None else _bound(args, "kv_start", kv_start, 0, Tk)
+    end = Tk if kv_end is None else _bound(args, "kv_end", kv_end, 0, Tk)
+    if q_offset is not None:
+        q_offset = _bound(args, "q_offset", q_offset, -FAR, FAR)
+    elif not isinstance(end, Tensor):
+        q_offset = end - Tq
+    return start, end, q_offset
 
 
 def _bound(args: Arguments, name: str, value: int | Tensor, least: int, most: int) -> int | Tensor:
@@ -206,7 +220,7 @@ def _bound(args: Arguments, name: str, value: int | Tensor, least: int, most: in
     return min(max(check_int(name, value), least), most)
 
 
-def _reach(causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
+def check_window(causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
     """How many keys a query sees before its own position, and how many after."""
     check_flag("causal", causal)
     if window is None:

@@ -16,7 +16,7 @@ from mixkern._core.checks import (
     check_float,
 )
 from mixkern.ops.attention import paged_dispatch
-from mixkern.ops.attention.api import _factors, _reach, _sinks
+from mixkern.ops.attention.api import check_factors, check_sinks, check_window
 
 FP8 = torch.float8_e4m3fn
 
@@ -65,15 +65,15 @@ def attention_paged(
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D" if cu_seqlens_q is None else "T Hq D")
     cache = _cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
-    sinks = _sinks(args, sinks, smooth_softmax, q)
+    sinks = check_sinks(args, sinks, smooth_softmax, q)
     scales = *_scale(args, "k_scale", k_scale), *_scale(args, "v_scale", v_scale)
     (Hq, D), (Hkv, Dv) = q.shape[-2:], v_cache.shape[2:]
     if Hkv == 0 or Hq % Hkv:
         raise ValueError(f"k_cache has {Hkv} heads; it needs a number that divides q's {Hq}")
     if D == 0 or Dv == 0:
         raise ValueError(f"q and v_cache have head sizes {D} and {Dv}; each needs to be at least 1")
-    left, right = _reach(causal, window)
-    scale, softcap = _factors(scale, softcap, D)
+    left, right = check_window(causal, window)
+    scale, softcap = check_factors(scale, softcap, D)
     with torch.no_grad():
         out, lse = paged_dispatch.attend(
             q, *cache, *scales, sinks, left, right, scale, softcap, backend

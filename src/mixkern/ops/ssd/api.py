@@ -56,7 +56,7 @@ def ssd(
     """
     check_flag("return_final_states", return_final_states)
     args = Arguments()
-    x, B, C, z = _check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
+    x, B, C, z = check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
     packing.check_packing(args, cu_seqlens, seq_idx)
     pooled = state_indices is not None
     packing.check_states(args, "initial_states", initial_states, "H P N", state_indices, pooled)
@@ -92,7 +92,7 @@ def ssd_step(
         state_indices: (b,) distinct rows of the pool. One outside it gives zeros and no write.
     """
     args = Arguments()
-    x, B, C, z = _check_tensors(args, "b", x, dt, A, B, C, D, z, dt_bias)
+    x, B, C, z = check_tensors(args, "b", x, dt, A, B, C, D, z, dt_bias)
     args.sizes["sequences"] = args.sizes["b"]
     packing.check_states(args, "state", state, "H P N", state_indices, in_place=True)
     options = _check_options(dt_softplus, dt_limit, backend)
@@ -101,7 +101,7 @@ def ssd_step(
         return dispatch.step(*call, state_indices, backend)
 
 
-def _check_tensors(
+def check_tensors(
     args: Arguments,
     tokens: str,
     x: Tensor,

@@ -41,7 +41,7 @@ def causal_conv1d(
     """
     check_flag("return_final_states", return_final_states)
     args = Arguments()
-    x = _check(args, "b T C", x, weight, bias, activation, backend)
+    x = check_tensors(args, "b T C", x, weight, bias, activation, backend)
     packing.check_packing(args, cu_seqlens, seq_idx)
     pooled = state_indices is not None
     packing.check_states(args, "initial_states", initial_states, "W-1 C", state_indices, pooled)
@@ -90,7 +90,7 @@ def step_holding(
 ) -> Tensor:
     """`causal_conv1d_step` on a state whose second axis, `tokens`, may be longer than W − 1."""
     args = Arguments()
-    x = _check(args, "b C", x, weight, bias, activation, backend)
+    x = check_tensors(args, "b C", x, weight, bias, activation, backend)
     args.sizes["sequences"] = args.sizes["b"]
     packing.check_states(args, "state", state, f"{tokens} C", state_indices, in_place=True)
     with torch.no_grad():
@@ -99,7 +99,7 @@ def step_holding(
         )
 
 
-def _check(
+def check_tensors(
     args: Arguments,
     axes: str,
     x: Tensor,

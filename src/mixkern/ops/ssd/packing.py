@@ -101,15 +101,25 @@ def through_pool(
         y, final = forward(call, True)
         pool.copy_(final)
         return y, final
-    used = (indices >= 0) & (indices < len(pool))
-    initial = pool.new_zeros(len(indices), *pool.shape[1:])
-    initial[used] = pool[indices[used]]
-    y, final = forward(call._replace(initial=initial), True)
-    pool[indices[used]] = final[used].to(pool.dtype)
-    final[~used] = 0
+    y, final, used = from_pool(
+        lambda rows: forward(call._replace(initial=rows), True), pool, indices
+    )
     if call.cu_seqlens is None:
         y[~used] = 0
     else:
         for start, stop in call.cu_seqlens.unfold(0, 2, 1)[~used].tolist() if len(used) else ():
             y[:, start:stop] = 0
     return y, final
+
+
+def from_pool(
+    forward: Callable[[Tensor], tuple[Tensor, Tensor]], pool: Tensor, indices: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Update these rows of `pool`. Returns y, the final states, and which rows exist."""
+    used = (indices >= 0) & (indices < len(pool))
+    initial = pool.new_zeros(len(indices), *pool.shape[1:])
+    initial[used] = pool[indices[used]]
+    y, final = forward(initial)
+    pool[indices[used]] = final[used].to(pool.dtype)
+    final[~used] = 0
+    return y, final, used

@@ -43,7 +43,8 @@ def ssd(
             state = torch.addcmul(decay * state, u, b)
             outputs.append(state @ c)
         # Without tokens, the same formula keeps the empty result in the autograd graph.
-        y = (torch.stack(outputs, 1) if outputs else (decays * inputs * Bs) @ Cs)[..., 0]
+        y = torch.stack(outputs, 1) if outputs else (decays * state[:, None] + inputs * Bs) @ Cs
+        y = y[..., 0]
         if D is not None:
             y = y + (D if D.ndim == 2 else D[:, None]).double() * xs
         if z is not None:

@@ -1,0 +1,115 @@
+"""Context-parallel attention: each rank fetches the keys that its queries can see."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._core.backends import Backend
+from mixkern._core.checks import Arguments
+from mixkern.distributed.exchange import exchange
+from mixkern.distributed.layout import Layout, end_to_end
+from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.ops.attention import api
+from mixkern.ops.attention.rule import FAR
+
+
+@untraced
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    smooth_softmax: bool = False,
+    softcap: float | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    kv_start: int | Tensor | None = None,
+    kv_end: int | Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+    group: Group = None,
+) -> Any:
+    """`mixkern.attention` on shards of q, k and v. The output and lse are sharded like q.
+
+    `bias`, `kv_start`, `kv_end` and `q_offset` describe the whole sequence, alike on every rank.
+    """
+    options: dict[str, Any] = {
+        "causal": causal,
+        "window": window,
+        "sinks": sinks,
+        "smooth_softmax": smooth_softmax,
+        "softcap": softcap,
+        "scale": scale,
+        "return_lse": return_lse,
+        "backend": backend,
+    }
+    placed = {"bias": bias, "kv_start": kv_start, "kv_end": kv_end, "q_offset": q_offset}
+    ranks = Ranks.of(group)
+    sizes = ranks.agree("attention", 1, {"q": q, "k": k, "v": v}, options | placed)
+    queries = Layout.of(ranks, "q", common(sizes, "q"))
+    keys = Layout.of(ranks, "k", common(sizes, "k", "v"))
+    args = Arguments()
+    q = args.main("q", q, "B Tq Hq D")
+    k = args.main("k", k, "B Tk Hkv D")
+    v = args.main("v", v, "B Tk Hkv Dv")
+    args.small("bias", bias, None)
+    B, Tq, Tk = len(q), queries.total, keys.total
+    if bias is not None:
+        bias = api.check_bias(bias, (B, q.shape[2], Tq, Tk))
+    start, end, offset = api.check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
+    start, end = _clipped(start, 0, Tk), _clipped(end, 0, Tk)
+    offset = end - Tq if offset is None else _clipped(offset, -FAR, FAR)
+    left, right = api.check_window(causal, window)
+    starts, ends, offsets = (_values(bound) for bound in (start, end, offset))
+
+    def seen(piece: range) -> range:
+        first = max(piece.start + min(offsets) - left, min(starts))
+        last = min(piece.stop + max(offsets) + right, max(ends))
+        return range(first, last) if piece and first < last else range(0)
+
+    wanted = [_joined(*map(seen, queries.held(rank))) for rank in range(ranks.size)]
+    k, v = exchange(keys.route(1, wanted), [k, v])
+    results = []
+    for piece, part in zip(queries.mine, queries.split(q, 1), strict=True):
+        run = seen(piece)
+        shift = next((n for there, n in end_to_end(wanted[ranks.me]) if run.start in there), 0)
+        here = slice(run.start + shift, run.stop + shift)
+        result = api.attention(
+            *(part, k[:, here], v[:, here]),
+            bias=None if bias is None else _cut(_cut(bias, 2, piece), 3, run),
+            kv_start=None if kv_start is None else start - run.start,
+            kv_end=None if kv_end is None else end - run.start,
+            q_offset=offset + (piece.start - run.start),
+            **options,
+        )
+        results.append(result)
+    if not return_lse:
+        return torch.cat(results, 1)
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs, 1), torch.cat(lses, 2)
+
+
+def _clipped(bound: int | Tensor, least: int, most: int) -> int | Tensor:
+    return bound.long().clamp(least, most) if isinstance(bound, Tensor) else bound
+
+
+def _values(bound: int | Tensor) -> list[int]:
+    return (bound.tolist() or [0]) if isinstance(bound, Tensor) else [bound]
+
+
+def _joined(early: range, late: range) -> list[range]:
+    """The same keys, with none named twice."""
+    return (
+        [range(early.start, late.stop)]
+        if early and late and late.start <= early.stop
+        else [early, late]
+    )
+
+
+def _cut(bias: Tensor, dim: int, run: range) -> Tensor:
+    return bias if bias.shape[dim] == 1 else bias.narrow(dim, run.start, len(run))

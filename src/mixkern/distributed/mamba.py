@@ -1,0 +1,103 @@
+"""The context-parallel scan and convolution."""
+
+import math
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mixkern._core.backends import Backend
+from mixkern._core.checks import Arguments, wide
+from mixkern.distributed.layout import Layout
+from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
+from mixkern.ops.ssd import api, conv_api
+
+
+@untraced
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    initial_states: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    return_final_states: bool = False,
+    backend: Backend = "auto",
+    group: Group = None,
+) -> Any:
+    """`mixkern.ssd` on shards of x, dt, B, C, z and `seq_idx`. y is sharded like x.
+
+    `cu_seqlens` and all states describe the whole rows, and are alike on every rank.
+    """
+    shared = {"A": A, "D": D, "dt_bias": dt_bias}
+    options = {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "backend": backend}
+    sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
+    split = {"x": x, "dt": dt, "B": B, "C": C, "z": z, "seq_idx": seq_idx}
+    layout = _agree("ssd", group, split, shared | options | sequences._asdict())
+    args = Arguments()
+    x, B, C, z = api.check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
+    dtype = wide(x.dtype)
+
+    def total_step(tokens: Tokens, rows: Tensor) -> Tensor:
+        raw = tokens["dt"].where(rows[:, None, None], 0).to(dtype)
+        raw = raw if dt_bias is None else raw + dt_bias.to(dtype)
+        delta = (F.softplus(raw, threshold=50) if dt_softplus else raw).clamp(*dt_limit)
+        return delta.sum(1) * rows[:, None]
+
+    def decay(state: Tensor, step: Tensor, _: int) -> Tensor:
+        return state * (step * A.to(dtype)).exp()[..., None, None]
+
+    layer = Layer(api.ssd, shared | options, "H P N", None, total_step, decay)
+    return run(layer, args, layout, _given(split | {"x": x, "B": B, "C": C, "z": z}), sequences)
+
+
+@untraced
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal["silu"] | None = None,
+    initial_states: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    return_final_states: bool = False,
+    backend: Backend = "auto",
+    group: Group = None,
+) -> Any:
+    """`mixkern.causal_conv1d` on shards of x and `seq_idx`, as in `ssd`."""
+    shared = {"weight": weight, "bias": bias, "activation": activation, "backend": backend}
+    sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
+    split = {"x": x, "seq_idx": seq_idx}
+    layout = _agree("causal_conv1d", group, split, shared | sequences._asdict())
+    args = Arguments()
+    x = conv_api.check_tensors(args, "b T C", x, weight, bias, activation, backend)
+
+    def nothing(_: Tokens, rows: Tensor) -> Tensor:
+        return x.new_empty(len(rows), 0)
+
+    def shift(state: Tensor, _: Tensor, length: int) -> Tensor:
+        return F.pad(state[:, length:], (0, 0, 0, min(length, state.shape[1])))
+
+    layer = Layer(conv_api.causal_conv1d, shared, "W-1 C", args.sizes["W-1"], nothing, shift)
+    return run(layer, args, layout, _given(split | {"x": x}), sequences)
+
+
+def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Layout:
+    ranks = Ranks.of(group)
+    return Layout.of(ranks, "x", common(ranks.agree(operation, 1, split, shared), *split))
+
+
+def _given(tensors: dict[str, Any]) -> Tokens:
+    return {name: x for name, x in tensors.items() if x is not None}

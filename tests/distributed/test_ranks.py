@@ -1,0 +1,123 @@
+"""The layout, the kinds of group, and calls that differ between ranks."""
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from mixkern import distributed
+from mixkern.distributed import shard, unshard
+from tests.ops.attention.cases import inputs
+from tests.ops.moe.cases import layer
+from tests.ops.sparse.inputs import attention_inputs
+from tests.ops.ssd.cases import conv_inputs, offsets, scan_inputs
+from tests.support import DEVICE, assert_accurate, randn
+
+
+def positions(group, T):
+    return shard(torch.arange(T), 0, group=group).tolist()
+
+
+def test_each_rank_has_an_early_piece_and_a_late_one(on_ranks):
+    assert on_ranks(2, positions, 10) == [[0, 1, 2, 8, 9], [3, 4, 5, 6, 7]]
+    assert on_ranks(4, positions, 2) == [[0], [1], [], []]
+    assert len({sum(tokens) for tokens in on_ranks(4, positions, 64)}) == 1
+
+
+def round_trips(group):
+    dtypes = torch.float64, torch.float8_e4m3fn, torch.int32, torch.bool
+    for given in group, DeviceMesh.from_group(group, "cpu"), None:
+        for dtype, dim in zip(dtypes, (0, 1, -1, 2), strict=True):
+            x = randn(3, 13, 22).to(dtype).transpose(0, 1)
+            back = unshard(shard(x, dim, group=given), dim, group=given)
+            assert back.dtype == dtype and torch.equal(back.double(), x.double())
+
+
+def test_unshard_undoes_shard(on_ranks):
+    on_ranks(4, round_trips)
+
+
+def on_a_mesh(_):
+    mesh, x = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "context")), randn(1, 8)
+    with pytest.raises(ValueError, match="group has 2 axes"):
+        shard(x, group=mesh)
+    part = shard(x, group=mesh["context"])
+    assert part.shape == (1, 4) and torch.equal(unshard(part, group=mesh["context"]), x)
+
+
+def test_one_axis_of_a_mesh(on_ranks):
+    on_ranks(4, on_a_mesh)
+
+
+def under_autocast(group):
+    tensors = inputs(Tq=8, Tk=8, dtype=torch.float32)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        out = distributed.attention(**tensors, group=group)
+    narrowed = tensors | {name: tensors[name].bfloat16() for name in "qkv"}
+    assert out.dtype == torch.bfloat16
+    assert_accurate(out, distributed.attention(**narrowed, group=group), torch.float32)
+
+
+def test_autocast(on_ranks):
+    on_ranks(2, under_autocast)
+
+
+GOOD = {
+    "attention": lambda: inputs(Tq=8, Tk=8),
+    "ssd": lambda: scan_inputs(b=1, T=8) | {"cu_seqlens": offsets(4, 20)},
+    "causal_conv1d": lambda: conv_inputs(T=8),
+    "sparse_attention": lambda: attention_inputs(8, 8, 4, 32, 3),
+    "moe_experts": lambda: layer(T=8),
+    "unshard": lambda: {"x": randn(2, 8)},
+}
+# The function, its changed arguments, the error, and whether every rank makes the change.
+BAD = [
+    ("attention", lambda q, **_: {"q": q[:, :, :2]}, r"q is .*4, 64\).* on rank 0 and .*2, 64", 0),
+    ("attention", lambda q, **_: {"q": q[:, :3]}, r"q has \[8, 8, 8, 3\] tokens", 0),
+    ("attention", lambda v, **_: {"v": v[:, :7]}, r"v has sizes \[8, 8, 8, 7\]", 0),
+    ("attention", lambda k, **_: {"k": k.float()}, "k is torch.bfloat16", 0),
+    ("attention", lambda k, **_: {"k": k.to("meta")}, "apart, on meta", 0),
+    ("attention", lambda k, **_: {"k": k.requires_grad_()}, "with a gradient on rank 3", 0),
+    ("attention", lambda **_: {"k": None}, "None on rank 3", 0),
+    ("attention", lambda **_: {"window": (1, 2)}, r"window is None on rank 0 and \(1, 2\)", 0),
+    ("attention", lambda **_: {"q": None}, "q has no axis", 1),
+    ("attention", lambda **_: {"softcap": -1.0}, "softcap is -1.0", 1),
+    ("ssd", lambda **_: {"cu_seqlens": offsets(5, 19)}, r"holding \[0, 5, 24\]", 0),
+    ("ssd", lambda dt, **_: {"dt": dt[:, :7]}, "dt has sizes", 0),
+    ("ssd", lambda **_: {"cu_seqlens": offsets(33)}, "at or before 32", 1),
+    ("ssd", lambda **_: {"dt_limit": 3}, "dt_limit is 3", 1),
+    ("causal_conv1d", lambda weight, **_: {"weight": weight[:, :3]}, "weight is", 0),
+    ("causal_conv1d", lambda **_: {"return_final_states": True}, "return_final_states is", 0),
+    ("sparse_attention", lambda indices, **_: {"indices": indices[:7]}, "indices has sizes", 0),
+    ("sparse_attention", lambda kv, **_: {"kv": kv[:2]}, "kv has .* tokens", 0),
+    ("moe_experts", lambda w_down, **_: {"w_down": w_down[:3]}, "w_down has sizes", 0),
+    ("moe_experts", lambda hidden, **_: {"hidden": hidden[:3]}, "expert_ids has sizes", 0),
+    ("moe_experts", lambda **x: {k: x[k][:0] for k in x if k[1] == "_"}, "some on each", 0),
+    ("moe_experts", lambda **_: {"activation": "gelu"}, "activation is 'gelu'", 1),
+    ("unshard", lambda **_: {"dim": 0}, "x is", 0),
+    ("unshard", lambda **_: {"dim": 2}, "dim is 2", 1),
+]
+
+
+def refused(group, index):
+    name, change, message, everywhere = BAD[index]
+    function, arguments = getattr(distributed, name), GOOD[name]()
+    if everywhere or group.rank() == 3:
+        arguments |= change(**arguments)
+    with pytest.raises((ValueError, TypeError), match=message):
+        function(**arguments, group=group)
+    function(**GOOD[name](), group=group)  # the ranks are still in step
+
+
+@pytest.mark.parametrize("index", range(len(BAD)))
+def test_a_bad_call_raises_on_every_rank(on_ranks, index):
+    on_ranks(4, refused, index)
+
+
+def crossed(group):
+    name = "ssd" if group.rank() else "attention"
+    with pytest.raises(ValueError, match="the function is attention on rank 0 and ssd on rank 1"):
+        getattr(distributed, name)(**GOOD[name](), group=group)
+
+
+def test_different_functions_raise_on_every_rank(on_ranks):
+    on_ranks(2, crossed)
