@@ -9,10 +9,12 @@ import torch
 from typer.testing import CliRunner
 
 import mixkern
+from mixkern import info
 from mixkern.bench.case import Peer, Setup
 from mixkern.bench.cases import CASES, FAMILIES
 from mixkern.cli import app
 from tests.bench.support import CPU, broken, doubling
+from tests.calls import CALLS
 
 
 @pytest.fixture
@@ -93,6 +95,51 @@ def test_an_unwritable_file_is_refused_before_any_work(bench, tmp_path):
         "test", "--json", tmp_path / "no" / "run.json", cases=[doubling(call=calls.append)]
     )
     assert result.exit_code == 2 and "cannot write" in result.output and not calls
+
+
+def test_the_chart_shows_right_results_against_their_fastest_peer(bench, tmp_path):
+    def peers(x):
+        return [Peer("broken", broken), Peer("rival", lambda: x, less="no doubling")]
+
+    path, wrong = tmp_path / "run.svg", doubling("wrong", lambda x: x, peers)
+    bench("test", "--plot", path, cases=[doubling("right", peers=peers), wrong, doubling("alone")])
+    chart = path.read_text("utf-8")
+    assert "<!-- right -->" in chart and "× rival (no doubling)" in chart
+    assert not any(f"<!-- {name} -->" in chart for name in ("wrong", "alone"))
+
+
+@pytest.mark.parametrize("args", [["no/run.svg"], ["run.doc"], ["run.svg", "--no-peers"]])
+def test_a_chart_that_cannot_be_made_is_refused_before_any_work(bench, tmp_path, args):
+    calls = []
+    result = bench(
+        "test", "--plot", tmp_path / args[0], *args[1:], cases=[doubling(call=calls.append)]
+    )
+    assert result.exit_code == 2 and "--plot" in result.output and not calls
+
+
+def test_a_refused_run_keeps_the_old_chart(bench, tmp_path):
+    (path := tmp_path / "run.svg").write_text("old")
+    assert bench("topk", "--plot", path, "--json", tmp_path / "no" / "run.json").exit_code == 2
+    assert path.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "missing", "expected"),
+    [
+        (0, None, "torch PyTorch finds no CUDA GPU"),
+        (1, "Triton is not installed", "torch Triton is not installed"),
+        (1, None, "triton GPU kernels, for N up to 256"),
+    ],
+)
+def test_info_names_each_backend_and_its_reason(monkeypatch, gpus, missing, expected):
+    monkeypatch.setattr(Setup, "here", lambda: CPU)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    monkeypatch.setattr(info, "missing_kernels", lambda _: missing)
+    lines = CliRunner().invoke(app, ["info"]).stdout.splitlines()
+    found = {name: " ".join(rest) for name, *rest in map(str.split, lines)}
+    assert found["ssd"] == expected
+    assert CALLS.keys() & set(mixkern.__all__) <= found.keys()
 
 
 def test_first_call_runs_in_another_process(bench, tmp_path, monkeypatch):

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mixkern import info as backends
 from mixkern.bench import record, report
 from mixkern.bench.case import Case, Setup
 from mixkern.bench.cases import FAMILIES, MODELS, choose
@@ -42,6 +44,14 @@ def bench(
             metavar="FILE", help="Also write the hardware, versions and rows, after each case."
         ),
     ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            dir_okay=False,
+            help="Also draw each case against its fastest peer: .svg, .png or .pdf.",
+        ),
+    ] = None,
     peers: Annotated[bool, typer.Option(help="Time other implementations too.")] = True,
     list_cases: Annotated[
         bool, typer.Option("--list", help="List the cases with their shapes, and run nothing.")
@@ -70,8 +80,11 @@ def bench(
         )
         return
 
+    if plot and (first_call or not peers):
+        raise typer.BadParameter("it needs a run with peers", param_hint="--plot")
     setup = Setup.here()
     about = record.environment(setup)
+    _plot(plot, about, [])
     save = partial(_save, json, about)
     save([])
     console.print(report.heading(about))
@@ -80,8 +93,20 @@ def bench(
         show_calls = partial(report.show_first_calls, console, bars=bars)
         _run(cases, lambda case, _: time_first_call(case.name, setup), save, show_calls)
     else:
-        show_rows = partial(report.show_rows, console, bars=bars)
+
+        def show_rows(rows: list[Row]) -> None:
+            report.show_rows(console, rows, bars)
+            _plot(plot, about, rows)
+
         _run(cases, lambda case, announce: run_case(case, setup, peers, announce), save, show_rows)
+
+
+@app.command()
+def info() -> None:
+    """Say which backend each operation uses on this machine, and why."""
+    versions = record.environment(Setup.here())["versions"]
+    typer.echo(", ".join(f"{name} {version}" for name, version in versions.items() if version))
+    typer.echo("\n".join(backends.lines()))
 
 
 @app.command()
@@ -113,6 +138,21 @@ def _save(path: Path | None, about: dict[str, Any], rows: Sequence[Row | FirstCa
     except OSError as error:
         message = f"cannot write {path}: {error.strerror}"
         raise typer.BadParameter(message, param_hint="--json") from None
+
+
+def _plot(path: Path | None, about: dict[str, Any], rows: Sequence[Row]) -> None:
+    if path is None:
+        return
+    try:
+        from mixkern.bench.plot import draw
+
+        # A run starts with a trial of no rows, which must not replace an earlier chart.
+        with TemporaryDirectory(dir=path.parent) as trial:
+            draw(path if rows else Path(trial, path.name), about, rows)
+    except ModuleNotFoundError as error:
+        raise typer.BadParameter(f"{error}; install mixkern[plot]", param_hint="--plot") from None
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(f"cannot write {path}: {error}", param_hint="--plot") from None
 
 
 def _run(

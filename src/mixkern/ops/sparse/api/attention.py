@@ -12,6 +12,8 @@ from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.api.indexer import FP8, MAX_KEYS, check_keys
 from mixkern.ops.sparse.portable import attention as portable
 
+MAX_DIM = 576
+
 
 def sparse_attention(
     q: Tensor,
@@ -111,7 +113,8 @@ def _check_rows(
 
 
 def _on_kernels(q: Tensor, backend: str) -> bool:
-    limit = f"D is {q.shape[2]}; the kernels take at most 576" if q.shape[2] > 576 else None
+    dim = q.shape[2]
+    limit = f"D is {dim}; the kernels take at most {MAX_DIM}" if dim > MAX_DIM else None
     return use_kernels("sparse_attention", backend, q, limit)
 
 

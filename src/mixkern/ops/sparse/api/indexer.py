@@ -12,6 +12,7 @@ from mixkern.ops.sparse import reference
 from mixkern.ops.sparse.portable import indexer as portable
 
 FP8 = torch.float8_e4m3fn
+MAX_DIM = 256
 MAX_KEYS = 1 << 30  # indices are int32, with room for a tile's overhang
 
 
@@ -88,7 +89,8 @@ def check_keys(name: str, keys: int, most: int) -> None:
 
 def kernel_limit(q: Tensor) -> str | None:
     """Why the indexer's kernel cannot take q, if it cannot."""
-    return f"D is {q.shape[2]}; the kernels take at most 256" if q.shape[2] > 256 else None
+    dim = q.shape[2]
+    return f"D is {dim}; the kernels take at most {MAX_DIM}" if dim > MAX_DIM else None
 
 
 def _empty_scores(
