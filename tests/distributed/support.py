@@ -43,7 +43,7 @@ def compare(group, results, expected, leaves, dtype):
         seeds = [torch.randn(out.shape).to(out) for out in outs]
         ours, exact = zip(*leaves.values(), strict=True)
         shares = [seed * (group.rank() == group.size() - 1) for seed in seeds]
-        got = [g.double() for g in torch.autograd.grad(outs, ours, shares, materialize_grads=True)]
+        got = [g.double() for g in torch.autograd.grad(outs, ours, shares)]
         for grad in got:
             dist.all_reduce(grad, group=group)
         wanted = torch.autograd.grad(

@@ -112,6 +112,16 @@ def test_nan_stays_in_its_sequence(on_ranks, name):
     on_ranks(4, poisoned, name)
 
 
+def forgetful(group):
+    inputs = make("ssd", b=1, T=16, sequences=2) | {"cu_seqlens": offsets(7, 9)}
+    inputs["A"][0] = -math.inf
+    compare(group, "ssd", inputs, wrt=["x"], backend="torch")
+
+
+def test_a_head_that_forgets_at_once(on_ranks):
+    on_ranks(2, forgetful)
+
+
 def pooled(group, name):
     indices = torch.tensor([3, -1, 0], device=DEVICE)
     for b, packing in (3, {}), (1, {"cu_seqlens": offsets(5, 9, 6)}):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -43,7 +44,7 @@ def ssd(
     options = {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "dt": dt, "B": B, "C": C, "z": z, "seq_idx": seq_idx}
-    layout = _agree("ssd", group, split, shared | options | sequences._asdict())
+    layout = _agree("ssd", group, split, shared | options | sequences.to_compare())
     args = Arguments()
     x, B, C, z = api.check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
     dtype = wide(x.dtype)
@@ -55,7 +56,8 @@ def ssd(
         return delta.sum(1) * rows[:, None]
 
     def decay(state: Tensor, step: Tensor, _: int) -> Tensor:
-        return state * (step * A.to(dtype)).exp()[..., None, None]
+        rate = A.to(dtype).clamp(min=torch.finfo(dtype).min)  # a step of 0 times −inf is NaN
+        return state * (step * rate).exp()[..., None, None]
 
     layer = Layer(api.ssd, shared | options, "H P N", None, total_step, decay)
     return run(layer, args, layout, _given(split | {"x": x, "B": B, "C": C, "z": z}), sequences)
@@ -80,7 +82,7 @@ def causal_conv1d(
     shared = {"weight": weight, "bias": bias, "activation": activation, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "seq_idx": seq_idx}
-    layout = _agree("causal_conv1d", group, split, shared | sequences._asdict())
+    layout = _agree("causal_conv1d", group, split, shared | sequences.to_compare())
     args = Arguments()
     x = conv_api.check_tensors(args, "b T C", x, weight, bias, activation, backend)
 

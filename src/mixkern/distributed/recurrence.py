@@ -38,6 +38,12 @@ class Sequences(NamedTuple):
     state_indices: Tensor | None
     return_final_states: bool
 
+    def to_compare(self) -> dict[str, Any]:
+        """What has to be alike on every rank. An expanded pool is refused, so that counts too."""
+        pool = None if self.state_indices is None else self.initial_states
+        expanded = isinstance(pool, Tensor) and 0 in pool.stride()
+        return self._asdict() | {"whether the pool is an expanded view": expanded}
+
 
 class _Piece(NamedTuple):
     tokens: Tokens
@@ -118,9 +124,8 @@ def _rows(layout: Layout, tokens: Tokens, initial: Tensor) -> Iterator[_Piece]:
         if before is not None:
             same = torch.cat([before[i], part["seq_idx"]], 1).diff() == 0
             enters, passes = same[:, :1].all(1), same.all(1)
-        yield _Piece(
-            part, None, initial if number == 0 else torch.zeros_like(initial), enters, passes
-        )
+        # Not fresh zeros: every rank needs a gradient of `initial` to add to the others'.
+        yield _Piece(part, None, _only(initial, always & (number == 0)), enters, passes)
 
 
 def _ids_before(layout: Layout, seq_idx: Tensor) -> list[Tensor]:
@@ -186,9 +191,8 @@ def _through_pool(
         return _only(y, used), final
     positions = torch.cat([torch.arange(p.start, p.stop, device=y.device) for p in layout.mine])
     ends = torch.tensor(offsets[1:], dtype=torch.int64, device=y.device)
-    return _only(y[0], F.pad(used, (0, 1))[torch.bucketize(positions, ends, right=True)])[
-        None
-    ], final
+    kept = F.pad(used, (0, 1))[torch.bucketize(positions, ends, right=True)]
+    return _only(y[0], kept)[None], final
 
 
 def _only(x: Tensor, rows: Tensor) -> Tensor:
