@@ -1,5 +1,6 @@
 """The layout, the kinds of group, and calls that differ between ranks."""
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -26,7 +27,7 @@ def test_each_rank_has_an_early_piece_and_a_late_one(on_ranks):
 def round_trips(group):
     dtypes = torch.float64, torch.float8_e4m3fn, torch.int32, torch.bool
     for given in group, DeviceMesh.from_group(group, "cpu"), None:
-        for dtype, dim in zip(dtypes, (0, 1, -1, 2), strict=True):
+        for dtype, dim in zip(dtypes, (0, 1, -1, np.int64(2)), strict=True):
             x = randn(3, 13, 22).to(dtype).transpose(0, 1)
             back = unshard(shard(x, dim, group=given), dim, group=given)
             assert back.dtype == dtype and torch.equal(back.double(), x.double())
@@ -52,6 +53,7 @@ def under_autocast(group):
     tensors = inputs(Tq=8, Tk=8, dtype=torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):
         out = distributed.attention(**tensors, group=group)
+        assert shard(tensors["q"].half(), group=group).dtype == torch.float16
     narrowed = tensors | {name: tensors[name].bfloat16() for name in "qkv"}
     assert out.dtype == torch.bfloat16
     assert_accurate(out, distributed.attention(**narrowed, group=group), torch.float32)
@@ -82,6 +84,7 @@ BAD = [
     ("attention", lambda **_: {"q": None}, "q has no axis", 1),
     ("attention", lambda **_: {"softcap": -1.0}, "softcap is -1.0", 1),
     ("ssd", lambda **_: {"cu_seqlens": offsets(5, 19)}, r"holding \[0, 5, 24\]", 0),
+    ("ssd", lambda **_: {"cu_seqlens": offsets(4, 20).to("meta")}, "apart, on meta", 0),
     ("ssd", lambda dt, **_: {"dt": dt[:, :7]}, "dt has sizes", 0),
     ("ssd", lambda **_: {"cu_seqlens": offsets(33)}, "at or before 32", 1),
     ("ssd", lambda **_: {"dt_limit": 3}, "dt_limit is 3", 1),
@@ -111,6 +114,18 @@ def refused(group, index):
 @pytest.mark.parametrize("index", range(len(BAD)))
 def test_a_bad_call_raises_on_every_rank(on_ranks, index):
     on_ranks(4, refused, index)
+
+
+def expanded_pool(group):
+    tensors = conv_inputs(T=8) | {"state_indices": torch.arange(2, device=DEVICE)}
+    if group.rank():
+        tensors["initial_states"] = tensors["initial_states"][:1].expand(2, -1, -1)
+    with pytest.raises(ValueError, match="expanded view is False on rank 0 and True on rank 1"):
+        distributed.causal_conv1d(**tensors, group=group)
+
+
+def test_one_expanded_pool_raises_on_every_rank(on_ranks):
+    on_ranks(2, expanded_pool)
 
 
 def crossed(group):

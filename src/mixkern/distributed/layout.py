@@ -21,7 +21,8 @@ def shard(x: Tensor, dim: int = 1, *, group: Group = None) -> Tensor:
     """
     _check_axis(x, dim)
     layout = Layout.even(Ranks.of(group), x.shape[dim])
-    return torch.cat([x.narrow(dim, piece.start, len(piece)) for piece in layout.mine], dim)
+    with torch.autocast("cpu", enabled=False):  # under it, cat refuses FP8 and the other half type
+        return torch.cat([x.narrow(dim, piece.start, len(piece)) for piece in layout.mine], dim)
 
 
 @untraced

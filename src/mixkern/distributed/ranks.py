@@ -1,7 +1,8 @@
 """The ranks of a call, and the check that they all make the same one."""
 
 from collections.abc import Mapping
-from numbers import Number
+from contextlib import nullcontext
+from numbers import Integral, Number
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +48,9 @@ class Ranks(NamedTuple):
         found = {name: _describe(x, main, dim) for name, x in split.items()}
         found |= {name: _describe(x, main, None) for name, x in shared.items()}
         calls: list[Any] = [None] * self.size
-        dist.all_gather_object(calls, {"the function": (operation, None)} | found, self.group)
+        # NCCL sends objects from the current GPU, which is every rank's first unless it was set.
+        with torch.cuda.device_of(main) if isinstance(main, Tensor) else nullcontext():
+            dist.all_gather_object(calls, {"the function": (operation, None)} | found, self.group)
         for rank, call in enumerate(calls):
             for name, (first, _) in calls[0].items():
                 if call[name][0] != first:
@@ -83,10 +86,10 @@ def _describe(x: Any, main: Any, dim: int | None) -> tuple[str, int | None]:
     if not isinstance(x, Tensor):
         return repr(x) if x is None or isinstance(x, (str, Number)) else str(type(x)), None
     shape, size = [str(n) for n in x.shape], None
-    if isinstance(dim, int) and -x.ndim <= dim < x.ndim:
+    if isinstance(dim, (int, Integral)) and -x.ndim <= dim < x.ndim:
         shape[dim], size = "*", x.shape[dim]
     about = f"{x.dtype} ({', '.join(shape)})" + _place(x, main)
-    if dim is None and x.dtype in INDICES:  # offsets and bounds decide who sends what
+    if dim is None and x.dtype in INDICES and not x.is_meta:  # offsets decide who sends what
         about += f" holding {x.tolist()}"
     about += " with a gradient" * (x.requires_grad and torch.is_grad_enabled())
     if autocasting(x):
