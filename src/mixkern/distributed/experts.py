@@ -71,7 +71,12 @@ def moe_experts(
     results = moe.moe_experts(guests, ids, gains, **weights, **options)
     (results,) = exchange(route.back(), [results])
     out = hidden.new_zeros(hidden.shape, dtype=wide(hidden.dtype))
-    return out.index_add_(0, tokens, results.to(out.dtype)).to(hidden.dtype)
+    # Rank by rank: a GPU sums repeated indices in any order, and a checkpoint's second pass
+    # could then route the next layer's tokens differently.
+    counts = sent.tolist()
+    for places, part in zip(tokens.split(counts), results.split(counts), strict=True):
+        out.index_add_(0, places, part.to(out.dtype))
+    return out.to(hidden.dtype)
 
 
 def _in_rank_order(counts: Tensor) -> Side:
