@@ -37,6 +37,16 @@ def test_unshard_undoes_shard(on_ranks):
     on_ranks(4, round_trips)
 
 
+def complex_gradient(group):
+    x = torch.randn(1, 4, dtype=torch.complex64, requires_grad=True)
+    (unshard(x, group=group) * 1j).imag.sum().backward()
+    return x.grad.tolist()
+
+
+def test_unshard_sums_the_ranks_gradients(on_ranks):
+    assert on_ranks(2, complex_gradient) == [[[2] * 4]] * 2
+
+
 def on_a_mesh(_):
     mesh, x = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "context")), randn(1, 8)
     with pytest.raises(ValueError, match="group has 2 axes"):

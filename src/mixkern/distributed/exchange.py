@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mixkern._core.checks import FLOATS, wide
+from mixkern._core.checks import FLOATS
 from mixkern.distributed.ranks import Ranks
+
+SUMMABLE = (*FLOATS, torch.complex64, torch.complex128)
 
 
 class Side(NamedTuple):
@@ -43,8 +45,8 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Route, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         moved = tuple(_move(route, x) for x in tensors[:count])
-        ctx.route, ctx.floats = route, [i for i in range(count) if moved[i].dtype in FLOATS]
-        ctx.mark_non_differentiable(*(x for x in moved if x.dtype not in FLOATS))
+        ctx.route, ctx.floats = route, [i for i in range(count) if moved[i].dtype in SUMMABLE]
+        ctx.mark_non_differentiable(*(x for x in moved if x.dtype not in SUMMABLE))
         return moved
 
     @staticmethod
@@ -57,7 +59,11 @@ class _Exchange(torch.autograd.Function):
 def _move(route: Route, x: Tensor) -> Tensor:
     shape = list(x.shape)
     shape[route.dim] = route.target.rows
-    out = x.new_zeros(shape, dtype=wide(x.dtype)) if route.add else x.new_empty(shape)
+    out = (
+        x.new_zeros(shape, dtype=torch.promote_types(x.dtype, torch.float32))
+        if route.add
+        else x.new_empty(shape)
+    )
     outgoing, incoming = (
         _runs(whole, route.dim, side) for whole, side in ((x, route.source), (out, route.target))
     )
