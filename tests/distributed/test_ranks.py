@@ -1,10 +1,13 @@
 """The layout, the kinds of group, and calls that differ between ranks."""
 
 import numpy as np
+import inspect
+
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+import mixkern
 from mixkern import distributed
 from mixkern.distributed import shard, unshard
 from tests.ops.attention.cases import inputs
@@ -12,6 +15,12 @@ from tests.ops.moe.cases import layer
 from tests.ops.sparse.inputs import attention_inputs
 from tests.ops.ssd.cases import conv_inputs, offsets, scan_inputs
 from tests.support import DEVICE, assert_accurate, randn
+
+
+@pytest.mark.parametrize("name", sorted(set(distributed.__all__) - {"shard", "unshard"}))
+def test_the_arguments_are_the_local_functions_and_group(name):
+    ours, local = (inspect.signature(getattr(m, name)).parameters for m in (distributed, mixkern))
+    assert list(ours.values()) == [*local.values(), ours["group"]]
 
 
 def positions(group, T):
