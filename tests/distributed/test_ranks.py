@@ -1,8 +1,8 @@
 """The layout, the kinds of group, and calls that differ between ranks."""
 
-import numpy as np
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
