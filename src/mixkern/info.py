@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from mixkern._core.backends import missing_kernels
-from mixkern.ops.attention.dispatch import MOST_DIM
+from mixkern.ops.attention.dispatch import MAX_DIM
 from mixkern.ops.moe.dispatch import MAX_GROUPS
 from mixkern.ops.sparse.api import attention as sparse
 from mixkern.ops.sparse.api import indexer
@@ -16,7 +16,7 @@ from mixkern.ops.ssd.norm_api import MAX_GROUP
 # The operations that have kernels, with the sizes that those take.
 KERNELS = {
     **dict.fromkeys(
-        ["attention", "attention_varlen", "attention_paged"], f"head sizes up to {MOST_DIM}"
+        ["attention", "attention_varlen", "attention_paged"], f"head sizes up to {MAX_DIM}"
     ),
     "append_paged": "",
     "ssd": f"N up to {MAX_STATE}",

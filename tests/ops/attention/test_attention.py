@@ -86,7 +86,7 @@ def test_any_lengths_and_bounds(backend, data):
     absent = (j < start[:, None] // 3) | (j >= end[:, None])
     tensors["k"][absent] = tensors["v"][absent] = torch.nan
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(portable, "MOST_ROWS", 32)
+        patch.setattr(portable, "MAX_ROWS", 32)
         check(tensors, backend, window=window, kv_start=start // 3, kv_end=end, q_offset=offset)
 
 

@@ -19,7 +19,7 @@ from mixkern.ops.attention import reference
 from mixkern.ops.attention.dispatch import attend
 from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule
 
-LEAST_FACTOR, MOST_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
+MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
 
 
 def attention(
@@ -176,13 +176,13 @@ def check_sinks(
 def check_factors(scale: float | None, softcap: float | None, D: int) -> tuple[float, float]:
     scale = D**-0.5 if scale is None else check_float("scale", scale)
     softcap = 0.0 if softcap is None else check_float("softcap", softcap, least=0)
-    if softcap > MOST_FACTOR:  # it would change no logit under 1e22, even in float64
+    if softcap > MAX_FACTOR:  # it would change no logit under 1e22, even in float64
         softcap = 0.0
     for name, factor in ("scale", scale), ("softcap", softcap):
-        if factor != 0 and not LEAST_FACTOR <= abs(factor) <= MOST_FACTOR:
+        if factor != 0 and not MIN_FACTOR <= abs(factor) <= MAX_FACTOR:
             raise ValueError(
                 f"{name} is {factor}; it needs to be 0, "
-                f"or from {LEAST_FACTOR} to {MOST_FACTOR} in magnitude"
+                f"or from {MIN_FACTOR} to {MAX_FACTOR} in magnitude"
             )
     return scale, softcap
 

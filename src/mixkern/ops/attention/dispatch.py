@@ -13,8 +13,8 @@ from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.attention import portable, portable_packed
 from mixkern.ops.attention.rule import Packing, Rule
 
-MOST_DIM = 256
-MOST_ROWS = 2**29  # the kernels add up to three such counts in int32
+MAX_DIM = 256
+MAX_ROWS = 2**29  # the kernels add up to three such counts in int32
 
 
 def attend(
@@ -75,10 +75,10 @@ def _packing(cu_q: Tensor | None, cu_k: Tensor | None, longest: int | None) -> P
 def _on_kernels(backend: str, q: Tensor, v: Tensor, packing: Packing | None) -> bool:
     (B, Tq, Hq, D), (_, Tk, _, Dv) = q.shape, v.shape
     limit = None
-    if D > MOST_DIM or Dv > MOST_DIM:
-        limit = f"its kernels take head sizes up to {MOST_DIM}, not {max(D, Dv)}"
-    elif B * Tq * Hq > MOST_ROWS or Tk > MOST_ROWS:
-        limit = f"its kernels take B × Tq × Hq and Tk up to {MOST_ROWS:,}"
+    if D > MAX_DIM or Dv > MAX_DIM:
+        limit = f"its kernels take head sizes up to {MAX_DIM}, not {max(D, Dv)}"
+    elif B * Tq * Hq > MAX_ROWS or Tk > MAX_ROWS:
+        limit = f"its kernels take B × Tq × Hq and Tk up to {MAX_ROWS:,}"
     return use_kernels("attention" if packing is None else "attention_varlen", backend, q, limit)
 
 

@@ -11,7 +11,7 @@ from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.registry import register
 from mixkern.ops.attention import paged_portable, paged_reference
-from mixkern.ops.attention.dispatch import MOST_DIM, MOST_ROWS
+from mixkern.ops.attention.dispatch import MAX_DIM, MAX_ROWS
 from mixkern.ops.attention.paged_cache import Cache, check_contents
 from mixkern.ops.attention.rule import Rule
 
@@ -42,8 +42,8 @@ def _cache(
 
 
 def _past_limits(x: Tensor, k_cache: Tensor, table: Tensor) -> str | None:
-    if x.shape[:-1].numel() > MOST_ROWS or table.shape[1] * k_cache.shape[1] > MOST_ROWS:
-        return f"its kernels take tokens × heads and max_pages × page_size up to {MOST_ROWS:,}"
+    if x.shape[:-1].numel() > MAX_ROWS or table.shape[1] * k_cache.shape[1] > MAX_ROWS:
+        return f"its kernels take tokens × heads and max_pages × page_size up to {MAX_ROWS:,}"
     return None
 
 
@@ -76,8 +76,8 @@ def attend(
     if q.is_cpu:
         check_contents(cache, kv_lens, q.shape[-3], left)
     limit, widest = _past_limits(q, k_cache, table), max(k_cache.shape[3], v_cache.shape[3])
-    if widest > MOST_DIM:
-        limit = f"its kernels take head sizes up to {MOST_DIM}, not {widest}"
+    if widest > MAX_DIM:
+        limit = f"its kernels take head sizes up to {MAX_DIM}, not {widest}"
     kernels = use_kernels("attention_paged", backend, q, limit)
 
     out, lse = _empty_results(q, k_cache, v_cache)

@@ -11,7 +11,7 @@ from mixkern.ops.attention.rule import FAR, Rule
 # Logits in a block: few enough for a CPU's cache, and enough to hide a GPU's launches.
 CPU_LOGITS = 2**21
 GPU_LOGITS = 2**26
-LEAST_ROWS, MOST_ROWS = 16, 256
+MIN_ROWS, MAX_ROWS = 16, 256
 
 
 def forward(
@@ -104,12 +104,12 @@ class Blocks:
 
     def __iter__(self) -> Iterator[tuple[slice, slice]]:
         spread = self.offset.most - self.offset.least
-        width = min(self.k.shape[2], self.rule.left + self.rule.right + spread + MOST_ROWS)
+        width = min(self.k.shape[2], self.rule.left + self.rule.right + spread + MAX_ROWS)
         row_logits = self.B * self.Hq * width
         if row_logits == 0:
             return
         budget = CPU_LOGITS if self.device.type == "cpu" else GPU_LOGITS
-        height = min(max(budget // row_logits, LEAST_ROWS), MOST_ROWS)
+        height = min(max(budget // row_logits, MIN_ROWS), MAX_ROWS)
         for first in range(0, self.Tq, height):
             stop = min(first + height, self.Tq)
             keys = self._keys_seen(first, stop)
