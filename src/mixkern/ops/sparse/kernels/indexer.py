@@ -12,7 +12,7 @@ from mixkern.ops.sparse.kernels import configs
 from mixkern.ops.sparse.kernels.rows import decode, readable
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
-_MIN_SPLIT = 512  # keys; fewer would not pay for loading the queries
+_LEAST_SPLIT = 512  # keys; fewer would not pay for loading the queries
 _PROGRAMS = 16  # per multiprocessor, which splitting the keys aims at
 _FILL = tl.constexpr(256)
 
@@ -38,7 +38,7 @@ def scores(
     q, k = readable(q, gpu), readable(k, gpu)
     blocks, width = cdiv(tokens, tiles.tokens), power_of_2(dim, 32)
     splits = cdiv(_PROGRAMS * gpu.multiprocessors, blocks)
-    split = cdiv(length, splits * _MIN_SPLIT) * _MIN_SPLIT
+    split = cdiv(length, splits * _LEAST_SPLIT) * _LEAST_SPLIT
     tma = gpu.capability == 90 and tma_ready(k)
     keys = TensorDescriptor.from_tensor(k, [tiles.keys, width]) if tma else k
     for head in range(0, heads, tiles.heads):
