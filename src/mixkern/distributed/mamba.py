@@ -13,6 +13,7 @@ from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
 from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
 from mixkern.ops.ssd import api, conv_api
+from mixkern.ops.ssd.portable import step_sizes
 
 
 @untraced
@@ -51,8 +52,7 @@ def ssd(
 
     def total_step(tokens: Tokens, rows: Tensor) -> Tensor:
         raw = tokens["dt"].where(rows[:, None, None], 0).to(dtype)
-        raw = raw if dt_bias is None else raw + dt_bias.to(dtype)
-        delta = (F.softplus(raw, threshold=50) if dt_softplus else raw).clamp(*dt_limit)
+        delta, _ = step_sizes(raw, dt_bias, dt_softplus, *dt_limit)
         return delta.sum(1) * rows[:, None]
 
     def decay(state: Tensor, step: Tensor, _: int) -> Tensor:

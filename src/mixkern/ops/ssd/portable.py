@@ -76,7 +76,7 @@ class _Chunks(NamedTuple):
 
 
 def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
-    x, delta, D = call.x, _step_sizes(call)[0], _skip(call)
+    x, delta, D = call.x, _steps_of(call)[0], _skip(call)
     y = x.new_zeros(x.shape)
     count = state_count(x, call.cu_seqlens) if keep_final else 0
     final = delta.new_empty(count, *x.shape[2:], call.B.shape[3])
@@ -95,7 +95,7 @@ def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
-    x, B, z, (delta, slope), D = call.x, call.B, call.z, _step_sizes(call), _skip(call)
+    x, B, z, (delta, slope), D = call.x, call.B, call.z, _steps_of(call), _skip(call)
     dx, dB, dC, dz, dinitial = (
         None if v is None else v.new_zeros(v.shape) for v in (x, B, call.C, z, call.initial)
     )
@@ -187,14 +187,19 @@ def _state(call: Scan, run: Run, states: Tensor | None, rows: slice | None) -> T
     return states[rows].to(dtype).unflatten(1, (G, H // G))
 
 
-def _step_sizes(call: Scan) -> tuple[Tensor, Tensor]:
-    """δ, and its derivative with respect to dt."""
-    raw = call.dt.to(wide(call.x.dtype))
-    if call.dt_bias is not None:
-        raw = raw + call.dt_bias.to(raw.dtype)
-    soft = F.softplus(raw, threshold=50) if call.softplus else raw
-    delta = soft.clamp(call.low, call.high)
-    return delta, (delta == soft) * (raw.sigmoid() if call.softplus else 1)
+def step_sizes(
+    dt: Tensor, bias: Tensor | None, softplus: bool, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """δ, and its derivative with respect to dt, in dt's dtype."""
+    raw = dt if bias is None else dt + bias.to(dt.dtype)
+    soft = F.softplus(raw, threshold=50) if softplus else raw
+    delta = soft.clamp(low, high)
+    return delta, (delta == soft) * (raw.sigmoid() if softplus else 1)
+
+
+def _steps_of(call: Scan) -> tuple[Tensor, Tensor]:
+    dt = call.dt.to(wide(call.x.dtype))
+    return step_sizes(dt, call.dt_bias, call.softplus, call.low, call.high)
 
 
 def _skip(call: Scan) -> Tensor | None:
