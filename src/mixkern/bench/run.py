@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 
@@ -48,10 +49,15 @@ class Row:
     seconds: float = 0.0
 
     @property
+    def best_peer(self) -> Result | None:
+        timed = (peer for peer in self.peers if peer.ms)
+        return min(timed, key=attrgetter("ms"), default=None)
+
+    @property
     def speedup(self) -> float | None:
         """The best peer's time over ours. A wrong result has none."""
-        times = [peer.ms for peer in self.peers if peer.ms]
-        return min(times) / self.ours.ms if times and self.ours.ms and self.ok else None
+        best = self.best_peer
+        return best.ms / self.ours.ms if best and best.ms and self.ours.ms and self.ok else None
 
     @property
     def ok(self) -> bool:
@@ -66,8 +72,8 @@ class Row:
         if bar.times_yardstick_mib and self.yardstick and self.yardstick.mib:
             mib = bar.times_yardstick_mib * self.yardstick.mib
             bar = bar._replace(mib=min(mib, bar.mib or mib))
-        if bar.times_peer and (times := [peer.ms for peer in self.peers if peer.ms]):
-            bar = bar._replace(ms=bar.times_peer * min(times))
+        if bar.times_peer and (best := self.best_peer) and best.ms:
+            bar = bar._replace(ms=bar.times_peer * best.ms)
         return bar
 
 
