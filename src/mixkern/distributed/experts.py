@@ -63,7 +63,8 @@ def moe_experts(
     tokens, sent = visits.nonzero()[:, 1], visits.sum(1)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=ranks.group)
-    route = Route(ranks, 0, _in_rank_order(sent), _in_rank_order(received), one_to_one=True)
+    counts, arriving = sent.tolist(), received.tolist()
+    route = Route(ranks, 0, _in_rank_order(counts), _in_rank_order(arriving), one_to_one=True)
 
     rows = [x.index_select(0, tokens) for x in (hidden, expert_ids, expert_weights)]
     guests, ids, gains = exchange(route, rows)
@@ -73,12 +74,11 @@ def moe_experts(
     out = hidden.new_zeros(hidden.shape, dtype=wide(hidden.dtype))
     # Rank by rank: a GPU sums repeated indices in any order, and a checkpoint's second pass
     # could then route the next layer's tokens differently.
-    counts = sent.tolist()
     for places, part in zip(tokens.split(counts), results.split(counts), strict=True):
         out.index_add_(0, places, part.to(out.dtype))
     return out.to(hidden.dtype)
 
 
-def _in_rank_order(counts: Tensor) -> Side:
-    cuts = list(accumulate(counts.tolist(), initial=0))
+def _in_rank_order(counts: list[int]) -> Side:
+    cuts = list(accumulate(counts, initial=0))
     return Side(cuts[-1], [[range(start, stop)] for start, stop in pairwise(cuts)])
