@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mixkern._core.plans import MAX_SCRATCH, allocate, launch, planned
+from mixkern._core.plans import MAX_SCRATCH, allocate, launch, planned, rehearsed
 from tests.support import randn
 
 triton = pytest.importorskip("triton")
@@ -64,3 +64,18 @@ def test_one_tensor_passed_twice_is_not_recorded():
     combine, _ = combiner()
     check(combine, lambda: (randn(32),) * 2)
     check(combine, lambda: (randn(32), randn(32)))
+
+
+def test_a_rehearsal_launches_nothing_and_happens_once():
+    runs = []
+
+    @rehearsed
+    def accumulate(x, y):
+        runs.append(None)
+        for size in 4, 8:
+            launch(combine_kernel, (1,), (x, y), x, (1, 1), 1.0, size)
+
+    x, y = torch.zeros(8, device="cuda"), torch.ones(8, device="cuda")
+    for _ in range(2):
+        accumulate(x, y)
+    assert x.tolist() == [4] * 4 + [2] * 4 and len(runs) == 3

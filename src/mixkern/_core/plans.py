@@ -9,7 +9,8 @@ fill in the addresses.
 import functools
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -23,6 +24,7 @@ ALIGNMENT = 512
 _SCALARS = frozenset({type(None), bool, int, float})
 
 _recording: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 def planned(launcher: Launcher) -> Launcher:
@@ -38,7 +40,7 @@ def planned(launcher: Launcher) -> Launcher:
     def call(*args: Any) -> Any:
         tensors: list[Tensor] = []
         signature = _signature(args, tensors)
-        if not tensors[0].is_cuda or _recording.get() is not None:
+        if not tensors[0].is_cuda or _recording.get() is not None or _rehearsing.get():
             return launcher(*args)
         entry = _entry(launcher, tensors[0].get_device(), signature)
         if entry.plan is not None:
@@ -58,6 +60,35 @@ def planned(launcher: Launcher) -> Launcher:
     return cast(Launcher, call)
 
 
+def rehearsed(launcher: Launcher) -> Launcher:
+    """Before `launcher` first runs, walk through it once to compile all its kernels side by side.
+
+    That walk launches nothing, so only `launch` may read or write what `launcher` allocates.
+    """
+    pending = True
+
+    def rehearse(*args: Any) -> None:
+        from triton import AsyncCompileMode
+
+        _rehearsing.set(True)
+        # A kernel that does not compile raises again in the real run.
+        with ThreadPoolExecutor() as threads, AsyncCompileMode(threads, ignore_errors=True):
+            launcher(*args)
+
+    @functools.wraps(launcher)
+    def call(*args: Any) -> Any:
+        nonlocal pending
+        if pending:
+            pending = False
+            tensors: list[Tensor] = []
+            _signature(args, tensors)
+            if tensors[0].is_cuda:
+                Context().run(rehearse, *args)
+        return launcher(*args)
+
+    return cast(Launcher, call)
+
+
 def allocate(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, for a planned launcher."""
     buffer = like.new_empty(shape, dtype=dtype)
@@ -73,10 +104,13 @@ def allocate_like(x: Tensor | None) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """`kernel[grid](*args, **options)`, for a planned launcher."""
+    if _rehearsing.get():
+        kernel.warmup(*args, grid=grid, **options)
+        return
     compiled = kernel[grid](*args, **options)
     if (recording := _recording.get()) is not None:
         named = tuple(options[name] for name in kernel.arg_names[len(args) :])
-        recording.add_launch(compiled[(*grid, 1, 1)], args + named)
+        recording.add_launch(compiled, (*grid, 1, 1)[:3], args + named)
 
 
 def forget_plans() -> None:
@@ -141,8 +175,12 @@ class _Recording:
         self.storages[buffer.untyped_storage()] = len(self.buffers)
         self.buffers.append((buffer.shape, buffer.dtype))
 
-    def add_launch(self, runner: Callable[..., None], args: tuple[Any, ...]) -> None:
-        self.launches.append(f"{self._constant(runner)}{self._argument(args)[:-1]}stream=stream)")
+    def add_launch(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        # The Nones stand for Triton's launch hooks, which cost microseconds even when unset.
+        rest = kernel.function, kernel.packed_metadata, None, None, None, *args
+        arguments = f"*{self._argument(grid)}, stream, {self._argument(rest)[1:-1]}"
+        self.launches.append(f"{self._constant(kernel.run)}({arguments})")
+        self._constant(kernel)  # Triton unloads a kernel that nothing refers to
 
     def finish(self, results: Any) -> Callable[[list[Tensor]], Any] | None:
         returned: set[int] = set()

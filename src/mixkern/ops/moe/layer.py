@@ -156,18 +156,19 @@ def _backward(
     # A row's weight is applied after the down projection's gradient, so that the weight's own
     # gradient is a product with the activation, and the projection's result need not be kept.
     weights = expert_weights.flatten()[slots].to(wide(hidden.dtype))
-    dy = dout.contiguous().index_select(0, tokens)
+    dout = dout.contiguous()
+    dy = dout.index_select(0, tokens)
     inner = input_gradient(dy, down)
     dkept, by_row = steps.activation_gradient(
         inner, kept, weights, dy, b_down, sizes, Activation(name, limit)
     )
     if needs[1]:
         dweights = torch.where(rows < 0, 0, by_row[rows])
-    if needs[3]:
-        dw_down = weight_gradient(steps, dy, inner, sizes, down.data)
     if needs[5]:
         db_down = steps.bias_gradient(dy, sizes, weights)
-    del dy, inner
+    # For the lowest peak, `dkept` goes before the second weight's gradient comes, and `dy` is
+    # gathered again for that.
+    del dy
 
     if needs[0]:
         dhidden = steps.combine(input_gradient(dkept, up), rows, None)
@@ -175,6 +176,11 @@ def _backward(
         dw_up = weight_gradient(steps, dkept, hidden.index_select(0, tokens), sizes, up.data)
     if needs[4]:
         db_up = steps.bias_gradient(dkept, sizes)
+    del dkept
+
+    if needs[3]:
+        dy = dout.index_select(0, tokens)
+        dw_down = weight_gradient(steps, dy, inner, sizes, down.data)
     return [x for x in (dhidden, dweights, dw_up, dw_down, db_up, db_down) if x is not None]
 
 

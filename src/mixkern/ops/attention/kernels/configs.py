@@ -50,6 +50,7 @@ class HopperTiles(NamedTuple):
     v_dim: int
     section_heads: int  # KV heads that are worked on together
     programs: int
+    hold_q: bool = False  # in registers
 
 
 class Pass(NamedTuple):

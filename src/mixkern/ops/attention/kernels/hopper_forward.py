@@ -153,6 +153,7 @@ def attend(
     logits: gl.tuple,
     GROUPS: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
+    HOLD_Q: gl.constexpr,
 ) -> None:
     Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
@@ -177,6 +178,8 @@ def attend(
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
         q_slot = acquire(q_ring, wave * GROUPS + ME)
         q = q_slot.reshape([ROWS, D])
+        if HOLD_Q:  # each product then reads a third less shared memory
+            q = q.load(gl.DotOperandLayout(0, mma_layout(KEYS), 2))
 
         k = matrix(acquire(k_ring, step)).permute((1, 0))
         qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
@@ -278,6 +281,7 @@ def hopper_forward_kernel(
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
+    HOLD_Q: gl.constexpr,
     MATH: gl.constexpr,  # registers of a thread that attends,
     LOAD: gl.constexpr,  # and of one that loads
 ) -> None:
@@ -292,7 +296,7 @@ def hopper_forward_kernel(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [1],
@@ -301,8 +305,8 @@ def hopper_forward_kernel(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 1],
@@ -311,9 +315,9 @@ def hopper_forward_kernel(
     elif GROUPS == 3:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 1],
@@ -322,10 +326,10 @@ def hopper_forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS)),
-                (attend, (3, results, rings, work, logits, GROUPS, TAKE_TURNS)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (3, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 4, 1],
@@ -373,6 +377,7 @@ def forward(
         tiles.stages,
         tiles.q_stages,
         tiles.take_turns,
+        tiles.hold_q,
         math,
         share - (math - share) * tiles.warpgroups,
         num_warps=4,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.gpu import Gpu, cdiv, gpu_of, tma_ready
-from mixkern._core.plans import allocate, allocate_like, planned
+from mixkern._core.plans import allocate, allocate_like, planned, rehearsed
 from mixkern.ops.attention.kernels import backward as triton_backward
 from mixkern.ops.attention.kernels import (
     configs,
@@ -76,6 +76,7 @@ def backward(
 
 
 @planned
+@rehearsed
 def _partial_gradients(
     d_out: Tensor,
     d_lse: Tensor | None,

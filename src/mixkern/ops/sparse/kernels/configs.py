@@ -15,6 +15,9 @@ class IndexerTiles(NamedTuple):
     heads: int
     keys: int
     stages: int
+    products: int = 1  # blocks of tokens that share each tile of keys
+    warps: int = 4
+    registers: int | None = None
 
 
 def indexer(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> IndexerTiles:

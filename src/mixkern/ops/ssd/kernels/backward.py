@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import LOG2E
-from mixkern._core.plans import allocate_like, launch, planned
+from mixkern._core.plans import allocate_like, launch, planned, rehearsed
 from mixkern.ops.ssd.inputs import Gradients, Scan
 from mixkern.ops.ssd.kernels import (
     backward_inputs,
@@ -101,6 +101,7 @@ def rates_kernel(
 
 
 @planned
+@rehearsed
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, gpu, (b, _, H, P), N = call.x, gpu_of(call.x), call.x.shape, call.B.shape[3]
     layout, tiles = Layout(x, call.cu_seqlens, call.seq_idx), configs.backward(N, x.dtype, gpu)
