@@ -214,6 +214,8 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", ["torch", "triton"] if count else ["torch"])
 
 
-def test_a_random_case(number, backend):
+def test_a_random_case(number, backend, monkeypatch):
+    if backend == "triton" and number // len(KINDS) % 3:  # or no case is large enough for Gluon
+        monkeypatch.setattr("mixkern.ops.attention.kernels.configs.HOPPER_LOGITS", 0)
     torch.manual_seed(number)
     KINDS[number % len(KINDS)](Draw(number), backend)

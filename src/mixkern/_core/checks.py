@@ -67,20 +67,17 @@ class Arguments:
             raise ValueError(
                 f"{name} is on {value.device}; it needs to be on {device}, as {other} is"
             )
-        if axes is not None and not self._bind(axes.split(), value.shape):
-            known = self.sizes
-            needs = ", ".join(f"{a}={known[a]}" if a in known else a for a in axes.split())
-            raise ValueError(f"{name} has shape {tuple(value.shape)}; it needs ({needs})")
-
-    def _bind(self, axes: list[str], shape: torch.Size) -> bool:
-        if len(axes) != len(shape):
-            return False
-        sizes = self.sizes.copy()
-        for axis, size in zip(axes, shape, strict=True):
-            if sizes.setdefault(axis, size) != size:
-                return False
-        self.sizes = sizes
-        return True
+        if axes is None:
+            return
+        names, shape, sizes, bound = axes.split(), value.shape, self.sizes, len(self.sizes)
+        if len(names) == len(shape):
+            for i, axis in enumerate(names):
+                if sizes.setdefault(axis, shape[i]) != shape[i]:
+                    break
+            else:
+                return
+        needs = ", ".join(f"{a}={sizes[a]}" if a in list(sizes)[:bound] else a for a in names)
+        raise ValueError(f"{name} has shape {tuple(shape)}; it needs ({needs})")
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -19,6 +19,15 @@ class Gpu(NamedTuple):
         """Whether the Gluon kernels run here. The interpreter has no Gluon."""
         return self.capability == 90 and not INTERPRETED
 
+    @property
+    def fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def roomy(self) -> bool:
+        """Whether it has a data-centre card's shared memory, not a consumer card's."""
+        return self.shared_bytes >= 160 * 1024
+
 
 # Few multiprocessors, so that small inputs reach the same paths as large ones on a real card.
 INTERPRETER = Gpu(capability=90, multiprocessors=4, shared_bytes=232448)

@@ -6,7 +6,7 @@ the tiles 0, 1, 2, ... over the whole kernel; that `step` picks the slot and the
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -21,6 +21,14 @@ sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 _shared = gl.shared_memory_descriptor
 reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
+
+
+@gl._core.builtin
+def tma_add(target: Any, at: Any, tile: Any, _semantic: Any = None) -> None:
+    """`tma_store` that adds atomically. Triton 3.6 has the instruction, but no call for it."""
+    place = _semantic._convert_to_ir_values(at, require_i64=False)
+    add = gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, target.handle, place, tile.handle)
 
 
 def describe(

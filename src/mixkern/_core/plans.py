@@ -168,6 +168,8 @@ class _Recording:
         self.buffers: list[tuple[torch.Size, torch.dtype]] = []
         self.storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.constants: dict[str, Any] = {"descriptor": _descriptor, "byte": torch.uint8}
+        # Inductor's way to allocate on the current device, which skips the dispatcher.
+        self.constants["empty"] = torch._C._dynamo.guards._empty_strided_cuda
         self.constants["current_stream"] = driver.active.get_current_stream
         self.launches: list[str] = []
 
@@ -188,8 +190,8 @@ class _Recording:
         lines, scratch = [f"input{i} = tensors[{i}].data_ptr()" for i in self.inputs.values()], 0
         for i, (shape, dtype) in enumerate(self.buffers):
             if i in returned:
-                like = f"{tuple(shape)}, dtype={self._constant(dtype)}"
-                lines += [f"result{i} = tensors[0].new_empty({like})"]
+                strides = torch.empty(shape, device="meta").stride()
+                lines += [f"result{i} = empty({tuple(shape)}, {strides}, {self._constant(dtype)})"]
                 lines += [f"buffer{i} = result{i}.data_ptr()"]
             else:
                 lines += [f"buffer{i} = scratch.data_ptr() + {scratch}"]
@@ -198,7 +200,7 @@ class _Recording:
             return None
         lines.append("stream = current_stream(tensors[0].get_device())")
         if scratch:
-            lines.insert(0, f"scratch = tensors[0].new_empty({scratch}, dtype=byte)")
+            lines.insert(0, f"scratch = empty(({scratch},), (1,), byte)")
         exec("\n    ".join(["def plan(tensors):", *lines, *self.launches, ending]), self.constants)
         return cast(Callable[[list[Tensor]], Any], self.constants["plan"])
 

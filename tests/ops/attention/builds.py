@@ -1,12 +1,25 @@
+import contextlib
+
 import torch
 
 from mixkern import attention, attention_varlen
 from tests.ops.attention import paged_builds
+from tests.ops.attention.cases import deterministic
 
 LENGTH = 4096
 
 
-def case(D, *, Tq=LENGTH, Dv=None, dtype=torch.bfloat16, backward=True, packed=False, **options):
+def case(
+    D,
+    *,
+    Tq=LENGTH,
+    Dv=None,
+    dtype=torch.bfloat16,
+    backward=True,
+    packed=False,
+    repeats=False,
+    **options,
+):
     def call():
         q = torch.empty(1, Tq, 16, D, dtype=dtype, requires_grad=backward)
         k, v = (torch.empty(1, LENGTH, 2, size, dtype=dtype) for size in (D, Dv or D))
@@ -17,7 +30,8 @@ def case(D, *, Tq=LENGTH, Dv=None, dtype=torch.bfloat16, backward=True, packed=F
         else:
             out = attention(q, k, v, **common)
         if backward:
-            out.backward(torch.empty_like(out))
+            with deterministic() if repeats else contextlib.nullcontext():
+                out.backward(torch.empty_like(out))
 
     return f"D={D} Tq={Tq} {dtype} {'packed ' * packed}{' '.join(options)}", call
 
@@ -37,6 +51,8 @@ def every():
     yield from once()
     yield from paged_builds.others()
     yield case(64)
+    yield case(64, Dv=128)
+    yield case(64, repeats=True)
     yield case(40, Dv=24, Tq=32, packed=True)  # rows that are not copied asynchronously
     yield case(64, window=400, backward=False)
     yield case(256, softcap=30.0)

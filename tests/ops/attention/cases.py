@@ -1,5 +1,6 @@
 """Inputs and checks that attention's tests share."""
 
+import contextlib
 from itertools import accumulate
 
 import torch
@@ -39,10 +40,22 @@ def check_packed(tensors, backend, **options):
     return check_against_reference(attention_varlen, tensors, backend, return_lse=True, **options)
 
 
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS would raise in the reference
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def check_repeats(tensors, **options):
     leaves = [x.requires_grad_() for x in tensors.values()]
     out = attention(**tensors, **options, backend="triton")
     seed = torch.randn_like(out)
-    first, *others = (torch.autograd.grad(out, leaves, seed, retain_graph=True) for _ in range(3))
+    with deterministic():
+        first, *others = (
+            torch.autograd.grad(out, leaves, seed, retain_graph=True) for _ in range(3)
+        )
     for grads in others:
         torch.testing.assert_close(grads, first, rtol=0, atol=0)

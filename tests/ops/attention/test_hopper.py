@@ -7,7 +7,16 @@ import torch
 
 from mixkern import attention
 from mixkern._core.plans import forget_plans
-from tests.ops.attention.cases import BF16, check, check_packed, check_repeats, inputs, ints, packed
+from tests.ops.attention.cases import (
+    BF16,
+    check,
+    check_packed,
+    check_repeats,
+    deterministic,
+    inputs,
+    ints,
+    packed,
+)
 from tests.support import assert_accurate, check_plan, randn, replayed
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -40,6 +49,8 @@ def _small_calls_reach_it(monkeypatch):
         (4, 256, 256, BF16, 5.0),
         (6, 192, 128, torch.float16, None),
         (4, 40, 72, torch.float16, 5.0),
+        (6, 80, 96, torch.float16, 5.0),
+        (2, 40, 24, BF16, None),
     ],
     ids=str,
 )
@@ -57,9 +68,9 @@ def test_lengths_and_masks(Hq, D, Dv, dtype, softcap):
             check(tensors, "triton", gradients=gradients, softcap=softcap, **options)
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_nan_outside_each_rows_keys(window):
-    tensors = inputs(B=5, Tq=200, Tk=700, Hq=16)
+@pytest.mark.parametrize(("window", "Hq", "D"), [(None, 16, 64), (100, 16, 64), (None, 8, 128)])
+def test_nan_outside_each_rows_keys(window, Hq, D):
+    tensors = inputs(B=5, Tq=200, Tk=700, Hq=Hq, D=D, Dv=D)
     del tensors["sinks"]
     start, end = ints(0, 131, 300, 700, 90), ints(33, 700, 555, 800, 20)
     j = torch.arange(700, device="cuda")
@@ -115,5 +126,18 @@ def test_packed_rows_with_nan_padding(Hq, D):
         check_packed(tensors, "triton", **options)
 
 
-def test_gradients_repeat_bit_for_bit():
-    check_repeats(inputs(Tq=700, Tk=700, Hq=16), causal=True)
+@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128)])
+def test_deterministic_gradients(Hq, D):
+    tensors = inputs(Tq=700, Tk=700, Hq=Hq, D=D, Dv=D)
+    with deterministic():
+        check(tensors, "triton", causal=True)
+    check_repeats(tensors, causal=True)
+
+
+@pytest.mark.parametrize("D", [64, 128])
+def test_peaks_that_keep_rising(D):
+    """Keys are walked from the last, and a row's sums are rescaled only after a large rise."""
+    tensors = inputs(Tq=200, Tk=1500, Hq=8, D=D, Dv=D, dtype=torch.float16)
+    tensors["q"][..., 0] = torch.linspace(0, 4, 200, device="cuda")[:, None]
+    tensors["k"][..., 0] = torch.linspace(150, -150, 1500, device="cuda")[:, None]
+    check(tensors, "triton", gradients=False)

@@ -14,14 +14,14 @@ def _integers(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
 
-def _indexer_inputs(heads, dim, dtype, train):
-    q, k = torch.empty(8, heads, dim, dtype=dtype), torch.empty(64, dim, dtype=dtype)
-    return q, k, torch.empty(8, heads, requires_grad=train)
+def _indexer_inputs(heads, dim, dtype, train, tokens=8):
+    q, k = torch.empty(tokens, heads, dim, dtype=dtype), torch.empty(64, dim, dtype=dtype)
+    return q, k, torch.empty(tokens, heads, requires_grad=train)
 
 
-def indexer(heads, dim, dtype, train=False):
-    edge, k_scale = _integers(8), torch.empty(64) if dtype == FP8 else None
-    inputs = _indexer_inputs(heads, dim, dtype, train)
+def indexer(heads, dim, dtype, train=False, tokens=8):
+    edge, k_scale = _integers(tokens), torch.empty(64) if dtype == FP8 else None
+    inputs = _indexer_inputs(heads, dim, dtype, train, tokens)
     scores = mixkern.indexer_scores(*inputs, edge, edge, k_scale=k_scale, backend="triton")
     if train:
         scores.backward(scores.detach())
@@ -63,6 +63,7 @@ def _labelled(*calls):
 def once():
     return _labelled(
         (indexer, 64, 128, BF16, True),
+        (indexer, 64, 128, FP8, False, 1),
         (loss, 64, 128, BF16),
         (topk, 512),
         (attention, 64, 512, 512, BF16, 1, True),
@@ -74,6 +75,8 @@ def every():
     """Each configuration at the largest shape that it serves."""
     return once() + _labelled(
         (indexer, 64, 128, FP8),
+        (indexer, 32, 128, F16),
+        (indexer, 64, 128, BF16, False, 1),
         (indexer, 24, 256, F16),
         (indexer, 64, 128, F32),
         (indexer, 32, 256, F32, True),

@@ -11,6 +11,7 @@ from tests.support import (
     DEVICE,
     DTYPES,
     check_against_reference,
+    check_plan,
     misaligned,
     needs_triton,
     randn,
@@ -54,16 +55,28 @@ def test_any_lengths_and_windows(backend, tokens, keys):
     check_against_reference(indexer_scores, tensors, backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "dtype"), [(32, torch.float16), (64, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("tokens", "keys"), [(8, 1), (13, 64), (70, 1500), (3000, 2100)])
+def test_shapes_of_the_hopper_kernel(heads, dtype, tokens, keys):
+    tensors = indexer_inputs(tokens, keys, heads, 128, dtype)
+    tensors["q"] = torch.cat([tensors["q"]] * 2, 2)[..., :128]
+    tensors["weights"] = transposed(tensors["weights"])
+    for more in {}, windows(tokens, keys), {"k_scale": randn(keys).exp()}:
+        check_against_reference(indexer_scores, tensors | more, "triton", gradients=False)
+    check_plan(indexer_scores, lambda: tensors | windows(tokens, keys), gradients=False)
+
+
 @backends
 def test_fp8(backend):
-    tensors = quantized(indexer_inputs(7, 400, 64, 128)) | windows(7, 400)
+    tensors = quantized(indexer_inputs(9, 400, 64, 128)) | windows(9, 400)
     weights = tensors["weights"].requires_grad_()
     scores = indexer_scores(**tensors, backend=backend)
     keys = tensors["k"].double() * tensors["k_scale"][:, None]
     plain = tensors | {"q": tensors["q"].double(), "k": keys, "k_scale": None}
     expected = indexer_scores(**plain, backend="reference")
     assert relative_error(scores, expected) < 2e-3
-    seed = randn(7, 400)
+    seed = randn(9, 400)
     got, wanted = (torch.autograd.grad(s, weights, seed.to(s))[0] for s in (scores, expected))
     assert relative_error(got, wanted) < 2e-3  # it comes from the same FP8 products
 

@@ -9,7 +9,7 @@ def short_spans():
     from mixkern.ops.ssd.kernels import configs, forward
 
     with (
-        mock.patch.object(configs, "LEAST_SPAN", 128),
+        mock.patch.object(configs, "MIN_SPAN", 128),
         mock.patch.object(forward, "summarise", wraps=forward.summarise) as spy,
     ):
         yield spy

@@ -74,7 +74,7 @@ def attention(
     sinks = check_sinks(args, sinks, smooth_softmax, q)
     args.small("bias", bias, None)
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    _check_heads(Hq, Hkv, D, Dv)
+    check_heads(Hq, Hkv, D, Dv)
     if bias is not None:
         bias = check_bias(bias, (B, Hq, Tq, Tk))
 
@@ -129,7 +129,7 @@ def attention_varlen(
     v = args.main("v", v, "Tk Hkv Dv")
     sinks = check_sinks(args, sinks, smooth_softmax, q)
     (Tq, Hq, D), (Tk, Hkv, Dv) = q.shape, v.shape
-    _check_heads(Hq, Hkv, D, Dv)
+    check_heads(Hq, Hkv, D, Dv)
     for name, offsets, total in (
         ("cu_seqlens_q", cu_seqlens_q, Tq),
         ("cu_seqlens_k", cu_seqlens_k, Tk),
@@ -156,11 +156,11 @@ def attention_varlen(
     return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)
 
 
-def _check_heads(Hq: int, Hkv: int, D: int, Dv: int) -> None:
+def check_heads(Hq: int, Hkv: int, D: int, Dv: int, k: str = "k", v: str = "v") -> None:
     if Hkv == 0 or Hq % Hkv:
-        raise ValueError(f"k has {Hkv} heads; it needs a number that divides q's {Hq}")
+        raise ValueError(f"{k} has {Hkv} heads; it needs a number that divides q's {Hq}")
     if D == 0 or Dv == 0:
-        raise ValueError(f"q and v have head sizes {D} and {Dv}; each needs to be at least 1")
+        raise ValueError(f"q and {v} have head sizes {D} and {Dv}; each needs to be at least 1")
 
 
 def check_sinks(

@@ -89,12 +89,12 @@ def _kernels() -> ModuleType:
     return launch
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     B, Tq, Hq, _D = q.shape
     return q.new_empty(B, Tq, Hq, v.shape[3]), q.new_empty(B, Hq, Tq, dtype=wide(q.dtype))
 
 
-@register("attention", fake=_fake_forward)
+@register("attention", fake=_empty_results)
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -125,9 +125,9 @@ def _forward(
     return portable.forward(q, k, v, sinks, bias, rule)
 
 
-def _fake_backward(
-    d_out: Tensor,
-    d_lse: Tensor | None,
+def _empty_gradients(
+    dout: Tensor,
+    dlse: Tensor | None,
     bias_grad: bool,
     out: Tensor,
     lse: Tensor,
@@ -138,15 +138,15 @@ def _fake_backward(
     bias: Tensor | None,
     *_: Any,
 ) -> tuple[Tensor, ...]:
-    d_sinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
-    d_bias = q.new_empty(0) if bias is None else bias.new_empty(bias.shape if bias_grad else 0)
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), d_sinks, d_bias
+    dsinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
+    dbias = q.new_empty(0) if bias is None else bias.new_empty(bias.shape if bias_grad else 0)
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks, dbias
 
 
-@register("attention_backward", fake=_fake_backward)
+@register("attention_backward", fake=_empty_gradients)
 def _backward(
-    d_out: Tensor,
-    d_lse: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
     bias_grad: bool,
     out: Tensor,
     lse: Tensor,
@@ -176,11 +176,11 @@ def _backward(
         packing = None  # no query sees a key, so only the sinks get a gradient
     elif _on_kernels(backend, q, v, packing):
         inputs = q, k, v, _either(sinks, None), bias
-        return _kernels().backward(d_out, d_lse, out, lse, *inputs, rule, packing, bias_grad)
-    d_lse = torch.zeros_like(lse) if d_lse is None else d_lse
+        return _kernels().backward(dout, dlse, out, lse, *inputs, rule, packing, bias_grad)
+    dlse = torch.zeros_like(lse) if dlse is None else dlse
     if packing is not None:
-        return portable_packed.backward(d_out, d_lse, q, k, v, sinks, rule, packing)
-    return portable.backward(d_out, d_lse, q, k, v, sinks, bias, rule, bias_grad)
+        return portable_packed.backward(dout, dlse, q, k, v, sinks, rule, packing)
+    return portable.backward(dout, dlse, q, k, v, sinks, bias, rule, bias_grad)
 
 
 class _Attention(torch.autograd.Function):
@@ -195,7 +195,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        grads = _backward(d_out, d_lse, wanted[4], *ctx.saved_tensors, *ctx.options)
+        grads = _backward(dout, dlse, wanted[4], *ctx.saved_tensors, *ctx.options)
         return tuple(grads[i] if wants else None for i, wants in enumerate(wanted))

@@ -30,8 +30,8 @@ def forward(
 
 
 def backward(
-    d_out: Tensor,
-    d_lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -46,12 +46,12 @@ def backward(
     dtype = wide(q.dtype)
     dq = q.new_zeros(q.shape)
     dk, dv = (x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (k, v))
-    d_bias = q.new_zeros(bias.shape if bias is not None and bias_grad else 0, dtype=dtype)
+    dbias = q.new_zeros(bias.shape if bias is not None and bias_grad else 0, dtype=dtype)
     # Each row's share of its sink's gradient. A row without keys has the sink for its lse.
-    d_sink = d_lse.new_zeros(B, Hq, Tq, 1).add_(d_lse[..., None])
+    d_sink = dlse.new_zeros(B, Hq, Tq, 1).add_(dlse[..., None])
 
     for rows, keys in blocks:
-        queries, d_mixed = blocks.grouped(q[:, rows]), blocks.grouped(d_out[:, rows])
+        queries, d_mixed = blocks.grouped(q[:, rows]), blocks.grouped(dout[:, rows])
         scores = blocks.scores(queries, keys)
         slope = (scores / rule.softcap).square_().neg_().add_(1) if rule.softcap else None
         weights, total, lse = blocks.softmax(scores, rows, keys)
@@ -59,11 +59,11 @@ def backward(
         dv[:, :, keys] += blocks.by_kv_head(weights).mT @ d_mixed
 
         d_logits = blocks.by_head(d_mixed @ blocks.values(keys).mT).mul_(weights)
-        shift = d_lse[:, :, rows, None] - d_logits.sum(-1, keepdim=True)
+        shift = dlse[:, :, rows, None] - d_logits.sum(-1, keepdim=True)
         d_logits.addcmul_(weights, shift)
         d_sink[:, :, rows] = shift * (blocks.sink - lse[..., None]).nan_to_num(0).exp()
         if bias_grad:
-            part = _part(d_bias, rows, keys)
+            part = _part(dbias, rows, keys)
             part += d_logits.sum_to_size(part.shape)
 
         d_scores = blocks.by_kv_head(d_logits if slope is None else d_logits.mul_(slope))
@@ -72,10 +72,10 @@ def backward(
 
     dk, dv = (k.new_empty(x.shape).copy_(dx.transpose(1, 2)) for x, dx in ((k, dk), (v, dv)))
     if sinks is None:
-        d_sinks = q.new_empty(0)
+        dsinks = q.new_empty(0)
     else:
-        d_sinks = d_sink.sum((0, 2, 3)).masked_fill(sinks.isneginf(), 0).to(sinks.dtype)
-    return dq, dk, dv, d_sinks, d_bias.to(q.dtype if bias is None else bias.dtype)
+        dsinks = d_sink.sum((0, 2, 3)).masked_fill(sinks.isneginf(), 0).to(sinks.dtype)
+    return dq, dk, dv, dsinks, dbias.to(q.dtype if bias is None else bias.dtype)
 
 
 class Blocks:

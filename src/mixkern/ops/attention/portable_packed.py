@@ -23,8 +23,8 @@ def forward(
 
 
 def backward(
-    d_out: Tensor,
-    d_lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -34,13 +34,13 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     wide_sinks = None if sinks is None else sinks.to(wide(q.dtype))
-    d_sinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
+    dsinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
     for rows, keys, own in _sequences(rule, packing, q.shape[1], k.shape[1]):
-        inputs = d_out[:, rows], d_lse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
+        inputs = dout[:, rows], dlse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
         grads = portable.backward(*inputs, None, own, False)
         dq[:, rows], dk[:, keys], dv[:, keys] = grads[:3]
-        d_sinks += grads[3]
-    return dq, dk, dv, d_sinks if sinks is None else d_sinks.to(sinks.dtype), q.new_empty(0)
+        dsinks += grads[3]
+    return dq, dk, dv, dsinks if sinks is None else dsinks.to(sinks.dtype), q.new_empty(0)
 
 
 def _sequences(

@@ -34,7 +34,7 @@ def moe_experts(
         return product if bias is None else product + gain * bias[e].double()
 
     hidden = hidden.double()
-    out = torch.zeros_like(hidden)
+    out = hidden.masked_fill(hidden.new_ones((), dtype=torch.bool), 0)  # differentiable, for E = 0
     for e in range(len(w_up)):
         tokens, choices = torch.where(expert_ids == e)
         weights = expert_weights[tokens, choices, None].double()

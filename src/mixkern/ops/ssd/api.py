@@ -62,8 +62,7 @@ def ssd(
     packing.check_states(args, "initial_states", initial_states, "H P N", state_indices, pooled)
     options = _check_options(dt_softplus, dt_limit, backend)
     call = Scan(x, dt, A, B, C, D, z, dt_bias, initial_states, cu_seqlens, seq_idx, *options)
-    y, final = dispatch.scan(call, state_indices, return_final_states, backend)
-    return (y, final) if return_final_states else y
+    return dispatch.scan(call, state_indices, return_final_states, backend)
 
 
 def ssd_step(

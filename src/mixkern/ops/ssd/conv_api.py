@@ -8,8 +8,8 @@ from torch import Tensor
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag
 from mixkern._core.registry import distinct, first_order, needs_grad
-from mixkern.ops.ssd import packing, portable_conv, reference
-from mixkern.ops.ssd.inputs import Convolution, gradients_like, present, register_call, restored
+from mixkern.ops.ssd import conv_portable, packing, reference
+from mixkern.ops.ssd.inputs import Convolution, empty_gradients, present, register_call, restored
 
 MAX_WIDTH = 8  # the kernels unroll a filter, and a wider one takes long to compile
 
@@ -52,7 +52,7 @@ def causal_conv1d(
     elif backend == "reference":
         y, final = _reference(call)
     elif needs_grad(x, weight, bias, initial_states):
-        y, final = _Convolution.apply(*distinct(*call), return_final_states, backend)
+        return _Convolution.apply(*distinct(*call), return_final_states, backend)
     else:
         y, final = _forward(*call, return_final_states, backend)
     return (y, final) if return_final_states else y
@@ -132,25 +132,25 @@ def _reference(call: Convolution) -> tuple[Tensor, Tensor]:
     return y.to(call.x.dtype).contiguous(), final.to(call.x.dtype).contiguous()
 
 
-def _results_like(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
+def _empty_results(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, (C, W) = call.x, call.weight.shape
     count = packing.state_count(x, call.cu_seqlens) if keep_final else 0
     return x.new_empty(x.shape), x.new_empty(count, W - 1, C)
 
 
-@register_call("causal_conv1d", fake=lambda call, keep_final, _: _results_like(call, keep_final))
+@register_call("causal_conv1d", fake=lambda call, keep_final, _: _empty_results(call, keep_final))
 def _forward(call: Convolution, keep_final: bool, backend: str) -> tuple[Tensor, Tensor]:
     if not _on_kernels(call, backend):
-        return portable_conv.forward(call, keep_final)
+        return conv_portable.forward(call, keep_final)
     from mixkern.ops.ssd.kernels import conv
 
     return conv.forward(call, keep_final)
 
 
-@register_call("causal_conv1d_backward", fake=lambda call, *_: gradients_like(call))
+@register_call("causal_conv1d_backward", fake=lambda call, *_: empty_gradients(call))
 def _backward(call: Convolution, dy: Tensor, dfinal: Tensor | None, backend: str) -> list[Tensor]:
     if not _on_kernels(call, backend):
-        return present(portable_conv.backward(call, dy, dfinal), call)
+        return present(conv_portable.backward(call, dy, dfinal), call)
     from mixkern.ops.ssd.kernels import conv_backward
 
     return present(conv_backward.backward(call, dy, dfinal), call)
@@ -158,21 +158,22 @@ def _backward(call: Convolution, dy: Tensor, dfinal: Tensor | None, backend: str
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *args: Any) -> Any:
         ctx.save_for_backward(*args[:6])
-        ctx.silu, ctx.keep_final, ctx.backend = args[6:]
-        return _forward(*args)
+        ctx.silu, ctx.backend = args[6], args[-1]
+        results = _forward(*args)
+        return results if args[-2] else results[0]
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor | None = None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        found = _backward(*tensors, ctx.silu, dy, dfinal if ctx.keep_final else None, ctx.backend)
+        found = _backward(*tensors, ctx.silu, dy, dfinal, ctx.backend)
         return *restored(found, tensors[:4]), *[None] * 5
 
 
 @register_call(
-    "causal_conv1d_pooled", fake=lambda call, *_: _results_like(call, True), mutates=("initial",)
+    "causal_conv1d_pooled", fake=lambda call, *_: _empty_results(call, True), mutates=("initial",)
 )
 def _pooled(call: Convolution, indices: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     if not _on_kernels(call, backend):
@@ -202,4 +203,4 @@ def _step(call: Convolution, indices: Tensor | None, backend: str) -> Tensor:
 
 
 def _without_kernels(backend: str) -> packing.Forward[Convolution]:
-    return (lambda call, _: _reference(call)) if backend == "reference" else portable_conv.forward
+    return (lambda call, _: _reference(call)) if backend == "reference" else conv_portable.forward

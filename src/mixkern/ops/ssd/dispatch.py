@@ -9,22 +9,23 @@ from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.registry import distinct, first_order, needs_grad
 from mixkern.ops.ssd import packing, portable, reference
-from mixkern.ops.ssd.inputs import Scan, gradients_like, present, register_call, restored
+from mixkern.ops.ssd.inputs import Scan, empty_gradients, present, register_call, restored
 
 MAX_STATE = 256  # the kernels keep whole rows of a state in registers
 
 
-def scan(
-    call: Scan, indices: Tensor | None, keep_final: bool, backend: str
-) -> tuple[Tensor, Tensor]:
+def scan(call: Scan, indices: Tensor | None, keep_final: bool, backend: str) -> Any:
+    """y, or it and the final states."""
     if indices is not None:
         with torch.no_grad():
-            return _pooled(*call, indices, backend)
-    if backend == "reference":
-        return _reference(call)
-    if needs_grad(*call[:9]):  # type: ignore[arg-type]
+            results = _pooled(*call, indices, backend)
+    elif backend == "reference":
+        results = _reference(call)
+    elif needs_grad(*call[:9]):  # type: ignore[arg-type]
         return _Scan.apply(*distinct(*call), keep_final, backend)
-    return _forward(*call, keep_final, backend)
+    else:
+        results = _forward(*call, keep_final, backend)
+    return results if keep_final else results[0]
 
 
 def _on_kernels(call: Scan, backend: str) -> bool:
@@ -40,13 +41,13 @@ def _reference(call: Scan) -> tuple[Tensor, Tensor]:
     return y.to(call.x.dtype).contiguous(), final.to(wide(call.x.dtype)).contiguous()
 
 
-def _results_like(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
+def _empty_results(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, count = call.x, packing.state_count(call.x, call.cu_seqlens) if keep_final else 0
     final = x.new_empty(count, *x.shape[2:], call.B.shape[3], dtype=wide(x.dtype))
     return x.new_empty(x.shape), final
 
 
-@register_call("ssd", fake=lambda call, keep_final, _: _results_like(call, keep_final))
+@register_call("ssd", fake=lambda call, keep_final, _: _empty_results(call, keep_final))
 def _forward(call: Scan, keep_final: bool, backend: str) -> tuple[Tensor, Tensor]:
     if not _on_kernels(call, backend):
         return portable.forward(call, keep_final)
@@ -55,7 +56,7 @@ def _forward(call: Scan, keep_final: bool, backend: str) -> tuple[Tensor, Tensor
     return forward.forward(call, keep_final)
 
 
-@register_call("ssd_backward", fake=lambda call, *_: gradients_like(call))
+@register_call("ssd_backward", fake=lambda call, *_: empty_gradients(call))
 def _backward(call: Scan, dy: Tensor, dfinal: Tensor | None, backend: str) -> list[Tensor]:
     if not _on_kernels(call, backend):
         return present(portable.backward(call, dy, dfinal), call)
@@ -66,22 +67,21 @@ def _backward(call: Scan, dy: Tensor, dfinal: Tensor | None, backend: str) -> li
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *args: Any) -> Any:
         ctx.save_for_backward(*args[:11])
-        ctx.options, (ctx.keep_final, ctx.backend) = args[11:-2], args[-2:]
-        return _forward(*args)
+        ctx.options, ctx.backend = args[11:-2], args[-1]
+        results = _forward(*args)
+        return results if args[-2] else results[0]
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor | None = None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        found = _backward(
-            *tensors, *ctx.options, dy, dfinal if ctx.keep_final else None, ctx.backend
-        )
+        found = _backward(*tensors, *ctx.options, dy, dfinal, ctx.backend)
         return *restored(found, tensors[:9]), *[None] * 7
 
 
-@register_call("ssd_pooled", fake=lambda call, *_: _results_like(call, True), mutates=("initial",))
+@register_call("ssd_pooled", fake=lambda call, *_: _empty_results(call, True), mutates=("initial",))
 def _pooled(call: Scan, indices: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     assert call.initial is not None
     if _on_kernels(call, backend):

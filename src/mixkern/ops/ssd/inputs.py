@@ -84,5 +84,5 @@ def restored(gradients: list[Tensor], inputs: tuple[Tensor | None, ...]) -> list
     return [None if x is None else next(remaining) for x in inputs]
 
 
-def gradients_like(inputs: tuple[Any, ...]) -> list[Tensor]:
+def empty_gradients(inputs: tuple[Any, ...]) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]

@@ -9,8 +9,8 @@ from torch import Tensor
 from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
 from mixkern._core.registry import distinct, first_order, needs_grad
-from mixkern.ops.ssd import portable_norm, reference
-from mixkern.ops.ssd.inputs import Norm, gradients_like, present, register_call, restored
+from mixkern.ops.ssd import norm_portable, reference
+from mixkern.ops.ssd.inputs import Norm, empty_gradients, present, register_call, restored
 
 MAX_GROUP = 32768  # the kernels keep a whole group in registers
 
@@ -66,16 +66,16 @@ def _on_kernels(call: Norm, backend: str) -> bool:
 @register_call("gated_rms_norm", fake=lambda call, _: call.x.new_empty(call.x.shape))
 def _forward(call: Norm, backend: str) -> Tensor:
     if not _on_kernels(call, backend):
-        return portable_norm.forward(call)
+        return norm_portable.forward(call)
     from mixkern.ops.ssd.kernels import norm
 
     return norm.forward(call)
 
 
-@register_call("gated_rms_norm_backward", fake=lambda call, *_: gradients_like(call))
+@register_call("gated_rms_norm_backward", fake=lambda call, *_: empty_gradients(call))
 def _backward(call: Norm, dy: Tensor, backend: str) -> list[Tensor]:
     if not _on_kernels(call, backend):
-        return present(portable_norm.backward(call, dy), call)
+        return present(norm_portable.backward(call, dy), call)
     from mixkern.ops.ssd.kernels import norm
 
     return present(norm.backward(call, dy), call)

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._core.codes import encode_fp8, widen
 from mixkern._core.jit import narrow
 from mixkern._core.plans import launch, planned
 from mixkern.ops.attention.kernels.decode import addressable, scale_argument, scale_of
 from mixkern.ops.attention.paged_cache import Cache
-from mixkern.ops.quant.kernels.codes import encode_fp8, widen
 
 BLOCK = tl.constexpr(1024)
 

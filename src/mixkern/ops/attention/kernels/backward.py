@@ -29,14 +29,14 @@ from mixkern.ops.attention.rule import Packing, Rule
 
 
 class Saved(NamedTuple):
-    """What the backward kernels read. `d_out`, `lse` and `delta` are contiguous."""
+    """What the backward kernels read. `dout`, `lse` and `delta` are contiguous."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     sinks: Tensor | None
     bias: Tensor | None
-    d_out: Tensor
+    dout: Tensor
     lse: Tensor
     delta: Tensor
     # With a bias, what makes a row's weights sum to 1. The lse alone does not where the bias is
@@ -137,7 +137,7 @@ def query_gradient_kernel(
 
     Q += batch * q_strides[0] + far * q_strides[1] + heads * q_strides[2]
     q = load_rows(Q, q_strides[3], None, D, PADDED_D)
-    d_out = load_rows(DOut + by_token * DV, 1, None, DV, PADDED_DV)
+    dout = load_rows(DOut + by_token * DV, 1, None, DV, PADDED_DV)
     lse, delta = tl.load(Lse + by_head), tl.load(Delta + by_head)
     K += batch * k_strides[0] + k_first * k_strides[1] + kv_head * k_strides[2]
     V += batch * v_strides[0] + k_first * v_strides[1] + kv_head * v_strides[2]
@@ -162,7 +162,7 @@ def query_gradient_kernel(
         weights = hide(weights, sequence.view, tokens, first, last, key)
         if Bias is not None:
             total += tl.sum(weights, 1)
-        d_scores = weights * slope * (dot(d_out, v.T) - delta[:, None])
+        d_scores = weights * slope * (dot(dout, v.T) - delta[:, None])
         dq = dot(narrow(d_scores, q.dtype), k, dq)
 
     real = rows < sequence.Tq * GROUP
@@ -230,7 +230,7 @@ def key_gradient_kernel(
         at = Q + (batch * q_strides[0] + head * q_strides[2]) + tokens * q_strides[1]
         q = load_rows(at, q_strides[3], asking, D, PADDED_D)
         at = DOut + (batch * Tq * Hq + head) * DV + tokens * (Hq * DV)
-        d_out = load_rows(at, 1, asking, DV, PADDED_DV)
+        dout = load_rows(at, 1, asking, DV, PADDED_DV)
         by_head = (batch * Hq + head) * Tq + tokens
         lse, delta = tl.load(Lse + by_head, asking, 0.0), tl.load(Delta + by_head, asking, 0.0)
         if Bias is None:
@@ -243,8 +243,8 @@ def key_gradient_kernel(
         weights = hide(weights, view, keys, first, stop - 1, query)
         if Bias is not None:
             weights *= tl.load(Norm + by_head, asking, 0.0)[None, :]
-        dv = dot(narrow(weights, k.dtype), d_out, dv)
-        d_scores = weights * slope * (dot(v, d_out.T) - delta[None, :])
+        dv = dot(narrow(weights, k.dtype), dout, dv)
+        d_scores = weights * slope * (dot(v, dout.T) - delta[None, :])
         dk = dot(narrow(d_scores, k.dtype), q, dk)
 
     rows, real = (batch * Tk + far) * batch_lanes + lane, keys < sequence.Tk
@@ -283,7 +283,7 @@ def backward(
         dk.shape[2],
     )
 
-    rows, columns, warps, stages = tiles.queries
+    rows, columns, warps, stages = tiles[:4]
     slots = count_slots(Tq * group, rows, packing)
     launch(
         query_gradient_kernel,
@@ -299,7 +299,6 @@ def backward(
         num_warps=warps,
         num_stages=stages,
     )
-    rows, columns, warps, stages = tiles.keys
     slots = count_slots(Tk, rows, packing)
     counts = slots, Hq, group, Hq // lanes
     launch(

@@ -66,9 +66,9 @@ def bias_gradient_kernel(
             at = K + batch * k_strides[0] + far * k_strides[1] + kv_head * k_strides[2]
             scores = dot(q, load_rows(at, k_strides[3], present, D, PADDED_D).T)
             at = DOut + ((batch * Tq + tokens) * Hq + head) * DV
-            d_out = load_rows(at, 1, None, DV, PADDED_DV)
+            dout = load_rows(at, 1, None, DV, PADDED_DV)
             at = V + batch * v_strides[0] + far * v_strides[1] + kv_head * v_strides[2]
-            d_weights = dot(d_out, load_rows(at, v_strides[3], present, DV, PADDED_DV).T)
+            d_weights = dot(dout, load_rows(at, v_strides[3], present, DV, PADDED_DV).T)
 
             seen = (queries < Tq)[:, None] & (keys[None, :] >= first_key(view, queries)[:, None])
             seen &= keys[None, :] < key_stop(view, queries)[:, None]
@@ -95,7 +95,7 @@ def bias_gradient_kernel(
 def bias_gradient(bias: Tensor, saved: Saved, rule: Rule, tiles: BackwardTiles) -> Tensor:
     """Float32 parts, which give the gradient when summed to the bias's shape."""
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
-    rows, keys, warps, _ = tiles.queries
+    rows, keys, warps = tiles[:3]
     own_batches, own_heads, own_queries, own_keys = bias.shape
     down, across = cdiv(Tq, rows), cdiv(Tk, keys)
     height, width = down if own_queries == 1 else Tq, across if own_keys == 1 else Tk

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from mixkern._core.gpu import Gpu, power_of_2
 
-ROOMY = 160 * 1024  # shared memory that data-centre cards have and consumer cards do not
 NARROW = 512  # a window of at most this many keys is mostly edges
 # With fewer logits a call is over before the host has built the Hopper kernel's descriptors.
 HOPPER_LOGITS = 2**24
@@ -50,29 +49,24 @@ class HopperTiles(NamedTuple):
     v_dim: int
     section_heads: int  # KV heads that are worked on together
     programs: int
-    hold_q: bool = False  # in registers
+    hold_q: bool  # in registers
+    lazy: bool  # whether most steps skip rescaling the sums
 
 
-class Pass(NamedTuple):
-    """One kernel of the backward pass. A program holds `rows` and walks over `columns` a step."""
+class BackwardTiles(NamedTuple):
+    """In both kernels a program holds `rows` of one side, and walks over `columns` a step."""
 
     rows: int
     columns: int
     warps: int
     stages: int
-
-
-class BackwardTiles(NamedTuple):
-    queries: Pass
-    keys: Pass
     across_heads: bool  # whether neighbouring programs take the same tokens, not the same head
     dim: int
     v_dim: int
 
 
 class HopperPass(NamedTuple):
-    gives: str  # whose gradients: "q", "k", "v" or "kv"
-    warpgroups: int
+    gives: str  # whose gradients: "q", "k", "v", "kv" or "qkv"
     columns: int
     stages: int
     held_stages: int
@@ -85,25 +79,28 @@ class HopperBackwardTiles(NamedTuple):
     section_heads: int
     programs: int
 
+    @property
+    def sums_dq(self) -> bool:
+        return self.passes[0].gives == "qkv"
+
 
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     widest = power_of_2(max(problem.dim, problem.v_dim), 16)
     # Unaligned keys and values take turns at one shared address, so they need the same swizzle:
     # see tests/ptxas_fault.py. From 64 columns on, all widths have the same.
     dim, v_dim = (power_of_2(size, min(widest, 64)) for size in (problem.dim, problem.v_dim))
-    roomy = gpu.shared_bytes >= ROOMY
     if problem.element_bytes == 4:
         shape = (64, 32, 4, 2) if widest <= 64 else (4096 // widest, 4096 // widest, 4, 1)
     elif problem.rows <= 16:
-        shape = (16, 64 if widest <= 128 else 32, 4, 3 if roomy else 2)
+        shape = (16, 64 if widest <= 128 else 32, 4, 3 if gpu.roomy else 2)
     elif widest > 128:
-        shape = (64, 32, 4, 2) if roomy else (32, 32, 4, 2)
+        shape = (64, 32, 4, 2) if gpu.roomy else (32, 32, 4, 2)
     elif problem.narrow or problem.biased:
         shape = (64, 32, 4, 3)
     elif widest <= 64:
         shape = (64, 64, 4, 3)
     else:
-        shape = (128, 64, 8, 3 if roomy else 2)
+        shape = (128, 64, 8, 3 if gpu.roomy else 2)
     split = not (problem.narrow or problem.biased or problem.element_bytes == 4)
     return Tiles(*shape, split, dim, v_dim)
 
@@ -120,21 +117,22 @@ def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     else:
         shape = (3, 128, 3, 2, True, 1)
     pack = math.gcd(problem.group, 8)
-    return HopperTiles(*shape, pack, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
+    spread = heads_in_cache(problem), gpu.multiprocessors
+    return HopperTiles(*shape, pack, dim, v_dim, *spread, hold_q=dim == 128, lazy=dim <= 128)
 
 
 def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
     dim, v_dim = power_of_2(problem.dim, 16), power_of_2(problem.v_dim, 16)
     widest = max(dim, v_dim)
     if problem.element_bytes == 4:
-        queries = keys = Pass(32, 32, 4, 1) if widest <= 64 else Pass(16, 16, 4, 1)
+        shape = (32, 32, 4, 1) if widest <= 64 else (16, 16, 4, 1)
     elif widest > 128:
-        queries = keys = Pass(32, 32, 4, 2 if gpu.shared_bytes >= ROOMY else 1)
+        shape = (32, 32, 4, 2 if gpu.roomy else 1)
     elif widest > 64 or problem.narrow or problem.biased:
-        queries = keys = Pass(64, 32, 4, 2 if widest > 64 else 3)
+        shape = (64, 32, 4, 2 if widest > 64 else 3)
     else:
-        queries = keys = Pass(64, 64, 4, 3)
-    return BackwardTiles(queries, keys, problem.narrow, dim, v_dim)
+        shape = (64, 64, 4, 3)
+    return BackwardTiles(*shape, problem.narrow, dim, v_dim)
 
 
 def suits_hopper_backward(problem: Problem) -> bool:
@@ -142,19 +140,21 @@ def suits_hopper_backward(problem: Problem) -> bool:
     return not problem.narrow
 
 
-def hopper_backward_tiles(problem: Problem, gpu: Gpu) -> HopperBackwardTiles:
+def hopper_backward_tiles(problem: Problem, gpu: Gpu, deterministic: bool) -> HopperBackwardTiles:
     dim, v_dim = power_of_2(problem.dim, 64), power_of_2(problem.v_dim, 64)
     passes: tuple[HopperPass, ...]
     if max(dim, v_dim) == 256:  # a warpgroup's registers hold only one gradient
         passes = (
-            HopperPass("q", 2, 32, 3, 1),
-            HopperPass("k", 2, 32, 3, 1),
-            HopperPass("v", 2, 64, 2, 1),
+            HopperPass("q", 32, 3, 1),
+            HopperPass("k", 32, 3, 1),
+            HopperPass("v", 64, 2, 1),
         )
+    elif dim == v_dim and not deterministic:
+        passes = (HopperPass("qkv", 8192 // dim, 2, 1),)
     elif max(dim, v_dim) == 128:
-        passes = HopperPass("q", 2, 128, 2, 1), HopperPass("kv", 2, 64, 4, 1)
+        passes = HopperPass("q", 128, 2, 1), HopperPass("kv", 64, 4, 1)
     else:
-        passes = HopperPass("q", 2, 128, 4, 2), HopperPass("kv", 2, 128, 4, 2)
+        passes = HopperPass("q", 128, 4, 2), HopperPass("kv", 128, 4, 2)
     return HopperBackwardTiles(passes, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
 
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._core.codes import as_bits, as_float, decode_fp8
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2
 from mixkern._core.jit import INTERPRETED, LN2, LOG2E, dot, narrow
 from mixkern._core.plans import allocate, launch, planned
@@ -27,7 +28,6 @@ from mixkern.ops.attention.kernels.decode_plan import Job, find_job, read_sequen
 from mixkern.ops.attention.kernels.shared import LOWEST, finish, first_key, key_stop, tanh
 from mixkern.ops.attention.paged_cache import Cache
 from mixkern.ops.attention.rule import Rule
-from mixkern.ops.quant.kernels.codes import as_bits, as_float, decode_fp8
 
 
 @triton.jit
@@ -215,7 +215,7 @@ def decode_kernel(
 
 def addressable(pool: Tensor) -> Tensor:
     """An FP8 cache goes as bytes where Triton cannot convert that type."""
-    if pool.dtype == torch.float8_e4m3fn and (INTERPRETED or gpu_of(pool).capability < 89):
+    if pool.dtype == torch.float8_e4m3fn and (INTERPRETED or not gpu_of(pool).fp8):
         return pool.view(torch.uint8)
     return pool
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mixkern._core.gpu import Gpu, cdiv, power_of_2
 
 FEW_ROWS = 16
-LEAST_KEYS = 256  # a part with fewer keys costs more to merge than it saves
+MIN_KEYS = 256  # a part with fewer keys costs more to merge than it saves
 DENSE_ROWS = 128  # a dense call with more rows per KV head has better kernels
 DENSE_KEYS = 1024  # and one with fewer keys is over before a second launch
 # With this many tiles per resident program, even ragged lengths keep the chip full unsplit.
@@ -36,8 +36,7 @@ class Problem(NamedTuple):
 
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     widest = power_of_2(problem.widest, 64)
-    roomy = gpu.shared_bytes >= 160 * 1024
-    stages = 3 if roomy else 2
+    stages = 3 if gpu.roomy else 2
     if problem.element_bytes == 4:
         return Tiles(FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2)
     if problem.rows <= FEW_ROWS:
@@ -58,7 +57,7 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
 def parts(tiles: Tiles, Hkv: int, keys: int, gpu: Gpu) -> int:
     """How many parts one KV head's work is cut into, or 0 if no tile's keys are to be split."""
     wanted = tiles.resident * gpu.multiprocessors * tiles.heads // Hkv
-    return wanted if wanted > 1 and keys >= 2 * LEAST_KEYS else 0
+    return wanted if wanted > 1 and keys >= 2 * MIN_KEYS else 0
 
 
 def ample(tiles: Tiles, tile_count: int, Hkv: int, gpu: Gpu) -> bool:

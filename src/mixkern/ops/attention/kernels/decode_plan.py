@@ -13,7 +13,7 @@ import triton.language as tl
 from mixkern.ops.attention.kernels import decode_configs
 from mixkern.ops.attention.kernels.shared import View, dense_view, first_key, key_stop
 
-LEAST_KEYS = tl.constexpr(decode_configs.LEAST_KEYS)
+MIN_KEYS = tl.constexpr(decode_configs.MIN_KEYS)
 BLOCK = tl.constexpr(128)  # sequences read at once
 
 
@@ -72,7 +72,7 @@ def find_job(
             tiles, keys = _work(call, start + block, GROUP, ROWS)
             work += tiles.to(tl.int64) * keys
         # Rounding up keeps the split tiles' jobs within `parts`.
-        share = tl.minimum(tl.maximum(tl.cdiv(tl.sum(work), parts), LEAST_KEYS), 2**30).to(tl.int32)
+        share = tl.minimum(tl.maximum(tl.cdiv(tl.sum(work), parts), MIN_KEYS), 2**30).to(tl.int32)
 
     passed = tl.zeros([], tl.int64)
     sequence, first_job, first_part, note = 0, 0, 0, 0

@@ -7,7 +7,8 @@ other two, whose tokens are its columns:
     q       q, dO    k, v     dq += d_scores · k
     k, v    k, v     q, dO    dk += d_scores · q and dv += weights · dO
 
-No two programs write the same place, so the result is deterministic.
+No two programs write the same place, so the result is deterministic. The exception is a pass that
+gives q, k and v at once: it is the keys' pass, and adds to dq as `hopper_sums` describes.
 """
 
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from mixkern._core.hopper import (
 )
 from mixkern._core.jit import LOG2E
 from mixkern._core.plans import launch
+from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved
 from mixkern.ops.attention.kernels.configs import HopperBackwardTiles
 from mixkern.ops.attention.kernels.hopper_shared import (
@@ -57,6 +59,8 @@ from mixkern.ops.attention.kernels.sequences import (
 from mixkern.ops.attention.kernels.shared import View, tanh
 from mixkern.ops.attention.rule import Packing, Rule
 
+GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
+
 
 class Tile(NamedTuple):
     """Rows and columns count from their sequence's first, which lies at `*_origin`."""
@@ -70,16 +74,16 @@ class Tile(NamedTuple):
     row_end: gl.tensor
     column_origin: gl.tensor
     view: View
-    top: gl.tensor  # the columns are `steps` whole steps, taken downwards from here
+    first: gl.tensor  # the columns are `steps` whole steps, which start here
+    stride: gl.tensor
     steps: gl.tensor
 
 
 @gluon.jit
-def find_tile(
-    work: Work, wave: gl.tensor, HEIGHT: gl.constexpr, COLUMNS: gl.constexpr, OF_KEYS: gl.constexpr
-) -> Tile:
+def find_tile(work: Work, wave: gl.tensor, COLUMNS: gl.constexpr, GIVES: gl.constexpr) -> Tile:
+    HEIGHT: gl.constexpr = GROUPS * ROWS
     batch, lane, slot = schedule(work, wave)
-    if OF_KEYS:  # under a causal mask it is the last keys that cost least
+    if GIVES != "q":  # under a causal mask it is the last keys that cost least
         sequence, row = locate(work.call, batch, work.slots - 1 - slot, HEIGHT, 1, True)
         origin, rows, column_origin = sequence.k_first, sequence.Tk, sequence.q_first
         start, end, view = sequence.view.start, sequence.view.end, turned(sequence)
@@ -90,7 +94,12 @@ def find_tile(
     bottom, span = reach(view, gl.maximum(row, start), gl.minimum(row + HEIGHT, end))
     steps = (span + COLUMNS - 1) // COLUMNS
     top = gl.minimum(bottom + steps * COLUMNS, view.end)
-    return Tile(batch, lane, row, origin, rows, start, end, column_origin, view, top, steps)
+    first, stride = top - COLUMNS, -COLUMNS
+    if GIVES == "qkv":  # to and fro, so that the sums that a wave starts on are still in L2
+        first = gl.where(wave & 1 == 0, first, top - steps * COLUMNS)
+        stride = gl.where(wave & 1 == 0, stride, COLUMNS)
+    walk = first, stride, steps
+    return Tile(batch, lane, row, origin, rows, start, end, column_origin, view, *walk)
 
 
 @gluon.jit
@@ -99,7 +108,6 @@ def load(
     buffers: gl.tuple,
     work: Work,
     heads: gl.tuple,
-    GROUPS: gl.constexpr,
     GIVES: gl.constexpr,
 ) -> None:
     Held1, Held2, Walked1, Walked2, Lse, Delta = sources
@@ -110,7 +118,7 @@ def load(
     BYTES: gl.constexpr = Walked1.block_type.nbytes + Walked2.block_type.nbytes
     step = 0
     for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS)
+        tile = find_tile(work, wave, COLUMNS, GIVES)
         head = tile.lane * lane_heads
         kv_head = divide(head, group)[0]
         for i in gl.static_range(GROUPS):
@@ -121,7 +129,7 @@ def load(
 
         start = tile.column_origin + tile.view.start
         for i in range(tile.steps):
-            column = tile.top - (i + 1) * COLUMNS - tile.view.start
+            column = tile.first + i * tile.stride - tile.view.start
             for h in range(lane_heads):
                 if OF_KEYS:
                     queries = column + gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [1], [0]))
@@ -168,9 +176,10 @@ def differentiate(
     work: Work,
     lane_heads: gl.tensor,
     logits: gl.tuple,
-    GROUPS: gl.constexpr,
+    sums: gl.tuple,
     GIVES: gl.constexpr,
 ) -> None:
+    Sums, exchange = sums
     Grad1, Grad2, SIZE1, SIZE2, Lse, Delta = tensors
     held1, held2, ring, walked2, shifts, deltas = buffers
     squeeze, gain, scale = logits
@@ -179,13 +188,16 @@ def differentiate(
     DIM2: gl.constexpr = walked2.shape[5]
     OF_KEYS: gl.constexpr = GIVES != "q"
     FIRST: gl.constexpr = GIVES != "v"
-    SECOND: gl.constexpr = GIVES == "v" or GIVES == "kv"
+    SECOND: gl.constexpr = GIVES != "q" and GIVES != "k"
+    SUMS: gl.constexpr = GIVES == "qkv"
+    SPARE: gl.constexpr = held1.tiles.shape[0] > GROUPS
+    gl.static_assert(not (SUMS and SPARE), "dq reads the keys from the first two slots")
     SCORES: gl.constexpr = mma_layout(COLUMNS)
     unused = gl.zeros([ROWS, COLUMNS], gl.float32, SCORES)
 
-    step = 0
+    step = gl.to_tensor(0)
     for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS)
+        tile = find_tile(work, wave, COLUMNS, GIVES)
         row = tile.row + ME * ROWS
         rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
         if not OF_KEYS:
@@ -198,9 +210,22 @@ def differentiate(
         grad1 = gl.zeros([ROWS, DIM1], gl.float32, mma_layout(DIM1))
         grad2 = gl.zeros([ROWS, DIM2], gl.float32, mma_layout(DIM2))
 
-        column, head = tile.top - COLUMNS, 0
+        if SUMS:
+            acquire(held1, wave * GROUPS + 1 - ME)
+            if (row < tile.row_start) | (row + ROWS > tile.row_end):
+                hopper_sums.clear_rows(x1, tile.row_start - row, tile.row_end - row)
+                hopper_sums.clear_rows(x2, tile.row_start - row, tile.row_end - row)
+            origin = (tile.batch * work.batch_lanes + tile.lane) * lane_heads * work.call.Tq
+            origin += tile.column_origin
+
+        column, head = tile.first, 0
         for _i in range(tile.steps * lane_heads):
             slot = place(ring, step)[0]
+            zero = hopper_sums.unknown_zero(step)
+            mine = zero + (place(held1, wave * GROUPS + ME)[0] if SPARE else ME)
+            x1 = held1.tiles.index(mine).reshape([ROWS, DIM1])
+            if FIRST:
+                x2 = held2.tiles.index(mine).reshape([ROWS, DIM2])
             y1, y2 = matrix(acquire(ring, step)), matrix(walked2.index(slot))
             s = hopper.warpgroup_mma(x1, y1.permute((1, 0)), unused, use_acc=False, is_async=True)
             if FIRST:
@@ -211,7 +236,12 @@ def differentiate(
             if squeeze is not None:
                 scores = tanh(scores * squeeze, False)
             shift = per_column(shifts, slot) if OF_KEYS else row_shift
-            weights = hide(gl.exp2(scores * gain - shift), 0.0, column, tile.view, row, 1)
+            weights = gl.exp2(scores * gain - shift)
+            if SUMS:  # a dead row's weights would reach dq
+                alive = tile.row_start, tile.row_end
+                weights = hide(weights, 0.0, column, tile.view, row, 1, alive)
+            else:
+                weights = hide(weights, 0.0, column, tile.view, row, 1)
             if FIRST:
                 d_weights = hopper.warpgroup_mma_wait(0, deps=(dp,))
                 d_scores = weights * (
@@ -223,8 +253,14 @@ def differentiate(
             if SECOND:  # any earlier, and its operand would not fit beside the scores
                 p = operand(weights, y2, grad2)
                 second = hopper.warpgroup_mma(p, y2, grad2, is_async=True)
+            if SUMS:
+                hopper_sums.swap(exchange, step, d_scores.to(y1.dtype), ME)
+                dq = hopper_sums.start_dq(exchange, step, held1, zero, ME)
             if FIRST:
                 first = hopper.warpgroup_mma(ds, y1, grad1, is_async=True)
+            if SUMS:
+                dq = hopper.warpgroup_mma_wait(1, deps=(dq,))
+                hopper_sums.add_dq(exchange, Sums, dq, origin + head * work.call.Tq, column, ME)
             if FIRST and SECOND:
                 grad1, grad2, ds, p = hopper.warpgroup_mma_wait(0, deps=(first, second, ds, p))
             elif FIRST:
@@ -234,8 +270,10 @@ def differentiate(
             release(ring, step)
             step += 1
             head = gl.where(head + 1 == lane_heads, 0, head + 1)
-            column -= gl.where(head == 0, COLUMNS, 0)
+            column += gl.where(head == 0, tile.stride, 0)
 
+        if SUMS:
+            release(held1, wave * GROUPS + 1 - ME)
         release(held1, wave * GROUPS + ME)
         if FIRST:
             release(held2, wave * GROUPS + ME)
@@ -249,6 +287,8 @@ def differentiate(
             )
         if SECOND:
             store_rows(Grad2, places, gl.where(per_row(live, grad2), grad2, 0.0), real, SIZE2)
+    if SUMS:
+        tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=[*COUNTS, "group", "lane_heads"])
@@ -257,6 +297,7 @@ def hopper_backward_kernel(
     Held2: tma.tensor_descriptor,
     Walked1: tma.tensor_descriptor,
     Walked2: tma.tensor_descriptor,
+    Sums: tma.tensor_descriptor,
     Grad1: gl.tensor,
     Grad2: gl.tensor,
     Lse: gl.tensor,
@@ -283,7 +324,6 @@ def hopper_backward_kernel(
     SIZE1: gl.constexpr,
     SIZE2: gl.constexpr,
     GIVES: gl.constexpr,
-    GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
     HELD_STAGES: gl.constexpr,
 ) -> None:
@@ -292,7 +332,10 @@ def hopper_backward_kernel(
     COLUMNS: gl.constexpr = Walked1.block_shape[3]
     NUMBERS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shape: gl.constexpr = [STAGES, 1, 1, 1, COLUMNS, Walked2.block_shape[4]]
-    held1 = make_ring(Held1, HELD_STAGES * GROUPS, 1)
+    held1 = make_ring(Held1, HELD_STAGES * GROUPS, GROUPS if GIVES == "qkv" else 1)
+    exchange = held1
+    if GIVES == "qkv":
+        exchange = hopper_sums.make_exchange(Sums, Held1.dtype, COLUMNS)
     buffers = (
         held1,
         held1 if GIVES == "v" else make_ring(Held2, HELD_STAGES * GROUPS, 1),
@@ -303,27 +346,16 @@ def hopper_backward_kernel(
     )
     sources = Held1, Held2, Walked1, Walked2, Lse, Delta
     tensors, logits = (Grad1, Grad2, SIZE1, SIZE2, Lse, Delta), (squeeze, gain, scale)
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (differentiate, (0, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
-                (differentiate, (1, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
-                (load, (sources, buffers, work, (group, lane_heads), GROUPS, GIVES)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (differentiate, (0, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
-                (differentiate, (1, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
-                (differentiate, (2, tensors, buffers, work, lane_heads, logits, GROUPS, GIVES)),
-                (load, (sources, buffers, work, (group, lane_heads), GROUPS, GIVES)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    sums = Sums, exchange
+    gl.warp_specialize(
+        [
+            (differentiate, (0, tensors, buffers, work, lane_heads, logits, sums, GIVES)),
+            (differentiate, (1, tensors, buffers, work, lane_heads, logits, sums, GIVES)),
+            (load, (sources, buffers, work, (group, lane_heads), GIVES)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
 
 
 def backward(
@@ -331,19 +363,20 @@ def backward(
     rule: Rule,
     packing: Packing | None,
     grads: tuple[Tensor, Tensor, Tensor],
+    sums: Tensor | None,
     tiles: HopperBackwardTiles,
 ) -> None:
     """Fill `grads`. Those of k and v may have several heads for each KV head, to be summed."""
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
     dq, dk, dv = grads
-    query_side, key_side, group = (saved.q, saved.d_out), (saved.k, saved.v), Hq // Hkv
-    for gives, warpgroups, columns, stages, held_stages in tiles.passes:
+    query_side, key_side, group = (saved.q, saved.dout), (saved.k, saved.v), Hq // Hkv
+    for gives, columns, stages, held_stages in tiles.passes:
         held, walked, grad = (
             (query_side, key_side, dq) if gives == "q" else (key_side, query_side, dk)
         )
         batch_lanes = grad.shape[2]
         lanes, lane_heads = B * batch_lanes, Hq // batch_lanes
-        slots = count_slots(grad.shape[1], warpgroups * ROWS.value, packing)
+        slots = count_slots(grad.shape[1], GROUPS.value * ROWS.value, packing)
         # A group's lanes of queries walk the same keys. A lane of keys walks its heads in step.
         section = tiles.section_heads * group if gives == "q" else tiles.section_heads
         launch(
@@ -353,13 +386,16 @@ def backward(
             describe(held[1], (1, ROWS.value, 1, tiles.v_dim)),
             from_any_start(walked[0], columns, tiles.dim),
             from_any_start(walked[1], columns, tiles.v_dim),
+            None if sums is None else describe(sums, (ROWS.value, ROWS.value)),
             *(grad, dv, saved.lse, saved.delta),
             rule.scale / rule.softcap if rule.softcap else None,
             (rule.softcap or rule.scale) * LOG2E.value,
             rule.scale,
             *call_arguments(rule, packing, Tq, Tk),
             *(slots, lanes, batch_lanes, min(section, lanes), group, lane_heads),
-            *(D, Dv, gives, warpgroups, stages, held_stages),
+            *(D, Dv, gives, stages, held_stages),
             num_warps=4,
-            maxnreg=512 // (warpgroups + 1) // 8 * 8,
+            maxnreg=168,
         )
+    if sums is not None:
+        hopper_sums.round_sums(sums, dq, rule.scale)

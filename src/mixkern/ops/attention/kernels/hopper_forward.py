@@ -1,7 +1,7 @@
 """Attention's forward pass on Hopper, in Gluon.
 
 Each program stays on its multiprocessor and works through tiles of queries. One warp loads with
-TMA; two to four warpgroups, of 64 rows each, share its keys and values. A row is one token of one
+TMA; two or three warpgroups, of 64 rows each, share its keys and values. A row is one token of one
 head, and a tile packs heads that read the same KV head.
 """
 
@@ -41,6 +41,13 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     schedule,
     store_rows,
 )
+from mixkern.ops.attention.kernels.hopper_softmax import (
+    as_operand,
+    finish_first,
+    pack_pairs,
+    partial_sums,
+    rescale,
+)
 from mixkern.ops.attention.kernels.sequences import (
     Call,
     Sequence,
@@ -53,6 +60,8 @@ from mixkern.ops.attention.kernels.shared import LOWEST, finish, tanh
 from mixkern.ops.attention.rule import Packing, Rule
 
 HIDDEN = gl.constexpr(-float("inf"))
+# A row's peak moves only when a weight would pass 2⁸, so that most steps rescale nothing.
+SLACK = gl.constexpr(8.0)
 
 
 class Tile(NamedTuple):
@@ -106,32 +115,6 @@ def load(
 
 
 @gluon.jit
-def partial_sums(weights: gl.tensor) -> gl.tensor:
-    """Sum each row down to 8 columns, which takes no exchange between threads."""
-    sums = gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 8]), 1)
-    return gl.convert_layout(sums, mma_layout(8), assert_trivial=True)
-
-
-@gluon.jit
-def pack_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round x to 16 bits, a pair to a register, to carry it around a loop.
-
-    LLVM would carry a 16-bit tensor as halves, and spend an instruction on joining each pair.
-    """
-    KIND: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
-    PTX: gl.constexpr = "cvt.rn." + KIND + ".f32 $0, $3, $2; mov.b32 $1, 0;"
-    return gl.inline_asm_elementwise(PTX, "=r,=r,r,r", [x], gl.int32, is_pure=True, pack=2)
-
-
-@gluon.jit
-def as_operand(pairs: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
-    """What `pack_pairs` made, as the left side of a product into `acc`. No data moves."""
-    bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], gl.int16, False, 2)
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    return gl.convert_layout(bits.to(dtype, bitcast=True), LEFT, assert_trivial=True)
-
-
-@gluon.jit
 def stage_out(
     Out: tma.tensor_descriptor, q_slot: gl.shared_memory_descriptor, out: gl.tensor, at: gl.tuple
 ) -> None:
@@ -154,6 +137,7 @@ def attend(
     GROUPS: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
     HOLD_Q: gl.constexpr,
+    LAZY: gl.constexpr,
 ) -> None:
     Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
@@ -213,16 +197,22 @@ def attend(
             if squeeze is not None:
                 scores = tanh(scores * squeeze, False)
             scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
-            new_peak = gl.maximum(gl.max(scores, 1) * gain, peak)
+            if LAZY:
+                highest = gl.max(scores, 1) * gain
+                new_peak = gl.where(highest > peak + SLACK, highest, peak)
+            else:
+                new_peak = gl.maximum(gl.max(scores, 1) * gain, peak)
             weights = gl.exp2(scores * gain - new_peak[:, None])
             decay = gl.exp2(peak - new_peak)
             peak = new_peak
             total = total * per_row(decay, total) + partial_sums(weights)
-            # This passes at once, but its loop keeps ptxas from waiting for PV before the softmax.
-            acquire(v_ring, step)
+            if LAZY:
+                finish_first(total)
+            else:  # this passes at once, but its loop does the same for ptxas
+                acquire(v_ring, step)
             acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))  # p's registers are read till here
             release(v_ring, step)
-            acc *= per_row(decay, acc)
+            acc = rescale(acc, decay) if LAZY else acc * per_row(decay, acc)
             pairs = pack_pairs(weights, Out.dtype)
             step += 1
 
@@ -282,6 +272,7 @@ def hopper_forward_kernel(
     Q_STAGES: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
     HOLD_Q: gl.constexpr,
+    LAZY: gl.constexpr,
     MATH: gl.constexpr,  # registers of a thread that attends,
     LOAD: gl.constexpr,  # and of one that loads
 ) -> None:
@@ -293,47 +284,26 @@ def hopper_forward_kernel(
         make_ring(V, STAGES, GROUPS),
     )
     results, logits = (Out, OutRows, SIZE, Lse), (Sinks, squeeze, gain)
-    if GROUPS == 1:
+    if GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (load, ((Q, K, V), rings, work, group, GROUPS)),
-            ],
-            [1],
-            [LOAD],
-        )
-    elif GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 1],
             [MATH, LOAD],
         )
-    elif GROUPS == 3:
+    else:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
+                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
+                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
+                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 1],
             [MATH, MATH, LOAD],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (attend, (3, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q)),
-                (load, ((Q, K, V), rings, work, group, GROUPS)),
-            ],
-            [4, 4, 4, 1],
-            [MATH, MATH, MATH, LOAD],
         )
 
 
@@ -378,6 +348,7 @@ def forward(
         tiles.q_stages,
         tiles.take_turns,
         tiles.hold_q,
+        tiles.lazy,
         math,
         share - (math - share) * tiles.warpgroups,
         num_warps=4,

@@ -74,8 +74,12 @@ def hide(
     view: View,
     token: gl.tensor,
     PACK: gl.constexpr,
+    live: gl.tuple = None,
 ) -> gl.tensor:
-    """Fill what is hidden. The columns start at `key`, and the rows, PACK a token, at `token`."""
+    """Fill what is hidden. The columns start at `key`, and the rows, PACK a token, at `token`.
+
+    `live` is the first token that sees anything, and one past the last.
+    """
     KEYS: gl.constexpr = x.shape[1]
     LAYOUT: gl.constexpr = x.type.layout
     tokens = token + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None] // PACK
@@ -85,8 +89,14 @@ def hide(
     fixed, origin = columns & ~6, key + (columns & 6)
     if key < first_key(view, token + ROWS // PACK - 1):
         x = gl.where(fixed >= first_key(view, tokens) - origin, x, FILL)
-    if key + KEYS > key_stop(view, token):
-        x = gl.where(fixed < key_stop(view, tokens) - origin, x, FILL)
+    cut = key + KEYS > key_stop(view, token)
+    if live is not None:
+        cut |= (token < live[0]) | (token + ROWS // PACK > live[1])
+    if cut:
+        stop = key_stop(view, tokens) - origin
+        if live is not None:
+            stop = gl.where((tokens >= live[0]) & (tokens < live[1]), stop, 0)
+        x = gl.where(fixed < stop, x, FILL)
     return x
 
 

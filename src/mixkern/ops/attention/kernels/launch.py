@@ -50,8 +50,8 @@ def forward(
 
 
 def backward(
-    d_out: Tensor,
-    d_lse: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
     out: Tensor,
     lse: Tensor,
     q: Tensor,
@@ -64,22 +64,23 @@ def backward(
     bias_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k, v, sinks and bias, for a call that has queries and keys."""
-    d_out, d_lse = d_out.contiguous(), None if d_lse is None else d_lse.contiguous()
-    inputs = d_out, d_lse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
-    dq, dk, dv, d_sinks, d_bias = _partial_gradients(*inputs, rule, packing, bias_grad)
+    dout, dlse = dout.contiguous(), None if dlse is None else dlse.contiguous()
+    inputs = dout, dlse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
+    options = rule, packing, bias_grad, torch.are_deterministic_algorithms_enabled()
+    dq, dk, dv, dsinks, dbias = _partial_gradients(*inputs, *options)
     if dk.shape[2] > k.shape[2]:
         dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
-    d_sinks = q.new_empty(0) if sinks is None else d_sinks.sum(0).to(sinks.dtype)
+    dsinks = q.new_empty(0) if sinks is None else dsinks.sum(0).to(sinks.dtype)
     if bias is not None and bias_grad:
-        return dq, dk, dv, d_sinks, d_bias.sum_to_size(bias.shape).to(bias.dtype)
-    return dq, dk, dv, d_sinks, (q if bias is None else bias).new_empty(0)
+        return dq, dk, dv, dsinks, dbias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq, dk, dv, dsinks, (q if bias is None else bias).new_empty(0)
 
 
 @planned
 @rehearsed
 def _partial_gradients(
-    d_out: Tensor,
-    d_lse: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
     out: Tensor,
     lse: Tensor,
     q: Tensor,
@@ -90,24 +91,27 @@ def _partial_gradients(
     rule: Rule,
     packing: Packing | None,
     bias_grad: bool,
+    deterministic: bool,
 ) -> tuple[Any, ...]:
     (B, _, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    delta, d_sinks = prepare(out, d_out, lse, d_lse, sinks)
-    norm = None if bias is None else allocate_like(lse)
-    saved = triton_backward.Saved(q, k, v, sinks, bias, d_out, lse, delta, norm)
-
     gpu, problem = gpu_of(q), _problem(q, v, bias, rule, packing)
+    tiles = configs.backward_tiles(problem, gpu)
+    hopper_tiles = configs.hopper_backward_tiles(problem, gpu, deterministic)
+    suits = configs.suits_hopper_backward(problem) and tma_ready(dout)
+    hopper = suits and _suits_hopper(q, k, v, problem, gpu)
+
+    summed_dim = hopper_tiles.dim if hopper and hopper_tiles.sums_dq else 0
+    delta, dsinks, sums = prepare(out, dout, lse, dlse, sinks, summed_dim)
+    norm = None if bias is None else allocate_like(lse)
+    saved = triton_backward.Saved(q, k, v, sinks, bias, dout, lse, delta, norm)
     heads = Hkv * configs.head_splits(Hq // Hkv, B * Hkv * Tk, gpu)
     grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
-    tiles = configs.backward_tiles(problem, gpu)
-    suits = configs.suits_hopper_backward(problem) and tma_ready(d_out)
-    if suits and _suits_hopper(q, k, v, problem, gpu):
-        hopper_tiles = configs.hopper_backward_tiles(problem, gpu)
-        hopper_backward.backward(saved, rule, packing, grads, hopper_tiles)
+    if hopper:
+        hopper_backward.backward(saved, rule, packing, grads, sums, hopper_tiles)
     else:
         triton_backward.backward(saved, rule, packing, grads, tiles)
-    d_bias = bias_gradient(bias, saved, rule, tiles) if bias is not None and bias_grad else None
-    return *grads, d_sinks, d_bias
+    dbias = bias_gradient(bias, saved, rule, tiles) if bias is not None and bias_grad else None
+    return *grads, dsinks, dbias
 
 
 def _problem(

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.jit import narrow
+from mixkern._core.plans import launch
 from mixkern.ops.moe import operand
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.operand import Activation
@@ -62,7 +63,9 @@ def activation_gradient(
 ) -> tuple[Tensor, Tensor]:
     dkept, dweights = torch.empty_like(kept), torch.empty_like(weights)
     (M, inner), E = dinner.shape, len(sizes)
-    activation_gradient_kernel[(most_row_tiles(M, E, ROWS.value),)](
+    launch(
+        activation_gradient_kernel,
+        (most_row_tiles(M, E, ROWS.value),),
         dinner,
         kept,
         weights,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of, tma_ready
 from mixkern._core.jit import dot, narrow
+from mixkern._core.plans import launch
 from mixkern.ops.moe.kernels import configs, hopper_gradient
 from mixkern.ops.moe.kernels.groups import (
     find_tile,
@@ -20,7 +21,6 @@ from mixkern.ops.moe.kernels.values import (
     Rows,
     buffers_of,
     format_of,
-    has_fp8,
     load_stored,
     load_values,
     member_scale,
@@ -36,7 +36,9 @@ def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
         return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype)
     (M, N), K, E = dout.shape, w.columns, len(sizes)
     out, tiles = dout.new_empty(M, K), configs.gradient_tiles(dout.element_size())
-    input_gradient_kernel[(most_row_tiles(M, E, tiles.rows) * cdiv(K, tiles.columns),)](
+    launch(
+        input_gradient_kernel,
+        (most_row_tiles(M, E, tiles.rows) * cdiv(K, tiles.columns),),
         dout,
         buffers_of(w),
         w.data.stride(),
@@ -48,7 +50,7 @@ def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
         K,
         w.scales.shape[2],
         *format_of(w),
-        has_fp8(gpu_of(out)),
+        gpu_of(out).fp8,
         *tiles[:3],
         group_lanes(E),
         num_warps=tiles.warps,
@@ -104,7 +106,9 @@ def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
         hopper_gradient.weight_gradient(dout, x, sizes, out, gpu)
         return out
     tiles = configs.gradient_tiles(x.element_size())
-    weight_gradient_kernel[(E * cdiv(N, tiles.rows) * cdiv(K, tiles.columns),)](
+    launch(
+        weight_gradient_kernel,
+        (E * cdiv(N, tiles.rows) * cdiv(K, tiles.columns),),
         dout,
         dout.stride(),
         x,
@@ -161,8 +165,17 @@ def weight_gradient_kernel(
 def bias_gradient(dout: Tensor, sizes: Tensor, weights: Tensor | None = None) -> Tensor:
     (M, N), E = dout.shape, len(sizes)
     out = dout.new_empty(E, N, dtype=torch.float32)
-    bias_gradient_kernel[(E * cdiv(N, SUMMED.value),)](
-        dout, weights, sizes.contiguous(), out, E, M, N, group_lanes(E)
+    launch(
+        bias_gradient_kernel,
+        (E * cdiv(N, SUMMED.value),),
+        dout,
+        weights,
+        sizes.contiguous(),
+        out,
+        E,
+        M,
+        N,
+        group_lanes(E),
     )
     return out
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from mixkern._core.gpu import Gpu, cdiv
 from mixkern._core.hopper import Ring, describe, mma_layout, tma_load
+from mixkern._core.plans import launch
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
     PIECE,
@@ -32,7 +33,9 @@ DEPTH = gl.constexpr(64)
 
 def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor, out: Tensor, gpu: Gpu) -> None:
     E, N, K = out.shape
-    hopper_gradient_kernel[(gpu.multiprocessors,)](
+    launch(
+        hopper_gradient_kernel,
+        (gpu.multiprocessors,),
         _from_any_start(dout, ROWS.value),
         _from_any_start(x, COLUMNS.value),
         describe(out, (1, PIECE.value, PIECE.value)),

@@ -21,7 +21,6 @@ from mixkern.ops.moe.kernels.values import (
     buffers_of,
     decode_rows,
     format_of,
-    has_fp8,
     load_stored,
     load_values,
     member_scale,
@@ -72,10 +71,10 @@ def _multiply(
     sizes, bias = sizes.contiguous(), None if bias is None else bias.contiguous()
     x_format, w_format = format_of(x), format_of(w)
     fp8 = x_format[0] in ("tensor", "block") and w_format[0] in ("tensor", "block", "square")
-    if x.recipe is not None and not (fp8 and has_fp8(gpu)):
+    if x.recipe is not None and not (fp8 and gpu.fp8):
         # Float16 is too narrow for some formats' values.
         dtype = out.dtype if w.recipe is None or out.dtype == torch.float32 else torch.bfloat16
-        x, x_format, fp8 = Operand(decode_rows(x, sizes, dtype)), ("", ""), False
+        x, x_format = Operand(decode_rows(x, sizes, dtype)), ("", "")
     if configs.suits_hopper(M, E, N, K, gpu) and hopper_product.takes(
         x, tokens, w, activation, out
     ):
@@ -108,7 +107,7 @@ def _multiply(
         activation.name,
         *x_format,
         *w_format,
-        has_fp8(gpu),
+        gpu.fp8,
         tiles.rows,
         tiles.columns,
         tiles.depth,

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import Gpu, cdiv, gpu_of
+from mixkern._core.codes import decode_e8m0, decode_fp4, decode_fp8
+from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import INTERPRETED, narrow
 from mixkern._core.plans import allocate, launch
 from mixkern.ops.moe.kernels.groups import blocks_before, find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.operand import Operand
-from mixkern.ops.quant.kernels.codes import decode_e8m0, decode_fp4, decode_fp8
 
 
 class Rows(NamedTuple):
@@ -33,10 +33,6 @@ def format_of(x: Operand) -> tuple[str, str]:
         return "tensor", x.recipe.element
     scaling, element, square = x.recipe.format
     return "square" if square and scaling == "block" else scaling, element
-
-
-def has_fp8(gpu: Gpu) -> bool:
-    return gpu.capability >= 89
 
 
 def buffers_of(x: Operand) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,7 +155,7 @@ def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
         x.data.shape[1],
         x.scales.shape[1],
         *format_of(x),
-        has_fp8(gpu_of(out)),
+        gpu_of(out).fp8,
         group_lanes(E),
     )
     return out

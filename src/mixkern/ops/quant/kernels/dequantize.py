@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._core.codes import decode_e8m0, decode_fp4, decode_fp8
 from mixkern._core.jit import narrow
+from mixkern._core.plans import launch
 from mixkern.ops.quant.kernels import tables
-from mixkern.ops.quant.kernels.codes import decode_e8m0, decode_fp4, decode_fp8
 from mixkern.ops.quant.kernels.members import (
     find_tile,
     payloads_of,
@@ -33,7 +34,9 @@ def dequantize(
     compiled: bool,
 ) -> None:
     tiling = tables.tile_output(out, shapes, recipe, compiled)
-    dequantize_kernel[(tiling.tile_count,)](
+    launch(
+        dequantize_kernel,
+        (tiling.tile_count,),
         out,
         tiling.table,
         tiling.members,

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._core.codes import as_bits, draw_fp4, encode_fp4, encode_fp8
 from mixkern._core.gpu import gpu_of
 from mixkern._core.jit import INTERPRETED
 from mixkern._core.plans import launch, planned
-from mixkern.ops.quant.kernels.codes import as_bits, draw_fp4, encode_fp4, encode_fp8
 from mixkern.ops.quant.kernels.members import (
     Tile,
     find_tile,
@@ -96,7 +96,7 @@ def _launch(
         element.largest,
         element.largest_exponent,
         torch.finfo(base.dtype).max,
-        gpu_of(base).capability >= 89 and not INTERPRETED,
+        gpu_of(base).fp8 and not INTERPRETED,
         *layout,
         num_warps=tiles.warps,
         enable_fp_fusion=False,  # the formats round after every product

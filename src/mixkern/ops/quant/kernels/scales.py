@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from mixkern._core.codes import INFINITY, as_bits, as_float, decode_fp8, encode_fp8
 from mixkern._core.jit import INTERPRETED
 from mixkern.ops.quant import recipe
-from mixkern.ops.quant.kernels.codes import INFINITY, as_bits, as_float, decode_fp8, encode_fp8
 
 FLOAT32_MAX = tl.constexpr(recipe.FLOAT32_MAX)
 SIXTH = tl.constexpr(1 / 6)

@@ -9,7 +9,7 @@ from mixkern._core.backends import Backend, check_backend, use_kernels
 from mixkern._core.checks import Arguments, check_flag, check_float, check_int, wide
 from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.sparse import reference
-from mixkern.ops.sparse.api.indexer import FP8, MAX_KEYS, check_keys
+from mixkern.ops.sparse.api.indexer import FP8, check_keys
 from mixkern.ops.sparse.portable import attention as portable
 
 MAX_DIM = 576
@@ -98,7 +98,7 @@ def _check_rows(
         kv = kv.detach()
     else:
         kv = args.main("kv", kv, "S D")
-    check_keys("kv", kv.shape[0], MAX_KEYS)
+    check_keys("kv", kv.shape[0])
     if kv_scale is None:
         return kv, None
     args.small("kv_scale", kv_scale, "S blocks")

@@ -75,16 +75,16 @@ def check_indexer(
     args.index("start", start, "T")
     args.index("end", end, "T")
     args.small("k_scale", k_scale, "S")
-    check_keys("k", k.shape[0], MAX_KEYS)
+    check_keys("k", k.shape[0])
     _, heads, dim = q.shape
     if heads == 0 or dim == 0:
         raise ValueError(f"q has shape {tuple(q.shape)}; it needs H and D of at least 1")
     return q, k, (heads * dim) ** -0.5 if scale is None else check_float("scale", scale)
 
 
-def check_keys(name: str, keys: int, most: int) -> None:
-    if keys > most:
-        raise ValueError(f"{name} has {keys} keys; it needs at most {most}")
+def check_keys(name: str, keys: int) -> None:
+    if keys > MAX_KEYS:
+        raise ValueError(f"{name} has {keys} keys; it needs at most {MAX_KEYS}")
 
 
 def kernel_limit(q: Tensor) -> str | None:

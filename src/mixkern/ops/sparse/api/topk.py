@@ -49,7 +49,7 @@ def select_topk(
     args.tensor("scores", scores, "T S", FLOATS)
     args.index("start", start, "T")
     args.index("end", end, "T")
-    check_keys("scores", scores.shape[1], MAX_KEYS)
+    check_keys("scores", scores.shape[1])
     topk = _check_topk(topk)
     if backend == "reference":
         return reference.select_topk(scores, topk, start, end)

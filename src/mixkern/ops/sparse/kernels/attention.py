@@ -21,7 +21,7 @@ from mixkern.ops.sparse.kernels.rows import (
     run_of,
     store_columns,
 )
-from mixkern.ops.sparse.kernels.softmax import LEAST, finish
+from mixkern.ops.sparse.kernels.softmax import LOWEST, finish
 from mixkern.ops.sparse.kernels.windows import dense
 
 _MAX_SPLITS = tl.constexpr(configs.MAX_SPLITS)
@@ -59,16 +59,16 @@ def forward(
         parts, part_lse = allocate(lse, splits, *out.shape), allocate(lse, splits, *lse.shape)
     main = power_of_2(dim // 2 + 1, 16)
     launch(
-        _forward_kernel, (programs, splits),
+        forward_kernel, (programs, splits),
         q, q.stride(), rows.source(kv, kv_scale, gpu), *named, None if splits > 1 else sinks,
-        parts, part_lse, scale, H=heads, D=dim, V=v_dim, RUN=rows.scaled_run(kv, kv_scale),
+        parts, part_lse, scale, H=heads, D=dim, DV=v_dim, RUN=rows.scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
         TAIL=power_of_2(dim - main, 16) if dim > main else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
         launch(
-            _merge_kernel, (tokens * heads,), parts, part_lse, sinks, out, lse, splits, heads, v_dim
+            merge_kernel, (tokens * heads,), parts, part_lse, sinks, out, lse, splits, heads, v_dim
         )
     return out, lse
 
@@ -76,11 +76,11 @@ def forward(
 @triton.jit(
     do_not_specialize=rows.LENGTHS, do_not_specialize_on_alignment=[*rows.POINTERS, "sinks"]
 )
-def _forward_kernel(
+def forward_kernel(
     q: tl.tensor, q_strides: tl.tuple, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, scale: float,
-    H: tl.constexpr, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr,
     HEADS: tl.constexpr, KEYS: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
     named = (indices, index_stride, count, ranges, runs, length)
@@ -93,7 +93,7 @@ def _forward_kernel(
     query_tail = load_columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
     inputs = (query, query_tail, kv, scale * LOG2E)
     state = (
-        tl.full([HEADS], LEAST, tl.float32),
+        tl.full([HEADS], LOWEST, tl.float32),
         tl.zeros([HEADS], tl.float32),
         tl.zeros([HEADS, MAIN], tl.float32),
         tl.zeros([HEADS, TAIL if TAIL else 1], tl.float32),
@@ -103,32 +103,32 @@ def _forward_kernel(
         row = indexed_rows(named, token, begin + slot)
         for base in range(begin, count, step):
             following = indexed_rows(named, token, base + step + slot)  # the gather never waits
-            state = _attend(state, inputs, row, D, V, RUN, MAIN, TAIL)
+            state = _attend(state, inputs, row, D, DV, RUN, MAIN, TAIL)
             row = following
     if ranges is not None:
         for run in range(runs):
             first, size = run_of(named, token, run)
             for base in range(begin, size, step):
                 key = tl.where(base + slot < size, first + base + slot, -1)
-                state = _attend(state, inputs, key, D, V, RUN, MAIN, TAIL)
+                state = _attend(state, inputs, key, D, DV, RUN, MAIN, TAIL)
 
-    top, total, acc, acc_tail = state
+    peak, total, acc, acc_tail = state
     sink = -float("inf") if sinks is None else tl.load(sinks + head, real, 0.0).to(tl.float32)
-    share, log_total = finish(top, total, sink)
+    share, log_total = finish(peak, total, sink)
     at = (tl.program_id(1).to(tl.int64) * (tl.num_programs(0) // blocks) + token) * H + head
     tl.store(lse + at, log_total, real)
-    store_columns(out + at * V, acc * share[:, None], real, 0, V)
-    if V > MAIN:
-        store_columns(out + at * V, acc_tail * share[:, None], real, MAIN, V)
+    store_columns(out + at * DV, acc * share[:, None], real, 0, DV)
+    if DV > MAIN:
+        store_columns(out + at * DV, acc_tail * share[:, None], real, MAIN, DV)
 
 
 @triton.jit
 def _attend(
     state: tl.tuple, inputs: tl.tuple, row: tl.tensor,
-    D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Fold a tile of rows into the running softmax, whose logits are in base 2."""
-    top, total, acc, acc_tail = state
+    peak, total, acc, acc_tail = state
     query, query_tail, kv, gain = inputs
     keys = load_rows(kv, row, 0, MAIN, D, RUN, query.dtype)
     logits = dot(query, keys.T)
@@ -136,28 +136,28 @@ def _attend(
         keys_tail = load_rows(kv, row, MAIN, TAIL, D, RUN, query.dtype)
         logits = dot(query_tail, keys_tail.T, logits)
     logits = tl.where(row[None, :] >= 0, logits * gain, -float("inf"))
-    new_top = tl.maximum(top, tl.max(logits, 1))
-    p, fade = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
-    total = total * fade + tl.sum(p, 1)
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    p, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(p, 1)
     p = narrow(p, keys.dtype)
-    acc = dot(p, keys, acc * fade[:, None])
-    if V > MAIN:
-        acc_tail = dot(p, keys_tail, acc_tail * fade[:, None])
-    return new_top, total, acc, acc_tail
+    acc = dot(p, keys, acc * decay[:, None])
+    if DV > MAIN:
+        acc_tail = dot(p, keys_tail, acc_tail * decay[:, None])
+    return new_peak, total, acc, acc_tail
 
 
 @triton.jit(do_not_specialize=["splits", "heads"], do_not_specialize_on_alignment=["sinks"])
-def _merge_kernel(
+def merge_kernel(
     parts: tl.tensor, part_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
     splits: int, heads: int, v_dim: int,
 ) -> None:  # fmt: skip
     at, split = tl.program_id(0), tl.arange(0, _MAX_SPLITS)
     part = split * tl.num_programs(0) + at
     logs = tl.load(part_lse + part, split < splits, -float("inf"))
-    top = tl.maximum(tl.max(logs), LEAST * LN2)
-    weights = tl.exp(logs - top)
+    peak = tl.maximum(tl.max(logs), LOWEST * LN2)
+    weights = tl.exp(logs - peak)
     sink = -float("inf") if sinks is None else tl.load(sinks + at % heads).to(tl.float32)
-    share, log_total = finish(top * LOG2E, tl.sum(weights), sink)
+    share, log_total = finish(peak * LOG2E, tl.sum(weights), sink)
     tl.store(lse + at, log_total)
     for first in range(0, v_dim, 512):
         column = first + tl.arange(0, 512)

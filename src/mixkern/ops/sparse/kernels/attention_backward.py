@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import LOG2E, dot, narrow
+from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import configs, rows
 from mixkern.ops.sparse.kernels.rows import (
     count_slots,
@@ -57,16 +58,17 @@ def backward(
 
     tiles = configs.gradients(heads, q.dtype, gpu)
     jobs = tokens * cdiv(heads, tiles.heads)
-    programs = min(jobs, tiles.programs * gpu.multiprocessors)
+    programs = min(jobs, tiles.resident * gpu.multiprocessors)
     scratch = (
         q.new_empty(programs, WINDOW.value, dtype=torch.int32),
         q.new_empty(programs, 2, tiles.heads, WINDOW.value),
         lse.new_empty(programs, tiles.heads, dim),
     )
-    _backward_kernel[(programs,)](
+    launch(
+        backward_kernel, (programs,),
         q, q.stride(), dout, dout.stride(), rows.source(kv, kv_scale, gpu),
         *rows.naming(indices, ranges, kv.shape[0]), out, lse, dlse, scratch, rest, dkv, delta,
-        scale, jobs, H=heads, D=dim, V=out.shape[2], RUN=rows.scaled_run(kv, kv_scale),
+        scale, jobs, H=heads, D=dim, DV=out.shape[2], RUN=rows.scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, DEPTH=tiles.depth, ROWS=tiles.rows,
         COLUMNS=tiles.columns, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -77,12 +79,12 @@ def backward(
     do_not_specialize=[*rows.LENGTHS, "jobs"],
     do_not_specialize_on_alignment=[*rows.POINTERS, "dlse"],
 )
-def _backward_kernel(
+def backward_kernel(
     q: tl.tensor, q_strides: tl.tuple, dout: tl.tensor, dout_strides: tl.tuple, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, lse: tl.tensor, dlse: tl.tensor, scratch: tl.tuple,
     dq: tl.tensor, dkv: tl.tensor, deltas: tl.tensor, scale: float, jobs: int,
-    H: tl.constexpr, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     named = (indices, index_stride, count, ranges, runs, length)
@@ -98,7 +100,7 @@ def _backward_kernel(
         queries = (q + token * q_strides[0] + head.to(tl.int64) * q_strides[1], q_strides[2], real)
         douts = dout + token * dout_strides[0] + head.to(tl.int64) * dout_strides[1]
         grads = (douts, dout_strides[2], real)
-        delta = _row_products(grads, out + at * V, V, DEPTH) - tl.load(dlse + at, real, 0.0)
+        delta = _row_products(grads, out + at * DV, DV, DEPTH) - tl.load(dlse + at, real, 0.0)
         tl.store(deltas + at, delta, real)
         shift = tl.load(lse + at, real, 0.0) * LOG2E
         slots = count_slots(named, token)
@@ -107,7 +109,7 @@ def _backward_kernel(
             for tile in range(0, size, KEYS):
                 slot = tile + tl.arange(0, KEYS)
                 row = named_rows(named, token, slot.to(tl.int64) + base)
-                logits, dp = _products(queries, grads, kv, row, D, V, RUN, DEPTH)
+                logits, dp = _products(queries, grads, kv, row, D, DV, RUN, DEPTH)
                 valid = row[None, :] >= 0
                 p = tl.where(valid, tl.exp2(logits * (scale * LOG2E) - shift[:, None]), 0.0)
                 ds = tl.where(valid, p * (dp - delta[:, None]), 0.0)
@@ -117,7 +119,7 @@ def _backward_kernel(
             tl.debug_barrier()
             for first in range(0, D, COLUMNS):
                 window = (listed, weights, dlogits, size)
-                acc = _spread(window, queries, grads, kv, dkv, first, D, V, RUN, ROWS, COLUMNS)
+                acc = _spread(window, queries, grads, kv, dkv, first, D, DV, RUN, ROWS, COLUMNS)
                 if base > 0:
                     acc += load_columns(partial_dq, 1, real, first, COLUMNS, D)
                 if base + WINDOW < slots:
@@ -129,20 +131,20 @@ def _backward_kernel(
 
 @triton.jit
 def _row_products(
-    grads: tl.tuple, outs: tl.tensor, V: tl.constexpr, DEPTH: tl.constexpr
+    grads: tl.tuple, outs: tl.tensor, DV: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
     douts, stride, real = grads
     acc = tl.zeros([real.shape[0], DEPTH], tl.float32)
-    for first in tl.range(0, V, DEPTH, loop_unroll_factor=2):
-        x = load_columns(douts, stride, real, first, DEPTH, V).to(tl.float32)
-        acc += x * load_columns(outs, 1, real, first, DEPTH, V).to(tl.float32)
+    for first in tl.range(0, DV, DEPTH, loop_unroll_factor=2):
+        x = load_columns(douts, stride, real, first, DEPTH, DV).to(tl.float32)
+        acc += x * load_columns(outs, 1, real, first, DEPTH, DV).to(tl.float32)
     return tl.sum(acc, 1)
 
 
 @triton.jit
 def _products(
     queries: tl.tuple, grads: tl.tuple, kv: tl.tuple, row: tl.tensor,
-    D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """q·k and, unless `grads` is None, dout·v for a tile of rows."""
     logits = tl.zeros([queries[2].shape[0], row.shape[0]], tl.float32)
@@ -152,20 +154,20 @@ def _products(
         keys = load_rows(kv, row, first, DEPTH, D, RUN, query.dtype).T
         logits = dot(query, keys, logits)
         if grads is not None:
-            dp = dot(load_columns(grads[0], grads[1], grads[2], first, DEPTH, V), keys, dp)
+            dp = dot(load_columns(grads[0], grads[1], grads[2], first, DEPTH, DV), keys, dp)
     return logits, dp
 
 
 @triton.jit
 def _spread(
     window: tl.tuple, queries: tl.tuple, grads: tl.tuple, kv: tl.tuple, dkv: tl.tensor,
-    first: tl.tensor, D: tl.constexpr, V: tl.constexpr, RUN: tl.constexpr,
+    first: tl.tensor, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For COLUMNS columns from `first`: add the window's part of dkv, and return that of dq."""
     listed, weights, dlogits, size = window
     query = load_columns(queries[0], queries[1], queries[2], first, COLUMNS, D)
-    grad = load_columns(grads[0], grads[1], grads[2], first, COLUMNS, V)
+    grad = load_columns(grads[0], grads[1], grads[2], first, COLUMNS, DV)
     column = first + tl.arange(0, COLUMNS)[None, :]
     inside = (column < D) | (D % COLUMNS == 0)
     acc = tl.zeros(query.shape, tl.float32)
@@ -192,7 +194,8 @@ def target(
     out = lse.new_empty(indices.shape)
     tiles = configs.gradients(heads, q.dtype, gpu)
     if out.numel():
-        _target_kernel[(tokens * cdiv(out.shape[1], tiles.keys),)](
+        launch(
+            target_kernel, (tokens * cdiv(out.shape[1], tiles.keys),),
             q, q.stride(), rows.source(kv, kv_scale, gpu), *rows.naming(indices, None, kv.shape[0]),
             lse, out, scale, H=heads, D=dim, RUN=rows.scaled_run(kv, kv_scale), HEADS=tiles.heads,
             KEYS=tiles.keys, DEPTH=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages,
@@ -201,7 +204,7 @@ def target(
 
 
 @triton.jit(do_not_specialize=rows.LENGTHS, do_not_specialize_on_alignment=rows.POINTERS)
-def _target_kernel(
+def target_kernel(
     q: tl.tensor, q_strides: tl.tuple, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     lse: tl.tensor, out: tl.tensor, scale: float,

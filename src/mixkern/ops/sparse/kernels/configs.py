@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from mixkern._core.gpu import Gpu, power_of_2
+from mixkern._core.gpu import Gpu, cdiv, power_of_2
 
 MAX_SPLITS = 32
+MIN_INDEXER_KEYS = 512  # of one program; fewer would not pay for loading the queries
 
 
 class IndexerTiles(NamedTuple):
@@ -15,12 +16,9 @@ class IndexerTiles(NamedTuple):
     heads: int
     keys: int
     stages: int
-    products: int = 1  # blocks of tokens that share each tile of keys
-    warps: int = 4
-    registers: int | None = None
 
 
-def indexer(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> IndexerTiles:
+def indexer(heads: int, dim: int, dtype: torch.dtype) -> IndexerTiles:
     if dtype == torch.float32:
         columns, keys = 32 if dim > 128 else 64, 32
     else:
@@ -29,11 +27,31 @@ def indexer(heads: int, dim: int, dtype: torch.dtype, gpu: Gpu) -> IndexerTiles:
     return IndexerTiles(columns // heads, heads, keys, 3 if dtype.itemsize == 1 else 2)
 
 
+class HopperIndexerTiles(NamedTuple):
+    heads: int  # of one product
+    stages: int
+
+
+def hopper_indexer(
+    tokens: int, heads: int, dim: int, dtype: torch.dtype
+) -> HopperIndexerTiles | None:
+    """None where the Triton kernel is used. With few tokens most of this one's tile is empty."""
+    if tokens < 8 or heads not in (32, 64) or dim != 128 or dtype == torch.float32:
+        return None
+    return HopperIndexerTiles(32, 6 if dtype.itemsize == 1 else 4)
+
+
+def indexer_split(blocks: int, length: int, gpu: Gpu) -> int:
+    """How many keys one program takes, so that each multiprocessor gets about 16 programs."""
+    splits = cdiv(16 * gpu.multiprocessors, blocks)
+    return cdiv(length, splits * MIN_INDEXER_KEYS) * MIN_INDEXER_KEYS
+
+
 class TopkTiles(NamedTuple):
     lanes: int  # also the most candidates that a row may keep
     warps: int
     registers: int
-    programs: int  # per multiprocessor
+    resident: int  # per multiprocessor
 
 
 def topk(count: int) -> TopkTiles:
@@ -47,7 +65,7 @@ def topk_segments(rows: int, length: int, count: int, gpu: Gpu) -> int:
     round, so the square root balances the two."""
     if length < 1 << 16:
         return 1
-    segments = min(topk(count).programs * gpu.multiprocessors // rows, math.isqrt(length // count))
+    segments = min(topk(count).resident * gpu.multiprocessors // rows, math.isqrt(length // count))
     return segments if segments > 2 else 1
 
 
@@ -83,7 +101,7 @@ class GradientTiles(NamedTuple):
     columns: int  # of that tile
     warps: int
     stages: int
-    programs: int  # per multiprocessor
+    resident: int  # per multiprocessor
 
 
 def gradients(heads: int, dtype: torch.dtype, gpu: Gpu) -> GradientTiles:

@@ -17,6 +17,7 @@ from mixkern._core.gpu import Gpu, cdiv
 from mixkern._core.hopper import (
     Ring,
     acquire,
+    copy_to_shared,
     describe,
     make_barriers,
     mma_layout,
@@ -29,7 +30,7 @@ from mixkern._core.jit import LOG2E
 from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import rows
 from mixkern.ops.sparse.kernels.rows import count_slots, named_rows
-from mixkern.ops.sparse.kernels.softmax import LEAST, finish
+from mixkern.ops.sparse.kernels.softmax import LOWEST, finish
 
 TILE = gl.constexpr(64)  # heads of a job, rows of a tile, and columns of the tail
 HALF = gl.constexpr(256)
@@ -38,9 +39,6 @@ GATHERERS = gl.constexpr(128)  # threads
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
-# Triton 3.6 has only the second name.
-copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-
 
 class Shared(NamedTuple):
     left: Ring  # its barriers also cover `tails` and `hidden`
@@ -48,7 +46,7 @@ class Shared(NamedTuple):
     tails: gl.shared_memory_descriptor
     hidden: gl.shared_memory_descriptor  # for each row of a tile: 0, or −inf if it is skipped
     p: Ring  # its barriers also cover `factors`
-    factors: gl.shared_memory_descriptor  # each head's fade and, on a job's last tile, its share
+    factors: gl.shared_memory_descriptor  # each head's decay and, on a job's last tile, its share
 
 
 def forward(
@@ -65,7 +63,7 @@ def forward(
     blocks, half = cdiv(heads, TILE.value), (1, TILE.value, HALF.value)
     tail = describe(q, (1, TILE.value, TILE.value)) if dim > 2 * HALF.value else None
     launch(
-        _hopper_forward_kernel, (min(tokens * blocks, gpu.multiprocessors),),
+        hopper_forward_kernel, (min(tokens * blocks, gpu.multiprocessors),),
         describe(q, half), tail, describe(out, half), kv, kv.stride(0), *named, sinks, lse,
         scale * LOG2E.value, tokens * blocks, blocks, heads, num_warps=4, maxnreg=168,
     )  # fmt: skip
@@ -75,7 +73,7 @@ def forward(
     do_not_specialize=[*rows.LENGTHS, "jobs", "blocks", "heads"],
     do_not_specialize_on_alignment=[*rows.POINTERS, "sinks"],
 )
-def _hopper_forward_kernel(
+def hopper_forward_kernel(
     Q: tma.tensor_descriptor, QTail: tma.tensor_descriptor, Out: tma.tensor_descriptor,
     kv: gl.tensor, kv_stride: gl.tensor, indices: gl.tensor, index_stride: gl.tensor,
     count: gl.tensor, ranges: gl.tensor, runs: gl.tensor, length: gl.tensor,
@@ -141,13 +139,13 @@ def _gather(
             start = kv + (gl.maximum(row, 0).to(gl.int64) * stride)[:, None]
             slot, phase = step & 1, step >> 1 & 1
             mbarrier.wait(shared.left.drained.index(slot), phase ^ 1)
-            copy(shared.left.tiles.index(slot), start + column, valid)
+            copy_to_shared(shared.left.tiles.index(slot), start + column, valid)
             if TAIL:
-                copy(shared.tails.index(slot), start + tail_column, valid)
+                copy_to_shared(shared.tails.index(slot), start + tail_column, valid)
             shared.hidden.index(slot).store(gl.where(row >= 0, 0.0, -float("inf")))
             _arrive_when_copied(shared.left.filled.index(slot))
             mbarrier.wait(shared.right.drained.index(slot), phase ^ 1)
-            copy(shared.right.tiles.index(slot), start + HALF + column, valid)
+            copy_to_shared(shared.right.tiles.index(slot), start + HALF + column, valid)
             _arrive_when_copied(shared.right.filled.index(slot))
             step += 1
 
@@ -202,8 +200,8 @@ def _lead(
         sink = (
             -float("inf") if sinks is None else gl.load(sinks + head, head < heads).to(gl.float32)
         )
-        top = gl.full([TILE], LEAST, gl.float32, BY_HEAD)
-        total, share = gl.zeros_like(top), gl.zeros_like(top)
+        peak = gl.full([TILE], LOWEST, gl.float32, BY_HEAD)
+        total, share = gl.zeros_like(peak), gl.zeros_like(peak)
         acc = gl.zeros([TILE, HALF], gl.float32, mma_layout(HALF))
         mbarrier.wait(queries[4], phase)
         phase ^= 1
@@ -216,23 +214,23 @@ def _lead(
                 sync_partition()  # every warp is done with the queries
                 _load_queries(queries, work, job + gl.num_programs(0))
             logits = logits * gain + hidden[None, :]
-            new_top = gl.maximum(top, gl.max(logits, 1))
-            weights, fade = gl.exp2(logits - new_top[:, None]), gl.exp2(top - new_top)
-            top, total = new_top, total * fade + gl.sum(weights, 1)
+            new_peak = gl.maximum(peak, gl.max(logits, 1))
+            weights, decay = gl.exp2(logits - new_peak[:, None]), gl.exp2(peak - new_peak)
+            peak, total = new_peak, total * decay + gl.sum(weights, 1)
             p = weights.to(Out.dtype)
 
             mbarrier.wait(shared.p.drained.index(0), step & 1 ^ 1)
             shared.p.tiles.index(0).store(p)
-            shared.factors.index(0).store(fade)
+            shared.factors.index(0).store(decay)
             if last:
-                share, log_total = finish(top, total, sink)
+                share, log_total = finish(peak, total, sink)
                 shared.factors.index(1).store(share)
                 gl.store(lse + token.to(gl.int64) * heads + head, log_total, head < heads)
             hopper.fence_async_shared()
             sync_partition()
             mbarrier.arrive(shared.p.filled.index(0))
 
-            acc *= _per_head(fade)
+            acc *= _per_head(decay)
             p = gl.convert_layout(p, OPERAND, assert_trivial=True)
             pv = hopper.warpgroup_mma(p, shared.left.tiles.index(step & 1), acc, is_async=True)
             acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))

@@ -15,10 +15,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._core.gpu import cdiv
-from mixkern._core.hopper import sync_partition
+from mixkern._core.hopper import copy_to_shared, sync_partition
 from mixkern._core.jit import LOG2E
+from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import configs, rows
-from mixkern.ops.sparse.kernels.hopper_attention import SWIZZLED, copy
+from mixkern.ops.sparse.kernels.hopper_attention import SWIZZLED
 from mixkern.ops.sparse.kernels.rows import indexed_rows
 
 D = gl.constexpr(512)
@@ -50,12 +51,14 @@ def backward(
     scatter = configs.scatter()
     for first in range(0, jobs, run):
         programs = min(run, jobs - first)
-        _hopper_dq_kernel[(programs,)](
+        launch(
+            hopper_dq_kernel, (programs,),
             *shared, workspace, first, blocks, kv, kv.stride(0), out, lse, dlse, dq, delta, scale,
             num_warps=8,
         )  # fmt: skip
         if dkv is not None:
-            _scatter_kernel[programs, D.value // scatter.columns](
+            launch(
+                scatter_kernel, (programs, D.value // scatter.columns),
                 *shared, workspace, first, blocks, dkv, scatter.columns,
                 num_warps=scatter.warps, num_stages=scatter.stages,
             )  # fmt: skip
@@ -79,7 +82,7 @@ def _gather(
 ) -> None:
     start = kv + gl.maximum(row, 0).to(gl.int64) * stride
     column = gl.arange(0, D, gl.SliceLayout(0, PIECES))
-    copy(tile, start[:, None] + column[None, :], (row >= 0)[:, None])
+    copy_to_shared(tile, start[:, None] + column[None, :], (row >= 0)[:, None])
     async_copy.commit_group()
 
 
@@ -87,7 +90,7 @@ def _gather(
     do_not_specialize=[*rows.LENGTHS, "first_job", "blocks"],
     do_not_specialize_on_alignment=[*rows.POINTERS, "dlse"],
 )
-def _hopper_dq_kernel(
+def hopper_dq_kernel(
     inputs: gl.tuple, indices: gl.tensor, index_stride: gl.tensor, count: gl.tensor,
     ranges: gl.tensor, runs: gl.tensor, length: gl.tensor,
     workspace: gl.tensor, first_job: gl.tensor, blocks: gl.tensor,
@@ -107,7 +110,7 @@ def _hopper_dq_kernel(
     token, first_head = (job // blocks).to(gl.int64), job % blocks * HEADS
     column = gl.arange(0, D, gl.SliceLayout(0, PIECES))[None, :]
     line = gl.arange(0, 2 * HEADS, gl.SliceLayout(1, PIECES))
-    copy(stack, _stacked_rows(inputs, token, first_head, line)[:, None] + column)
+    copy_to_shared(stack, _stacked_rows(inputs, token, first_head, line)[:, None] + column)
     gathered = gl.arange(0, STEP, gl.SliceLayout(1, PIECES))
     _gather(tiles.index(0), kv, kv_stride, indexed_rows(named, token, gathered))
     following = indexed_rows(named, token, STEP + gathered)
@@ -167,7 +170,7 @@ def _hopper_dq_kernel(
     do_not_specialize=[*rows.LENGTHS, "first_job", "blocks"],
     do_not_specialize_on_alignment=rows.POINTERS,
 )
-def _scatter_kernel(
+def scatter_kernel(
     inputs: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     workspace: tl.tensor, first_job: int, blocks: int, dkv: tl.tensor, COLUMNS: tl.constexpr,

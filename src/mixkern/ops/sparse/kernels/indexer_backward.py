@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2
 from mixkern._core.jit import dot, narrow
+from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import configs, rows
 from mixkern.ops.sparse.kernels.rows import decode, indexed_rows, load_columns, store_columns
 from mixkern.ops.sparse.kernels.windows import clip, dense
@@ -34,7 +35,7 @@ def scores_at(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, scale: flo
     if out.numel():
         programs = len(q) * cdiv(indices.shape[1], shape["KEYS"])
         named = rows.naming(indices, None, len(k))
-        _scores_at_kernel[(programs,)](inputs, *named, out, scale, **shape)
+        launch(scores_at_kernel, (programs,), inputs, *named, out, scale, **shape)
     return out
 
 
@@ -58,13 +59,15 @@ def backward(
         return dq, dk, dweights, dscale
     inputs, shape = _operands(q, k, weights)
     window, blocks = (dense(start), dense(end), dense(k_scale)), cdiv(heads, shape["HEADS"])
-    _by_token_kernel[tokens, blocks](
+    launch(
+        by_token_kernel, (tokens, blocks),
         inputs, *rows.naming(indices, None, length), *window, grad, *grad.stride(),
         None if quantized else dq, dk, dweights, scale, **shape,
     )  # fmt: skip
     if indices is None and length:
         programs = cdiv(length, shape["KEYS"]) * cdiv(tokens, _TOKENS.value)
-        _by_key_kernel[programs, blocks](
+        launch(
+            by_key_kernel, (programs, blocks),
             inputs, *window, grad, *grad.stride(), None if quantized else dk, dscale,
             scale, tokens, length, **shape,
         )  # fmt: skip
@@ -105,7 +108,7 @@ def _product(dlogits: tl.tensor, x: tl.tensor, acc: tl.tensor = None) -> tl.tens
 
 
 @triton.jit(do_not_specialize=rows.LENGTHS, do_not_specialize_on_alignment=rows.POINTERS)
-def _scores_at_kernel(
+def scores_at_kernel(
     inputs: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, scale: float,
@@ -128,7 +131,7 @@ def _scores_at_kernel(
     do_not_specialize=[*rows.LENGTHS, "grad_row", "grad_column"],
     do_not_specialize_on_alignment=[*rows.POINTERS, "start", "end", "k_scale", "grad"],
 )
-def _by_token_kernel(
+def by_token_kernel(
     inputs: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
@@ -173,7 +176,7 @@ def _by_token_kernel(
     do_not_specialize=["grad_row", "grad_column", "tokens", "length"],
     do_not_specialize_on_alignment=["start", "end", "k_scale", "grad"],
 )
-def _by_key_kernel(
+def by_key_kernel(
     inputs: tl.tuple, start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
     grad: tl.tensor, grad_row: int, grad_column: int, dk: tl.tensor, dscale: tl.tensor,
     scale: float, tokens: int, length: int,

@@ -30,7 +30,7 @@ def naming(
 
 def readable(x: Tensor, gpu: Gpu) -> Tensor:
     """x, as bytes if it is FP8 and the GPU has no such type. `decode` takes either."""
-    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn and gpu.capability < 89 else x
+    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn and not gpu.fp8 else x
 
 
 def gatherable(x: Tensor) -> bool:

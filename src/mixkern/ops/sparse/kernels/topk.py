@@ -52,11 +52,11 @@ def _select_in_segments(
     """Cut each window into `parts` segments, each with its own row of `out`."""
     rows, count = out.shape
     tiles, span = configs.topk(count), cdiv(length, parts)
-    programs = min(rows, tiles.programs * gpu_of(scores).multiprocessors)
+    programs = min(rows, tiles.resident * gpu_of(scores).multiprocessors)
     words = cdiv(span + 32, tiles.lanes) * tiles.lanes // 32
     scratch = allocate(out, programs, tiles.lanes + words)
     launch(
-        _select_kernel, (programs,),
+        select_kernel, (programs,),
         scores, scores.stride(), scores.shape[1], dense(start), dense(end),
         scratch, scratch.stride(0), out, rows, length, count, parts, span,
         LANES=tiles.lanes, THREADS=32 * tiles.warps, num_warps=tiles.warps, maxnreg=tiles.registers,
@@ -67,7 +67,7 @@ def _select_in_segments(
     do_not_specialize=["rows", "length", "count", "parts", "span"],
     do_not_specialize_on_alignment=["start", "end", "out"],
 )
-def _select_kernel(
+def select_kernel(
     scores: tl.tensor, strides: tl.tuple, width: int, start: tl.tensor, end: tl.tensor,
     scratch: tl.tensor, scratch_stride: int, out: tl.tensor, rows: int, length: int, count: int,
     parts: int, span: int, LANES: tl.constexpr, THREADS: tl.constexpr,

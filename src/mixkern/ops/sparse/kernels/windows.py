@@ -16,6 +16,6 @@ def clip(
 ) -> tl.tensor:
     """`edges[at]` clipped to least..most, as int32; `default` if there are no edges."""
     if edges is None:
-        return default + tl.zeros_like(at).to(tl.int32)
+        return default + (at * 0).to(tl.int32)
     else:
         return tl.minimum(tl.maximum(tl.load(edges + at), least), most).to(tl.int32)

@@ -25,21 +25,21 @@ def forward(
     out, lse = q.new_empty(*q.shape[:2], v_dim), q.new_empty(q.shape[:2], dtype=dtype)
     for tokens in _token_blocks(q):
         queries = q[tokens].to(dtype)
-        top = queries.new_full((*queries.shape[:2], 1), torch.finfo(dtype).min)
-        total, acc = torch.zeros_like(top), queries.new_zeros(out[tokens].shape)
+        peak = queries.new_full((*queries.shape[:2], 1), torch.finfo(dtype).min)
+        total, acc = torch.zeros_like(peak), queries.new_zeros(out[tokens].shape)
         for ids in _named_rows(indices, ranges, tokens, len(kv)):
             rows, logits = _gather(queries, kv, kv_scale, ids, scale)
-            previous, top = top, top.maximum(logits.amax(-1, keepdim=True))
-            p, fade = logits.sub_(top).exp_(), (previous - top).exp()
-            total = total * fade + p.sum(-1, keepdim=True)
-            acc.mul_(fade).baddbmm_(p, rows[..., :v_dim])
+            previous, peak = peak, peak.maximum(logits.amax(-1, keepdim=True))
+            p, decay = logits.sub_(peak).exp_(), (previous - peak).exp()
+            total = total * decay + p.sum(-1, keepdim=True)
+            acc.mul_(decay).baddbmm_(p, rows[..., :v_dim])
         log_total = total.log()
         if sinks is not None:
-            # Relative to the top logit, so that large logits cost no precision.
-            log_total = log_total.logaddexp(sinks.to(dtype)[:, None] - top)
+            # Relative to the peak logit, so that large logits cost no precision.
+            log_total = log_total.logaddexp(sinks.to(dtype)[:, None] - peak)
         empty = total == 0
         out[tokens] = acc * (-log_total).exp().masked_fill(empty, 0)
-        lse[tokens] = (top + total.log())[..., 0]
+        lse[tokens] = (peak + total.log())[..., 0]
     return out, lse if sinks is None else lse.logaddexp(sinks.to(dtype))
 
 

@@ -7,7 +7,7 @@ import torch
 from mixkern._core.gpu import Gpu, cdiv, power_of_2
 
 LONGEST_CHUNK = 128
-LEAST_SPAN = 2048  # a shorter piece of a row does not repay its summary
+MIN_SPAN = 2048  # a shorter piece of a row does not repay its summary
 
 
 class Tiles(NamedTuple):
@@ -61,7 +61,7 @@ def hopper_stages(gated: bool) -> int:
 
 def span(length: int, programs: int, gpu: Gpu) -> int:
     """How many tokens of a row one program scans, so that a few long rows fill the chip."""
-    pieces = min(gpu.multiprocessors // programs, length // LEAST_SPAN)
+    pieces = min(gpu.multiprocessors // programs, length // MIN_SPAN)
     # Two pieces would save no more time than their summaries take.
     return cdiv(length, (pieces if pieces > 2 else 1) * LONGEST_CHUNK) * LONGEST_CHUNK
 

@@ -16,7 +16,7 @@ from mixkern._core.checks import (
     check_float,
 )
 from mixkern.ops.attention import paged_dispatch
-from mixkern.ops.attention.api import check_factors, check_sinks, check_window
+from mixkern.ops.attention.api import check_factors, check_heads, check_sinks, check_window
 
 FP8 = torch.float8_e4m3fn
 
@@ -68,10 +68,7 @@ def attention_paged(
     sinks = check_sinks(args, sinks, smooth_softmax, q)
     scales = *_scale(args, "k_scale", k_scale), *_scale(args, "v_scale", v_scale)
     (Hq, D), (Hkv, Dv) = q.shape[-2:], v_cache.shape[2:]
-    if Hkv == 0 or Hq % Hkv:
-        raise ValueError(f"k_cache has {Hkv} heads; it needs a number that divides q's {Hq}")
-    if D == 0 or Dv == 0:
-        raise ValueError(f"q and v_cache have head sizes {D} and {Dv}; each needs to be at least 1")
+    check_heads(Hq, Hkv, D, Dv, "k_cache", "v_cache")
     left, right = check_window(causal, window)
     scale, softcap = check_factors(scale, softcap, D)
     with torch.no_grad():
