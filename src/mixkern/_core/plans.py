@@ -169,7 +169,7 @@ class _Recording:
         self.storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.constants: dict[str, Any] = {"descriptor": _descriptor, "byte": torch.uint8}
         # Inductor's way to allocate on the current device, which skips the dispatcher.
-        self.constants["empty"] = torch._C._dynamo.guards._empty_strided_cuda
+        self.constants["empty"] = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
         self.constants["current_stream"] = driver.active.get_current_stream
         self.launches: list[str] = []
 
