@@ -24,11 +24,20 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="run N random cases on every backend")
+    parser.addoption("--jitter", action="store_true", help="stall warps at the kernels' barriers")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _jitter(request, tmp_path_factory):
+    if request.config.getoption("jitter"):
+        from tests import jitter
+
+        jitter.install(tmp_path_factory.mktemp("triton"))
 
 
 @pytest.fixture(autouse=True, scope="session")
