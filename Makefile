@@ -15,10 +15,11 @@ lint: .venv/dev.ok
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Every shipped configuration for every GPU, then all of it again on the oldest dependencies.
-test-all: test $(OLDEST).ok
+# The slow tests and every shipped configuration for every GPU, on the newest and oldest dependencies.
+test-all: .venv/dev.ok $(OLDEST).ok
+	$(BIN)/pytest -n auto --maxprocesses 16 --slow
 	$(BIN)/python -m tests.builds --all
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -n auto --maxprocesses 16
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -n auto --maxprocesses 16 --slow
 	PYTHONPATH=$(OLDEST) $(BIN)/python -m tests.builds --all
 
 $(BIN)/pip:

@@ -24,12 +24,18 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="run N random cases on every backend")
+    parser.addoption("--slow", action="store_true", help="run the slow tests without a GPU too")
     parser.addoption("--jitter", action="store_true", help="stall warps at the kernels' barriers")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        return
+    if item.get_closest_marker("gpu"):
         pytest.skip("needs a CUDA GPU")
+    on_torch = hasattr(item, "callspec") and item.callspec.params.get("backend") == "torch"
+    if item.get_closest_marker("slow") and not (on_torch or item.config.getoption("slow")):
+        pytest.skip("needs a CUDA GPU or --slow")
 
 
 @pytest.fixture(autouse=True, scope="session")

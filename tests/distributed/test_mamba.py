@@ -51,6 +51,7 @@ def test_ranks_without_tokens_join_a_backward_pass_for_one_input(on_ranks, name,
     on_ranks(4, rows, name, [2], backend=backend, wrt=[only])
 
 
+@pytest.mark.slow
 @both
 @needs_triton
 def test_on_the_kernels(on_ranks, name):

@@ -225,6 +225,7 @@ def test_v4_refuses_a_cache_without_its_layers():
         model(ids, **{tiny.CACHE: DynamicCache()})
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
 def test_static_generation_compiles_without_breaks(name):

@@ -183,6 +183,7 @@ def test_compiles_as_one_graph(padded):
     tiny.assert_close(out.logits[mask.bool()], tiny.alone(stock, ids, mask))
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("name", "lengths"), [("llama", (17, 9)), ("llama", (9,)), ("granitemoehybrid", (17, 9))]

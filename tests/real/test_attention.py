@@ -15,6 +15,7 @@ def layers_as_a_batch(real, dtype=torch.bfloat16):
     return {x: torch.stack([real[f"{x}.{layer}"] for layer in LAYERS]).to(dtype) for x in "qkv"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @each_backend
 def test_causal(real, dtype, backend):
@@ -22,6 +23,7 @@ def test_causal(real, dtype, backend):
     check_against_reference(mixkern.attention, tensors, backend, causal=True, return_lse=True)
 
 
+@pytest.mark.slow
 @each_backend
 def test_window_sinks_and_softcap(real, backend):
     tensors = layers_as_a_batch(real) | {"sinks": torch.linspace(-4, 8, 9, device=DEVICE)}

@@ -8,6 +8,7 @@ from tests.support import BACKENDS
 pytestmark = [pytest.mark.parametrize("backend", BACKENDS), pytest.mark.parametrize("recipe", MAIN)]
 
 
+@pytest.mark.slow
 def test_matrices_of_different_widths(real, recipe, backend):
     tensors = [real[name] for name in ("hidden", "q_proj", "down_proj", "embedding")]
     group, expected = check_group(MAIN[recipe], backend, tensors)

@@ -73,6 +73,7 @@ def test_masks_and_scales(backend, options):
     check(inputs(B=1, Tq=100, Tk=140, Hq=2, Hkv=1), backend, **options)
 
 
+@pytest.mark.slow
 @backends
 @settings(max_examples=10)
 @given(data=st.data())
@@ -237,6 +238,7 @@ def test_a_gradient_penalty_raises():
         torch.autograd.grad(out.sum() + dq.square().sum(), q)
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.compiles
 def test_compiles_whole_with_changing_lengths(backend):

@@ -87,6 +87,7 @@ def test_results_repeat_bit_for_bit():
     assert_accurate(first, exact(call)[0], BF16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("Tq", "options"),
     [

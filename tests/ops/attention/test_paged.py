@@ -73,6 +73,7 @@ def test_masks_and_scales(backend, options):
     check(paged([150, 2], 3), backend, **options)
 
 
+@pytest.mark.slow
 @backends
 @given(data=st.data())
 def test_any_mix_of_prefill_and_decode(backend, data):

@@ -26,6 +26,7 @@ def test_softcap_in_float16_with_a_wrong_hint(backend):
     check_packed(tensors, backend, causal=True, softcap=3.0, max_seqlen_q=1, max_seqlen_k=1)
 
 
+@pytest.mark.slow
 @backends
 @settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=5))
@@ -100,6 +101,7 @@ def test_bad_offsets(offsets, message):
         attention_varlen(x, x, x, torch.tensor([0, 4, 9]), torch.tensor(offsets))
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.compiles
 def test_compiles_whole(backend):

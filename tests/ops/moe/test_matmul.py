@@ -47,6 +47,7 @@ def test_nan_stays_in_its_group(backend):
     assert check(tensors, backend).isnan().any(1).sum() == 9
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 70), min_size=2, max_size=5), st.integers(0, 20))
 def test_any_sizes(backend, sizes, spare):
     check(product(sizes, spare=spare), backend)
@@ -70,6 +71,7 @@ def test_empty(backend, sizes, N, K):
     assert not any(grad.any() for grad in torch.autograd.grad(out.sum(), leaves))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_in_every_format(backend, format):
     """gpt-oss's width, which is no multiple of 128."""

@@ -82,6 +82,7 @@ def test_sizes_that_were_not_checked_are_clipped(backend, monkeypatch):
     check_rows(group, x, [2, 0, 7, 0], MAIN["mxfp8"](backend="reference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_hundreds_of_members(backend):
     x, sizes = varied(9, 32, torch.bfloat16), [0] * 260

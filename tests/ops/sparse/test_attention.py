@@ -76,6 +76,7 @@ def test_other_shapes(backend, heads, dim, v_dim, dtype):
     check(tensors, backend, v_dim=v_dim, scale=-0.1)
 
 
+@pytest.mark.slow
 @backends
 @given(tokens=st.integers(1, 3), keys=st.integers(1, 400), count=st.integers(0, 200))
 def test_any_lengths(backend, tokens, keys, count):

@@ -48,6 +48,7 @@ def test_other_heads(backend, heads, dim, dtype):
     check_against_reference(indexer_scores, tensors, backend, scale=-0.3)
 
 
+@pytest.mark.slow
 @backends
 @given(tokens=st.integers(1, 9), keys=st.integers(1, 1100))
 def test_any_lengths_and_windows(backend, tokens, keys):
@@ -116,6 +117,7 @@ def test_empty(backend, tokens, keys):
     check_against_reference(indexer_scores, indexer_inputs(tokens, keys, 2, 8), backend)
 
 
+@pytest.mark.slow
 @backends
 def test_a_key_gathers_gradients_from_many_tokens(backend):
     tensors = indexer_inputs(260, 20, 16, 32, torch.float16) | windows(260, 20)

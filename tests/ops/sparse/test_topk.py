@@ -56,6 +56,7 @@ def test_a_worked_example(backend):
     assert select_topk(scores, 3, start, end, backend=backend).tolist() == expected
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.parametrize(
     ("topk", "length"),

@@ -47,6 +47,7 @@ def test_groups(backend, before, dtype):
     assert y.dtype == dtype
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("width", [7, 1000, 5120, 32768])
 @settings(max_examples=2)

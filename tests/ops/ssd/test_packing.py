@@ -40,6 +40,7 @@ def test_packed_equals_separate_calls(layer, backend):
         assert_accurate(final[[i]], expected[1], torch.float32)
 
 
+@pytest.mark.slow
 @every_layer
 @every_backend
 @settings(max_examples=3)

@@ -72,6 +72,7 @@ def test_float64():
     assert [out.dtype for out in results] == [torch.float64] * 2
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize(
     ("P", "N", "dtype"),
@@ -92,6 +93,7 @@ def test_state_sizes_with_a_skip_for_each_channel(backend, P, N, dtype):
     check_against_reference(mixkern.ssd, inputs, backend, **SOFT, **FINAL)
 
 
+@pytest.mark.slow
 @every_backend
 @settings(max_examples=4)
 @given(b=st.integers(1, 2), T=st.integers(1, 270), G=st.sampled_from([1, 2, 4]))
@@ -144,6 +146,7 @@ def test_every_token_forgets_everything(backend):
     check_against_reference(mixkern.ssd, inputs, backend)
 
 
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gradient_of_a_fast_decay(backend, dtype):
@@ -202,6 +205,7 @@ def test_a_long_row_is_scanned_in_pieces(dtype, short_spans):
     assert short_spans.called
 
 
+@pytest.mark.slow
 @every_backend
 def test_inputs_are_unchanged_and_gradients_repeat_bit_for_bit(backend):
     inputs = scan_inputs(dtype=torch.bfloat16, extras=EVERY_OPTION)
