@@ -17,7 +17,8 @@ def patch(model: nn.Module) -> PatchReport:
     Raises ValueError, with the model untouched, for an architecture that mixkern cannot get right.
     """
     _check(model)
-    from mixkern.hf import architectures, experts, install
+    from mixkern.hf import architectures, install
+    from mixkern.hf.adapters import experts
 
     name, layers = type(model).__name__, install.plan(model)
     if reason := architectures.refusal(model, replaceable=bool(layers)):
@@ -38,7 +39,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> An
     Experts that the checkpoint holds in MXFP4 or block FP8 stay so, frozen, and are saved back byte
     for byte. An architecture that `patch` refuses is refused before its weights are fetched.
     """
-    from mixkern.hf.loading import load
+    from mixkern.hf.checkpoints.loading import load
 
     model = load(os.fspath(name_or_folder), **kwargs)
     patch(model)

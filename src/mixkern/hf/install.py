@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from torch import nn
 from transformers import PreTrainedConfig
 
-from mixkern.hf import attention, deepseek_latent, deepseek_v4, experts, mamba, packed_weights
+from mixkern.hf import attention, deepseek_latent, deepseek_v4, mamba, packed_weights
+from mixkern.hf.adapters import experts
 from mixkern.hf.architectures import models_in
 from mixkern.hf.guard import IMPLEMENTATION, CarryMarks, Guard
 

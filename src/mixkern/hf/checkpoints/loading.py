@@ -17,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mixkern.hf import experts
+from mixkern.hf.adapters import experts
 from mixkern.hf.architectures import config_refusal
 from mixkern.hf.packed_weights import Packed
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor

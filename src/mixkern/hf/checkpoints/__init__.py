@@ -1,0 +1,1 @@
+"""Reading checkpoints: one reader for each stored layout."""
