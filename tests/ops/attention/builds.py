@@ -53,6 +53,7 @@ def every():
     yield case(64)
     yield case(64, Dv=128)
     yield case(64, repeats=True)
+    yield case(128, packed=True, hidden_keys=torch.tensor([5]))
     yield case(40, Dv=24, Tq=32, packed=True)  # rows that are not copied asynchronously
     yield case(64, window=400, backward=False)
     yield case(256, softcap=30.0)

@@ -1,4 +1,5 @@
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
@@ -46,6 +47,75 @@ def test_same_as_separate_calls(backend):
     ]
     out = attention_varlen(**tensors, causal=True, backend=backend)
     assert_accurate(out, torch.cat(parts, 1)[0], BF16)
+
+
+@backends
+def test_hidden_keys(backend):
+    """The second sequence's first queries see nothing, and the last is hidden whole."""
+    tensors = packed([40, 70, 2], [45, 70, 2], padding=3)
+    hidden = ints(100, 3, 3, 44, 45, 46, 47, 115, 116, 119)
+    for name in "kv":
+        tensors[name][hidden] = torch.nan
+    options = {"causal": True, "window": 30, "sinks": tensors.pop("sinks")}
+    out, _ = check_packed(tensors, backend, hidden_keys=hidden, **options)
+    assert not out[40:43].any() and not out[110:].any()
+
+    q, k, v = tensors["q"][40:110], tensors["k"][45:115], tensors["v"][45:115]
+    bias = torch.where(k[:, 0, 0].isnan(), -torch.inf, 0.0)
+    alone = (x[None].nan_to_num().double() for x in (q, k, v))
+    want = attention(*alone, bias=bias, **options, backend="reference")
+    assert_accurate(out[40:110], want[0], BF16)
+
+
+@needs_triton
+def test_no_hidden_keys_is_the_plain_call():
+    tensors = packed([9], [9])
+    with mock.patch("mixkern.ops.attention.kernels.launch.forward") as launcher:
+        launcher.return_value = tensors["q"][None], tensors["sinks"]
+        attention_varlen(**tensors, hidden_keys=ints(), backend="triton")
+    _, k, _, _, bias, *_ = launcher.call_args.args
+    assert bias is None and k.data_ptr() == tensors["k"].data_ptr()
+
+
+def test_hidden_keys_out_of_range(monkeypatch):
+    tensors = {name: x.cpu() for name, x in packed([9], [9]).items()}
+    for index in -1, 9:
+        with pytest.raises(ValueError, match=r"hidden_keys is .* under Tk=9"):
+            attention_varlen(**tensors, hidden_keys=torch.tensor([index]))
+    monkeypatch.setattr("mixkern.ops.attention.api._check_hidden", lambda *_: None)  # as on a GPU
+    got, want = (
+        attention_varlen(**tensors, hidden_keys=torch.tensor(hidden))
+        for hidden in ([-1, 2, 9, 2**40, -(2**40)], [2])
+    )
+    assert torch.equal(got, want)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiles_once_for_lengths_that_depend_on_data(compiler):
+    def call(q, k, v, q_starts, k_starts, masked, backend="torch"):
+        cu_q, cu_k, hidden = (x.nonzero()[:, 0] for x in (q_starts, k_starts, masked))
+        options = {"max_seqlen_q": 20, "max_seqlen_k": 20, "causal": True, "backend": backend}
+        return attention_varlen(q, k, v, cu_q, cu_k, hidden_keys=hidden, **options)
+
+    def flags(indices):
+        return torch.isin(torch.arange(21, device=DEVICE), ints(*indices))
+
+    tensors = packed([20], [20], dtype=torch.float32)
+    leaves = [tensors[name].requires_grad_() for name in "qkv"]
+    compiled = torch.compile(call, fullgraph=True, backend=compiler)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for starts, masked in ([0, 7, 20], [3, 7]), ([0, 20], []), ([0, 1, 9, 18], [5]):
+            marks = flags(starts), flags(starts), flags(masked)
+            got, want = compiled(*leaves, *marks), call(*leaves, *marks, "reference")
+            assert_accurate(got, want, torch.float32)
+            grads = (torch.autograd.grad(out.square().sum(), leaves) for out in (got, want))
+            for ours, exact in zip(*grads, strict=True):
+                assert_accurate(ours, exact, torch.float32, gradient=True)
+        with pytest.raises(ValueError, match="cu_seqlens_k has shape"):
+            compiled(*leaves, flags([0, 7, 20]), flags([0, 20]), flags([]))
 
 
 @backends

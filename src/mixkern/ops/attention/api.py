@@ -17,7 +17,7 @@ from mixkern._core.checks import (
 )
 from mixkern.ops.attention import reference
 from mixkern.ops.attention.dispatch import attend
-from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule
+from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule, check_counts
 
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
 
@@ -95,6 +95,7 @@ def attention_varlen(
     *,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    hidden_keys: Tensor | None = None,
     causal: bool = False,
     window: int | tuple[int, int] | None = None,
     sinks: Tensor | None = None,
@@ -117,6 +118,8 @@ def attention_varlen(
         cu_seqlens_k: Likewise for the keys.
         max_seqlen_q: An upper bound, as flash-attn takes. The kernels have no need of it.
         max_seqlen_k: An upper bound that helps to choose tiles. A wrong one only costs speed.
+        hidden_keys: (n,). Indices along Tk of keys that no query sees, such as masked tokens inside
+            a sequence. They keep their positions, so `causal` and `window` count them.
 
     Returns:
         The output, (Tq, Hq, Dv) in q's dtype, or (output, lse) with lse float32 (Hq, Tq).
@@ -130,15 +133,14 @@ def attention_varlen(
     sinks = check_sinks(args, sinks, smooth_softmax, q)
     (Tq, Hq, D), (Tk, Hkv, Dv) = q.shape, v.shape
     check_heads(Hq, Hkv, D, Dv)
-    for name, offsets, total in (
-        ("cu_seqlens_q", cu_seqlens_q, Tq),
-        ("cu_seqlens_k", cu_seqlens_k, Tk),
-    ):
-        args.tensor(name, offsets, "sequences+1", INDICES)
-        if offsets.shape[0] == 0:
-            raise ValueError(f"{name} is empty; it needs to start at 0")
-        if not torch.compiler.is_compiling():
-            check_offsets(name, offsets, total)
+    args.tensor("cu_seqlens_q", cu_seqlens_q, "q_sequences+1", INDICES)
+    args.tensor("cu_seqlens_k", cu_seqlens_k, "k_sequences+1", INDICES)
+    args.index("hidden_keys", hidden_keys, "n")
+    if not torch.compiler.is_compiling():  # a trace may not know these tensors' lengths
+        check_counts(cu_seqlens_q, cu_seqlens_k)
+        check_offsets("cu_seqlens_q", cu_seqlens_q, Tq)
+        check_offsets("cu_seqlens_k", cu_seqlens_k, Tk)
+        _check_hidden(hidden_keys, Tk)
     if max_seqlen_q is not None:
         check_int("max_seqlen_q", max_seqlen_q, least=0)
     if max_seqlen_k is not None:
@@ -147,13 +149,19 @@ def attention_varlen(
 
     q, k, v = q[None], k[None], v[None]
     if backend == "reference":
-        out, lse = reference.attention_varlen(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, *rule[3:])
+        indices = cu_seqlens_q, cu_seqlens_k, hidden_keys
+        out, lse = reference.attention_varlen(q, k, v, sinks, *indices, *rule[3:])
         results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
-        results = attend(q, k, v, sinks, None, rule, packing, return_lse, backend)
+        results = attend(q, k, v, sinks, None, rule, packing, return_lse, backend, hidden_keys)
     # Unlike an index, a squeeze has a backward that copies nothing.
     return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)
+
+
+def _check_hidden(indices: Tensor | None, Tk: int) -> None:
+    if indices is not None and indices.is_cpu and ((indices < 0) | (indices >= Tk)).any():
+        raise ValueError(f"hidden_keys is {indices}; each needs to be at least 0 and under Tk={Tk}")
 
 
 def check_heads(Hq: int, Hkv: int, D: int, Dv: int, k: str = "k", v: str = "v") -> None:

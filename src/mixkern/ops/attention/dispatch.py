@@ -11,7 +11,7 @@ from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.registry import distinct, first_order, needs_grad, register
 from mixkern.ops.attention import portable, portable_packed
-from mixkern.ops.attention.rule import Packing, Rule
+from mixkern.ops.attention.rule import Packing, Rule, check_counts
 
 MAX_DIM = 256
 MAX_ROWS = 2**29  # the kernels add up to three such counts in int32
@@ -27,6 +27,7 @@ def attend(
     packing: Packing | None,
     return_lse: bool,
     backend: str,
+    hidden: Tensor | None = None,
 ) -> Any:
     """The output, or it and the lse, for checked 4-D arguments."""
     start, end, offset, left, right, scale, softcap = rule
@@ -45,6 +46,7 @@ def attend(
         _if_tensor(offset),
         cu_q,
         cu_k,
+        hidden,
     )
     numbers = _if_int(start), _if_int(end), _if_int(offset), longest, left, right, scale, softcap
     if not needs_grad(q, k, v, sinks, bias):
@@ -68,8 +70,19 @@ def _either(tensor: Tensor | None, number: int | None) -> Any:
 def _packing(cu_q: Tensor | None, cu_k: Tensor | None, longest: int | None) -> Packing | None:
     if cu_q is None or cu_k is None:
         return None
+    check_counts(cu_q, cu_k)  # for a compiled call
     # A launcher that gets one tensor twice has no plan, so the second is made an alias.
     return Packing(cu_q.contiguous(), cu_k.contiguous().detach(), longest)
+
+
+def _hide(k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys and values with zeros at these indices, lest they be NaN, and a bias that hides them."""
+    Tk = k.shape[1]
+    hidden = hidden.long()
+    hidden = hidden.where((hidden >= 0) & (hidden < Tk), Tk)  # wild ones go to a spare slot
+    mask = k.new_zeros(Tk + 1, dtype=torch.bool).index_fill_(0, hidden, True)[:Tk]
+    k, v = (x.masked_fill(mask[:, None, None], 0) for x in (k, v))
+    return k, v, k.new_zeros(1, 1, 1, Tk).masked_fill_(mask, -torch.inf)
 
 
 def _on_kernels(backend: str, q: Tensor, v: Tensor, packing: Packing | None) -> bool:
@@ -106,6 +119,7 @@ def _forward(
     offsets: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
+    hidden: Tensor | None,
     start: int | None,
     end: int | None,
     offset: int | None,
@@ -118,10 +132,12 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
     rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
+    if hidden is not None and hidden.numel():
+        k, v, bias = _hide(k, v, hidden)
     if _on_kernels(backend, q, v, packing):
         return _kernels().forward(q, k, v, _either(sinks, None), bias, rule, packing)
     if packing is not None:
-        return portable_packed.forward(q, k, v, sinks, rule, packing)
+        return portable_packed.forward(q, k, v, sinks, bias, rule, packing)
     return portable.forward(q, k, v, sinks, bias, rule)
 
 
@@ -160,6 +176,7 @@ def _backward(
     offsets: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
+    hidden: Tensor | None,
     start: int | None,
     end: int | None,
     offset: int | None,
@@ -172,6 +189,8 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
     rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
+    if hidden is not None and hidden.numel():
+        k, v, bias = _hide(k, v, hidden)
     if q.numel() == 0 or k.numel() == 0:
         packing = None  # no query sees a key, so only the sinks get a gradient
     elif _on_kernels(backend, q, v, packing):
@@ -179,18 +198,18 @@ def _backward(
         return _kernels().backward(dout, dlse, out, lse, *inputs, rule, packing, bias_grad)
     dlse = torch.zeros_like(lse) if dlse is None else dlse
     if packing is not None:
-        return portable_packed.backward(dout, dlse, q, k, v, sinks, rule, packing)
+        return portable_packed.backward(dout, dlse, q, k, v, sinks, bias, rule, packing)
     return portable.backward(dout, dlse, q, k, v, sinks, bias, rule, bias_grad)
 
 
 class _Attention(torch.autograd.Function):
-    """Takes the forward op's arguments, of which ten are tensors, and then `return_lse`."""
+    """Takes the forward op's arguments, of which 11 are tensors, and then `return_lse`."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         out, lse = _forward(*args[:-1])
-        ctx.save_for_backward(out, lse, *args[:10])
-        ctx.options = args[10:-1]
+        ctx.save_for_backward(out, lse, *args[:11])
+        ctx.options = args[11:-1]
         return (out, lse) if args[-1] else out
 
     @staticmethod

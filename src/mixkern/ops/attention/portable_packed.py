@@ -12,13 +12,22 @@ from mixkern.ops.attention.rule import Packing, Rule
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, rule: Rule, packing: Packing
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    packing: Packing,
 ) -> tuple[Tensor, Tensor]:
+    """`bias` is (1, 1, 1, Tk)."""
     _, T, Hq, _ = q.shape
     out, lse = q.new_zeros(1, T, Hq, v.shape[3]), q.new_zeros(1, Hq, T, dtype=wide(q.dtype))
     for rows, keys, own in _sequences(rule, packing, T, k.shape[1]):
         inputs = q[:, rows], k[:, keys], v[:, keys], sinks
-        out[:, rows], lse[:, :, rows] = portable.forward(*inputs, None, own)
+        out[:, rows], lse[:, :, rows] = portable.forward(
+            *inputs, None if bias is None else bias[..., keys], own
+        )
     return out, lse
 
 
@@ -29,6 +38,7 @@ def backward(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    bias: Tensor | None,
     rule: Rule,
     packing: Packing,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -37,7 +47,7 @@ def backward(
     dsinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
     for rows, keys, own in _sequences(rule, packing, q.shape[1], k.shape[1]):
         inputs = dout[:, rows], dlse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
-        grads = portable.backward(*inputs, None, own, False)
+        grads = portable.backward(*inputs, None if bias is None else bias[..., keys], own, False)
         dq[:, rows], dk[:, keys], dv[:, keys] = grads[:3]
         dsinks += grads[3]
     return dq, dk, dv, dsinks if sinks is None else dsinks.to(sinks.dtype), q.new_empty(0)

@@ -61,6 +61,7 @@ def attention_varlen(
     sinks: Tensor | None,
     cu_q: Tensor,
     cu_k: Tensor,
+    hidden: Tensor | None,
     left: int,
     right: int,
     scale: float,
@@ -69,10 +70,15 @@ def attention_varlen(
     """Each sequence of a batch of one row, alone. The padding is one more, with no keys."""
     q_offsets, k_offsets = cu_q.tolist(), cu_k.tolist()
     q_offsets, k_offsets = [*q_offsets, q.shape[1]], [*k_offsets, k_offsets[-1]]
+    bias = q.new_zeros(k.shape[1])
+    if hidden is not None:
+        masked = torch.isin(torch.arange(k.shape[1], device=k.device), hidden)
+        k, v = (x.where(~masked[:, None, None], 0) for x in (k, v))
+        bias[masked] = -torch.inf
     outs, lses = [], []
     for i in range(len(cu_q)):
         rows, keys = slice(*q_offsets[i : i + 2]), slice(*k_offsets[i : i + 2])
-        inputs = q[:, rows], k[:, keys], v[:, keys], sinks, None
+        inputs = q[:, rows], k[:, keys], v[:, keys], sinks, bias[keys]
         out, lse = attention(*inputs, 0, k.shape[1], None, left, right, scale, softcap)
         outs.append(out)
         lses.append(lse)

@@ -33,3 +33,12 @@ class Packing(NamedTuple):
     cu_q: Tensor
     cu_k: Tensor
     longest_k: int | None  # a hint for choosing tiles
+
+
+def check_counts(cu_q: Tensor, cu_k: Tensor) -> None:
+    if cu_q.shape[0] == 0:
+        raise ValueError("cu_seqlens_q is empty; it needs to start at 0")
+    if cu_k.shape != cu_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has shape {tuple(cu_k.shape)}; it needs (sequences+1={len(cu_q)})"
+        )

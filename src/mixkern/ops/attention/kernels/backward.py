@@ -143,6 +143,7 @@ def query_gradient_kernel(
     V += batch * v_strides[0] + k_first * v_strides[1] + kv_head * v_strides[2]
     if Bias is not None:
         Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
+        Bias += k_first * bias_strides[3]
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, span = reach(sequence.view, first, last + 1)

@@ -150,6 +150,7 @@ def forward_kernel(
         logits = squeeze, gain * LOG2E, None, None
     else:
         Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
+        Bias += k_first * bias_strides[3]
         logits = squeeze, gain, Bias, bias_strides[3]
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
