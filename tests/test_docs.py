@@ -27,11 +27,12 @@ def test_the_samples_run(page, monkeypatch, tmp_path):
 
 
 def test_the_models_samples_run_on_small_checkpoints_of_those_names(monkeypatch, tmp_path, capsys):
-    from tests.hf import test_loading, tiny
+    from tests.hf import tiny
+    from tests.hf.checkpoints import written
 
     monkeypatch.chdir(tmp_path)
     tiny.build("llama").save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    test_loading.write("gpt_oss", Path("openai/gpt-oss-20b"))
+    written.write("gpt_oss", Path("openai/gpt-oss-20b"))
     names = {}
     exec(samples(MODELS).replace('"cuda"', repr(DEVICE)), names)
     assert "LlamaAttention -> mixkern.attention" in capsys.readouterr().out

@@ -37,13 +37,16 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> An
     """Load a causal language model as `AutoModelForCausalLM.from_pretrained` does, and patch it.
 
     Experts that the checkpoint holds in MXFP4 or block FP8 stay so, frozen, and are saved back byte
-    for byte. An architecture that `patch` refuses is refused before its weights are fetched.
+    for byte. No code is fetched unless `use_kernels` or `trust_remote_code` asks for it.
+
+    Raises ValueError for an architecture or a layout that mixkern cannot get right, before the
+    weights are fetched, and for a damaged file or a missing or misshapen tensor, which it names.
     """
     from mixkern.hf.checkpoints.loading import load
 
-    model = load(os.fspath(name_or_folder), **kwargs)
+    model, info = load(os.fspath(name_or_folder), kwargs)
     patch(model)
-    return model
+    return (model, info) if kwargs.get("output_loading_info") else model
 
 
 def unpatch(model: nn.Module) -> None:

@@ -1,0 +1,153 @@
+"""Matching a checkpoint's weights to a model's tensors, so that none is dropped or made up."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from mixkern.hf.checkpoints import private
+from mixkern.hf.checkpoints.files import Stored
+from mixkern.hf.checkpoints.private import Destination, Names
+from mixkern.hf.checkpoints.weights import Weight, lacks
+
+_EXPERT = re.compile(r"(.*\.)(\d+)(\..*)")
+# Activations and caches are not quantized, so their scales change no weight.
+_OTHER_SCALES = ("activation", "input_", "output_", "q_scale", "k_scale", "v_scale")
+_QUANTIZED = (".weight_packed", ".weight_scale", ".qweight")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The weights that fill one tensor: for each expert its matrices, or just [[weight]]."""
+
+    to: Destination
+    grid: list[list[Weight]]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for row in self.grid for weight in row]
+
+
+@dataclass(frozen=True)
+class Account:
+    entries: dict[str, Entry]  # by the model's names
+    spare: list[Weight]  # that the model has no place for, such as a draft model's layers
+
+
+def settle(
+    names: Names,
+    tensors: dict[str, Stored],
+    quantized: list[Weight],
+    *,
+    resize: bool = False,
+    complete: bool = True,
+    only_experts: bool = False,
+) -> Account:
+    """Raise ValueError, naming a tensor, unless the weights are the ones that the model needs.
+
+    With `resize`, an unquantized tensor of another shape counts as absent. Unless `complete`,
+    tensors other than experts' may be absent. `only_experts` looks at nothing but their matrices.
+    """
+    joined = {part.name for weight in quantized for part in weight.parts}
+    weights = {name: Weight(name, x) for name, x in tensors.items() if name not in joined}
+    for weight in quantized:
+        if weights.setdefault(weight.name, weight) is not weight:
+            raise ValueError(f"the checkpoint has both {weight.name} and {weight.data.name}")
+    destinations = names.destinations(weights)
+    spare = [weight for name, weight in weights.items() if name not in destinations]
+    if not only_experts:
+        _refuse_unused_scales(spare, destinations)
+
+    arrivals = defaultdict(list)
+    for name, to in destinations.items():
+        arrivals[to.target].append((to, weights[name]))
+    entries, filled = {}, set()
+    for target, ((to, weight), *others) in arrivals.items():
+        if others and not (to.is_stack and all(other.is_stack for other, _ in others)):
+            raise ValueError(f"{weight.name} and {others[-1][1].name} both give {target}")
+        if to.is_stack:
+            entries[target] = Entry(to, _experts(names, arrivals[target]))
+            filled.add(target)
+        elif not only_experts and (targets := _single(names, to, weight, resize)):
+            entries[target] = Entry(to, [[weight]])
+            filled.update(targets)
+
+    if not only_experts:
+        for target in private.unfilled(names.model, filled):
+            if complete or _is_experts(target):
+                raise lacks(names.stored_name(target))
+    return Account(entries, spare)
+
+
+def check_report(info: dict[str, Any], targets: set[str], complete: bool) -> None:
+    """What another library's quantizer left out shows only in transformers' loading info."""
+    for name in sorted(info["missing_keys"]):
+        if name.endswith(_QUANTIZED) or (name in targets and (complete or _is_experts(name))):
+            raise lacks(f"{name}, which its config calls for")
+    for name in sorted(info["unexpected_keys"]):
+        if name.endswith(_QUANTIZED) and f"{name.rpartition('.')[0]}.weight" in targets:
+            raise ValueError(
+                f"{name} was not used: the config says that its layer is not quantized"
+            )
+
+
+def _is_experts(target: str) -> bool:
+    return ".experts." in target
+
+
+def _refuse_unused_scales(spare: list[Weight], destinations: dict[str, Destination]) -> None:
+    owners = {name.rpartition(".")[0] for name in destinations}
+    for weight in spare:
+        owner, _, leaf = weight.name.rpartition(".")
+        if owner in owners and "scale" in leaf and not leaf.startswith(_OTHER_SCALES):
+            raise ValueError(
+                f"{weight.name} is a scale that would not be used: the checkpoint's config names "
+                "no layout that has it"
+            )
+
+
+def _single(names: Names, to: Destination, weight: Weight, resize: bool) -> list[str]:
+    """The model's tensors that a weight fills."""
+    needed = names.tensors[to.target]
+    if to.converter is None:
+        if resize and len(weight.parts) == 1 and weight.shape != needed.shape:
+            return []
+        weight.check(tuple(needed.shape), needed.dtype)
+        return [to.target]
+    weight.check(weight.shape, needed.dtype)
+    try:
+        shapes = names.converted_shapes(to, weight.shape)
+    except (IndexError, RuntimeError):
+        shapes = {}
+    if shapes and all(names.tensors[name].shape == shape for name, shape in shapes.items()):
+        return list(shapes)
+    if resize:
+        return []
+    raise ValueError(f"{weight.data.name} has shape {weight.shape}, which does not fit {to.target}")
+
+
+def _experts(names: Names, arrivals: list[tuple[Destination, Weight]]) -> list[list[Weight]]:
+    """transformers stacks whichever experts it finds, so a gap would shift the later ones."""
+    first = arrivals[0][0]
+    needed = names.tensors[first.target]
+    count, rows, *rest = needed.shape
+    columns = []
+    for pattern in first.patterns:
+        column = [weight for to, weight in arrivals if to.pattern == pattern]
+        if not column:
+            raise lacks(f"every {pattern} of {first.target}")
+        start, _, end = _EXPERT.fullmatch(column[0].name).groups()  # type: ignore[union-attr]
+        found = {weight.name: weight for weight in column}
+        for name in [f"{start}{expert}{end}" for expert in range(count)]:
+            if name not in found:
+                raise lacks(name)
+            found.pop(name).check((rows // len(first.patterns), *rest), needed.dtype)
+        if found:
+            raise ValueError(f"the config has {count} experts, so {next(iter(found))} has no place")
+        columns.append(column)
+    weights = [weight for _, weight in arrivals]
+    if any(len(weight.parts) > 1 for weight in weights):
+        for weight in weights:
+            if len(weight.parts) == 1:
+                raise ValueError(f"{weight.name} has no scales, unlike its layer's other experts")
+    return [list(row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,223 @@
+"""Every private API of transformers that loading leans on."""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    ConversionOps,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.utils import cached_file
+
+Device = torch.device | str | int
+HUB_DEFAULTS = {
+    "cache_dir": None,
+    "force_download": False,
+    "local_files_only": False,
+    "proxies": None,
+    "revision": "main",
+    "subfolder": "",
+    "token": None,
+}
+
+
+def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+    if os.path.isfile(name):  # `config=` may name the file itself
+        return None
+    return cached_file(
+        name,
+        file,
+        **hub,
+        _raise_exceptions_for_gated_repo=False,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
+def fetch_files(
+    name: str, config: PreTrainedConfig, hub: dict[str, Any], options: dict[str, Any]
+) -> list[str] | None:
+    """The files of weights that transformers would read, or None if it has a reader of its own."""
+    find_shards = getattr(modeling_utils, "get_distributed_checkpoint_dir", None)  # not in 5.17
+    if options.get("gguf_file") or (
+        find_shards and find_shards(name, hub["subfolder"], None, None)
+    ):
+        return None
+    files, _ = modeling_utils._get_resolved_checkpoint_files(
+        name,
+        variant=options.get("variant"),
+        gguf_file=None,
+        use_safetensors=options.get("use_safetensors"),
+        user_agent=None,
+        is_remote_code=False,
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs=hub,
+        tqdm_class=options.get("tqdm_class"),
+    )
+    return [str(file) for file in files]
+
+
+def map_file(file: str, weights_only: bool) -> dict[str, Any]:
+    return modeling_utils.load_state_dict(file, weights_only=weights_only)
+
+
+def choose_implementations(config: PreTrainedConfig, attention: Any, experts: Any) -> None:
+    config._attn_implementation, config._experts_implementation = attention, experts
+
+
+def read_generation_config(
+    model: PreTrainedModel, name: str, hub: dict[str, Any], options: dict[str, Any]
+) -> None:
+    given, trust = options.get("generation_config"), options["trust_remote_code"]
+    model.adjust_generation_fn(given, True, None, name, **hub, trust_remote_code=trust)
+
+
+def skip_initialization(layer: Any) -> None:
+    layer._is_hf_initialized = True
+
+
+def forget_failed_adapter(model: Any) -> None:
+    """`add_adapter` marks the model first, after which `save_pretrained` would save no weights."""
+    if not getattr(model, "peft_config", None):
+        vars(model).pop("_hf_peft_config_loaded", None)
+
+
+def unfilled(model: PreTrainedModel, filled: set[str]) -> list[str]:
+    """The model's tensors that neither a file, nor a tie, nor the model itself gives values."""
+    ties = model.all_tied_weights_keys
+    roots = {ties.get(name, name) for name in filled}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    return [
+        name
+        for name in model.state_dict()
+        if ties.get(name, name) not in roots and not any(re.search(x, name) for x in optional)
+    ]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a stored tensor goes, and which of a converter's inputs it is, if it passes one."""
+
+    target: str
+    converter: WeightConverter | None = None
+    pattern: str | None = None
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the tensor is one expert's matrix, which is stacked with the others'."""
+        return self.converter is not None and type(self.converter.operations[0]) is MergeModulelist
+
+    @property
+    def patterns(self) -> list[str]:
+        """The converter's inputs, such as the gate and up matrices, in the order of their rows."""
+        return self.converter.source_patterns if self.converter else []
+
+
+class Names:
+    """How transformers maps a checkpoint's names to a model's, and back."""
+
+    def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None) -> None:
+        self.model, self.tensors = model, model.state_dict()
+        self.rules = get_model_conversion_mapping(model, key_mapping)
+
+    def destinations(self, names: Iterable[str]) -> dict[str, Destination]:
+        """Those of the names that the model has a place for."""
+        renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
+        owners = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        scope = self.model.base_model_prefix, self.tensors
+        found = {}
+        for name in sorted(names, key=dot_natural_key):
+            target, pattern = rename_source_key(name, renamings, converters, *scope)
+            if target not in self.tensors and name in self.tensors:
+                target, pattern = name, None
+            if target in self.tensors:
+                found[name] = Destination(target, owners.get(pattern), pattern)
+        return found
+
+    def converted_shapes(self, to: Destination, shape: tuple[int, ...]) -> dict[str, torch.Size]:
+        """The model's tensors that one stored tensor becomes. RuntimeError if it cannot."""
+        if to.converter is None:
+            return {to.target: torch.Size(shape)}
+        converter = copy.deepcopy(to.converter)
+        converter.add_tensor(to.target, to.target, to.pattern, torch.zeros(shape, device="meta"))
+        parts = converter.convert(to.target, model=self.model, config=self.model.config)
+        return {name: tensor.shape for name, tensor in parts.items()}
+
+    def stored_name(self, target: str) -> str:
+        """What this checkpoint would call a tensor of the model, or its first part."""
+        self.model._weight_conversions = [rule for rule in self.rules if rule.was_used()]
+        return next(iter(revert_weight_conversion(self.model, {target: self.tensors[target]})))
+
+    def teach_saving(self, model: nn.Module, scales: dict[Any, tuple[str, str]]) -> None:
+        """Make `save_pretrained` write this checkpoint's names.
+
+        `scales` has the converters whose stacks stayed packed. For each it gives the suffix of the
+        scales in the model, and what stands in place of "weight" in their stored names.
+        """
+        rules = []
+        for rule in self.rules:
+            if rule in scales:
+                rules += [_unstacker(rule, "", "weight"), _unstacker(rule, *scales[rule])]
+            elif rule.was_used():
+                rules.append(rule)
+        model._weight_conversions = rules  # type: ignore[assignment]
+
+
+def _unstacker(rule: WeightConverter, suffix: str, leaf: str) -> WeightConverter:
+    sources = [x.removesuffix("weight") + leaf for x in rule._original_source_patterns]
+    new = WeightConverter(sources, f"{rule._original_target_patterns[0]}{suffix}$", [_Stack()])
+    new.scope_prefix, new.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
+    return new
+
+
+class _Stack(MergeModulelist):
+    @property
+    def reverse_op(self) -> ConversionOps:
+        return _Unstack()
+
+
+class _Unstack(ConversionOps):
+    def convert(
+        self, input_dict: dict[str, list[Tensor]], target_patterns: list[str], **_: Any
+    ) -> dict[str, Tensor]:
+        ((stack,),) = input_dict.values()
+        parts = stack.chunk(len(target_patterns), 1)
+        return {
+            pattern.replace("*", str(expert)): matrix
+            for pattern, part in zip(target_patterns, parts, strict=True)
+            for expert, matrix in enumerate(part)
+        }
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """Stands in a `state_dict` as a file's tensor does, and is read when its turn comes.
+
+    transformers takes `tensor[...].to(device=, dtype=)`, or a slice in place of the dots.
+    """
+
+    shape: tuple[int, ...]
+    read: Callable[[Device, torch.dtype], Tensor]
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> "Lazy | Tensor":
+        return self if index is ... else self.read("cpu", torch.float32)[index].clone()
+
+    def to(self, device: Device, dtype: torch.dtype) -> Tensor:
+        return self.read(device, dtype)
