@@ -125,8 +125,9 @@ def generate(
         raise typer.BadParameter(f"{error}; install mixkern[transformers]") from None
     try:
         speed = stream(model, prompt, max_new_tokens, chat)
-    except (OSError, ValueError) as error:
-        raise typer.BadParameter(str(error)) from None
+    except (ImportError, OSError, ValueError) as error:
+        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(2) from None
     typer.echo(speed, err=True)
 
 

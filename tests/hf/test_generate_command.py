@@ -1,5 +1,8 @@
+"""`mixkern generate`: the greedy reply, or one line that names what is wrong."""
+
 import re
 
+import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
@@ -7,25 +10,78 @@ from typer.testing import CliRunner
 from mixkern.cli import app
 from tests.hf import tiny
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+PROMPT = "w5 w9 w40"
+
+
+def write(folder, name="llama", **settings):
+    """Save a model with a tokenizer, and return a function for the stock model's reply."""
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB + 1)}, "w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer, stock = PreTrainedTokenizerFast(tokenizer_object=words), tiny.build(name, **settings)
+    tokenizer.save_pretrained(folder)
+    stock.save_pretrained(folder)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids.to(stock.device)
+    return lambda length: tokenizer.decode(stock.generate(ids, max_new_tokens=length)[0, 3:])
+
+
+def run(folder, prompt=PROMPT, length=6):
+    return CliRunner().invoke(app, ["generate", str(folder), prompt, f"--max-new-tokens={length}"])
+
+
+def check_error(result, words):
+    assert result.exit_code == 2, result.exception
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("Error: ") and words in last, result.stderr
+
 
 def test_streams_the_greedy_reply_and_prints_the_speed(tmp_path):
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB)}, "w2"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer, stock = PreTrainedTokenizerFast(tokenizer_object=words), tiny.build("bamba")
-    tokenizer.save_pretrained(tmp_path)
-    stock.save_pretrained(tmp_path)
-    ids = tokenizer("w5 w9 w40", return_tensors="pt").input_ids.to(stock.device)
-    expected = tokenizer.decode(stock.generate(ids, max_new_tokens=6)[0, 3:])
-
-    result = CliRunner().invoke(app, ["generate", str(tmp_path), "w5 w9 w40", "--max-new-tokens=6"])
+    # Rotary positions go on past the length that the model was trained on.
+    reply = write(tmp_path, "bamba", max_position_embeddings=4)
+    result = run(tmp_path)
     assert result.exit_code == 0, result.output
-    assert result.stdout.strip() == expected
+    assert result.stdout.strip() == reply(6)
     assert re.search(r"3 prompt tokens.* 5 more at [\d.]+ tokens/s", result.stderr)
 
-    result = CliRunner().invoke(app, ["generate", str(tmp_path), ""])
-    assert result.exit_code == 2 and "no tokens" in result.stderr
+
+@pytest.mark.parametrize("name", ["gpt2", "opt"])
+def test_a_table_of_positions_ends_the_reply(name, tmp_path):
+    reply = write(tmp_path, name, max_position_embeddings=6)
+    assert run(tmp_path, length=4).exit_code == 0
+    result = run(tmp_path, length=5)
+    assert result.stdout.strip() == reply(4)
+    check_error(result, "stops after 4 tokens: the model has 6 positions")
+    check_error(run(tmp_path, "w5 " * 7), "the prompt has 7 tokens, and the model has 6 positions")
 
 
-def test_a_folder_without_a_model_is_an_error(tmp_path):
-    result = CliRunner().invoke(app, ["generate", str(tmp_path), "Hello"])
-    assert result.exit_code == 2 and "Traceback" not in result.output
+@pytest.mark.parametrize(
+    "name, change, words",
+    [
+        ("model.safetensors", lambda data: data[:-9], "model.safetensors, which may be cut short"),
+        ("model.safetensors", lambda _: POINTER, "model.safetensors is a Git LFS pointer"),
+        ("tokenizer.json", lambda data: data[:-9], "cannot read the tokenizer"),
+        ("tokenizer.json", lambda _: POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
+    ],
+)
+def test_a_damaged_file(name, change, words, tmp_path):
+    write(tmp_path)
+    (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))
+    check_error(run(tmp_path), words)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_folder_that_lacks_a_part(name, tmp_path):
+    write(tmp_path, name)
+    for pattern, words in [("model.*", "safetensors"), ("token*", "tokenizer"), ("*", "config")]:
+        for file in tmp_path.glob(pattern):
+            file.unlink()
+        check_error(run(tmp_path), words)
+
+
+def test_a_prompt_that_the_model_cannot_take(tmp_path):
+    write(tmp_path)
+    check_error(run(tmp_path, ""), "no tokens")
+    check_error(run(tmp_path, f"w{tiny.VOCAB}"), f"the tokenizer gives token {tiny.VOCAB}")
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
+    check_error(run(tmp_path), "needs a system turn")
