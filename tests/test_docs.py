@@ -14,9 +14,11 @@ def samples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-MODELS = ROOT / "docs/models.md"
+MODELS, CHECKPOINTS = ROOT / "docs/models.md", ROOT / "docs/checkpoints.md"
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if samples(p) and p != MODELS
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if samples(p) and p not in (MODELS, CHECKPOINTS)
 ]
 
 

@@ -77,6 +77,7 @@ def test_a_folder_that_lacks_a_part(name, tmp_path):
         for file in tmp_path.glob(pattern):
             file.unlink()
         check_error(run(tmp_path), words)
+    check_error(run(tmp_path / "absent"), "there is no folder")
 
 
 def test_a_prompt_that_the_model_cannot_take(tmp_path):

@@ -86,6 +86,13 @@ def test_dequantize_expands_the_experts_on_the_way(name, config, tmp_path):
     check_same(stock_from(tmp_path / "saved"), stock)
 
 
+def test_a_quantization_config_does_not_change_the_reader(tmp_path):
+    stock = write("qwen3_moe", tmp_path)
+    check_same(load(tmp_path, quantization_config=FineGrainedFP8Config()), stock)
+    with pytest.raises(ValueError, match="in fp8, and quantization_config is for mxfp4"):
+        load(tmp_path, quantization_config=Mxfp4Config())
+
+
 def test_a_dense_fp8_model_is_expanded_and_saved_as_a_plain_one(tmp_path):
     stock, model = write("llama", tmp_path), load(tmp_path)
     assert all(weight.requires_grad for weight in model.parameters())

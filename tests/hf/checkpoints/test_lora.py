@@ -1,6 +1,7 @@
 """An adapter on a quantized base is applied whole, or refused."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -119,6 +120,17 @@ def test_an_adapters_folder_on_a_plain_base_may_be_for_experts(tmp_path):
     written.write_plain("qwen3_moe", tmp_path)
     folder, adapted = save_adapter(written.stock_from(tmp_path), tmp_path, **STACKS)
     check_same(load(folder), adapted)
+
+
+@pytest.mark.parametrize("writer", [write, written.write_plain])
+def test_an_adapter_for_an_offloaded_layer_is_refused(writer, tmp_path):
+    folder, _ = save_adapter(writer("llama", tmp_path), tmp_path / "a", target_modules=["q_proj"])
+    file = folder / "adapter_config.json"
+    base = {"base_model_name_or_path": str(tmp_path)}
+    file.write_text(json.dumps(json.loads(file.read_text()) | base))
+    places = {"model": "disk", "lm_head": "cpu"}
+    with pytest.raises(ValueError, match="q_proj, which device_map offloads"):
+        mixkern.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "off")
 
 
 def test_expanded_experts_take_the_adapter(tmp_path):

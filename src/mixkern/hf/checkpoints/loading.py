@@ -4,25 +4,27 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from mixkern.hf.checkpoints import accounting, layouts, packed, source
+from mixkern.hf.checkpoints import accounting, layouts, lora, packed, source
 from mixkern.hf.checkpoints.private import Names
 
 
 def load(name: str, options: dict[str, Any]) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, not yet patched, and transformers' loading info."""
     try:
-        return _load(name, source.resolve(name, options))
+        origin = source.resolve(name, options)
+        model, info = _load(name, origin)
+        if origin.adapter:
+            lora.check_placed(model)
     except ValueError as error:
         raise ValueError(f"mixkern cannot load {name}: {error}") from error
+    return model, info
 
 
 def _load(name: str, origin: source.Source) -> tuple[PreTrainedModel, dict[str, Any]]:
     settings, options = origin.settings, origin.options
     method, layout = layouts.method_of(settings), layouts.choose(settings)
-    asked = options.get("quantization_config")
-    expand = (asked if isinstance(asked, dict) else vars(asked) if asked else {}).get("dequantize")
-    ours = method in layouts.PACKED and (asked is None or bool(expand))
-    keep = ours and not expand
+    ours = method in layouts.PACKED
+    keep = ours and not _asks_to_expand(options.get("quantization_config") or {}, method)
 
     skeleton = origin.skeleton()
     layout.check_config(settings, skeleton, keep)
@@ -53,3 +55,10 @@ def _load(name: str, origin: source.Source) -> tuple[PreTrainedModel, dict[str, 
     if layout is layouts.compressed:
         layouts.compressed.check_loaded(model)
     return model, info
+
+
+def _asks_to_expand(asked: Any, method: str | None) -> bool:
+    asked = asked if isinstance(asked, dict) else vars(asked)
+    if "quant_method" in asked and (other := layouts.method_of(asked)) != method:
+        raise ValueError(f"its weights are in {method}, and quantization_config is for {other}")
+    return bool(asked.get("dequantize"))

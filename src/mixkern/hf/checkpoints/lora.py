@@ -1,4 +1,4 @@
-"""Refusing PEFT's adapters for packed experts.
+"""Refusing the PEFT adapters that would be dropped: those for packed experts, above all.
 
 PEFT looks for parameters, and packed experts have none, so it would skip them without a word. It
 has no hook for this, so three of its entry points are wrapped. They act only on packed models.
@@ -42,6 +42,16 @@ def check_saved(name: str, hub: dict[str, Any], layers: Layers) -> None:
     from peft import load_peft_weights
 
     _check_tensors(load_peft_weights(name, "cpu", **hub), layers)
+
+
+def check_placed(model: nn.Module) -> None:
+    """transformers puts an offloaded layer's adapter where the layer will not find it."""
+    for path, layer in model.named_modules():
+        if hasattr(layer, "base_layer") and any(x.is_meta for x in layer.parameters()):
+            raise ValueError(
+                f"the adapter is for {path}, which device_map offloads; keep that layer on a "
+                "device, or merge the adapter first"
+            )
 
 
 class _Refusal(ValueError):

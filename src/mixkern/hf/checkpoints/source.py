@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,10 @@ def resolve(name: str, options: dict[str, Any]) -> Source:
     if options.get("use_kernels") is None:
         options["use_kernels"] = options.get("kernel_config") is not None
 
-    adapter = None
-    if (about := _json(name, "adapter_config.json", _adapter_hub(hub, options))) is not None:
+    adapter, pinned = None, _pin(name, hub)
+    if (about := _json(name, "adapter_config.json", _adapter_hub(pinned, options))) is None:
+        hub = pinned
+    else:
         if not is_peft_available():
             raise ValueError("it holds an adapter, and peft is not installed")
         adapter = name
@@ -85,6 +88,17 @@ def resolve(name: str, options: dict[str, Any]) -> Source:
             f"cannot patch; leave it out to use transformers' {config.model_type}"
         )
     return Source(name, adapter, config, _settings(name, config, hub), hub, options)
+
+
+def _pin(name: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """Name the commit, so that the files checked are those loaded, and the cache answers alone."""
+    if os.path.isdir(name):
+        return hub
+    if os.path.isabs(name) or name.startswith("."):
+        raise FileNotFoundError(f"there is no folder {name}")
+    path = Path(private.find_file(name, "config.json", hub) or "").as_posix()
+    commit = re.search("/snapshots/([0-9a-f]{40})/", path)
+    return hub | {"revision": commit[1]} if commit else hub
 
 
 def _read_config(
