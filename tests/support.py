@@ -1,5 +1,6 @@
 """What the test modules share."""
 
+import contextlib
 import importlib.util
 from unittest import mock
 
@@ -80,6 +81,15 @@ def check_plan(function, make_inputs, **options):
         check_against_reference(function, make_inputs(), "triton", **options)
     with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
         check_against_reference(function, make_inputs(), "triton", **options)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS would raise in the reference
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def replayed(call):

@@ -4,7 +4,7 @@ import torch
 
 from mixkern import attention, attention_varlen
 from tests.ops.attention import paged_builds
-from tests.ops.attention.cases import deterministic
+from tests.support import deterministic
 
 LENGTH = 4096
 

@@ -1,12 +1,11 @@
 """Inputs and checks that attention's tests share."""
 
-import contextlib
 from itertools import accumulate
 
 import torch
 
 from mixkern import attention, attention_varlen
-from tests.support import DEVICE, check_against_reference, randn
+from tests.support import DEVICE, assert_accurate, check_against_reference, deterministic, randn
 
 BF16 = torch.bfloat16
 
@@ -28,6 +27,29 @@ def check(tensors, backend, **options):
     return check_against_reference(attention, tensors, backend, return_lse=True, **options)
 
 
+def check_blind_rows(tensors, backend, blind, **options):
+    """NaN in the queries and incoming gradients of the (B, Tq) `blind` rows changes nothing."""
+
+    def outcome(tensors, seed, backend):
+        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
+        out = attention(**leaves, **options, backend=backend)
+        return out, *torch.autograd.grad(out, list(leaves.values()), seed.to(out.dtype))
+
+    seed = randn(*tensors["q"].shape, dtype=BF16)
+    want = outcome({name: x.double() for name, x in tensors.items()}, seed, "reference")
+    q, seed = (x.masked_fill(blind[..., None, None], torch.nan) for x in (tensors["q"], seed))
+    for i, got in enumerate(outcome(tensors | {"q": q}, seed, backend)):
+        assert_accurate(got, want[i], BF16, gradient=i > 0, name=f"result {i}")
+
+
+def check_padded_queries(backend, T):
+    """The first row's early queries see no key, nor do the second row's late ones."""
+    start, end, i = ints(T // 3, 0), ints(T, T // 4), torch.arange(T, device=DEVICE)
+    blind = (i < start[:, None]) | (i - T // 2 >= end[:, None])
+    options = {"kv_start": start, "kv_end": end, "q_offset": 0, "softcap": 20.0}
+    check_blind_rows(inputs(Tq=T, Tk=T), backend, blind, window=(T // 2, 0), **options)
+
+
 def packed(q_lengths, k_lengths, padding=0, **sizes):
     dense = inputs(B=1, Tq=sum(q_lengths) + padding, Tk=sum(k_lengths) + padding, **sizes)
     return {name: x if name == "sinks" else x[0] for name, x in dense.items()} | {
@@ -38,15 +60,6 @@ def packed(q_lengths, k_lengths, padding=0, **sizes):
 
 def check_packed(tensors, backend, **options):
     return check_against_reference(attention_varlen, tensors, backend, return_lse=True, **options)
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS would raise in the reference
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def check_repeats(tensors, **options):

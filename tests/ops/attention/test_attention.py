@@ -9,7 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from mixkern import attention
 from mixkern.ops.attention import portable
 from mixkern.ops.attention.rule import Rule
-from tests.ops.attention.cases import BF16, check, check_repeats, inputs, ints
+from tests.ops.attention.cases import (
+    BF16,
+    check,
+    check_blind_rows,
+    check_padded_queries,
+    check_repeats,
+    inputs,
+    ints,
+)
 from tests.support import (
     BACKENDS,
     DEVICE,
@@ -121,6 +129,19 @@ def test_heads_past_the_kernels_limit():
 @pytest.mark.parametrize("shape", [(), (90,), (2, 1, 70, 1)], ids=str)
 def test_bias_broadcasts(backend, shape):
     check(inputs(dtype=torch.float16) | {"bias": randn(*shape)}, backend, causal=True)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+def test_nan_in_queries_that_the_bias_hides(backend):
+    blind, bias = randn(1, 70) > 1, randn(1, 1, 70, 90)
+    bias[:, :, blind[0], :60] = -math.inf  # causality hides the rest
+    blind[:, 40:] = False
+    check_blind_rows(inputs(B=1) | {"bias": bias}, backend, blind, causal=True, softcap=20.0)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+def test_nan_in_padded_queries(backend):
+    check_padded_queries(backend, 70)
 
 
 @backends
@@ -300,3 +321,27 @@ def test_torch_backend_skips_keys_outside_the_window():
         return counter.get_total_flops()
 
     assert flops(left=63, right=0) < flops(left=4096, right=4096) / 10
+
+
+def test_torch_backend_is_linear_in_rows_of_unequal_length():
+    def flops(T):
+        q, k, v, _ = inputs(Tq=T, Tk=T, Hq=1, Hkv=1, D=8, dtype=torch.float32).values()
+        rule = Rule(0, ints(T, T // 2), None, left=63, right=0, scale=1, softcap=0)
+        with FlopCounterMode(display=False) as counter:
+            out, lse = portable.forward(q, k, v, None, None, rule)
+            portable.backward(out, lse, q, k, v, None, None, rule, False)
+        return counter.get_total_flops()
+
+    assert flops(5120) < 11 * flops(512)
+
+
+@pytest.mark.parametrize("shape", [(90,), (3, 4, 70, 90), (4, 70, 90), (3, 1, 70, 1)], ids=str)
+@pytest.mark.parametrize("q_offset", [None, (-5, 60, 2**62)], ids=str)
+def test_torch_backend_with_windows_far_apart(monkeypatch, shape, q_offset):
+    monkeypatch.setattr(portable, "MAX_ROWS", 32)
+    tensors = inputs(B=3, dtype=torch.float64) | {"bias": randn(*shape, dtype=torch.float64)}
+    tensors["sinks"] = tensors["sinks"].double()
+    tensors["k"][1, 41:] = tensors["v"][0, :7] = torch.nan
+    bounds = {"kv_start": ints(7, 0, 0), "kv_end": ints(90, 41, 3)}
+    q_offset = q_offset and ints(*q_offset, dtype=torch.int64)
+    check(tensors, "torch", window=(9, 2), q_offset=q_offset, **bounds)

@@ -11,13 +11,13 @@ from tests.ops.attention.cases import (
     BF16,
     check,
     check_packed,
+    check_padded_queries,
     check_repeats,
-    deterministic,
     inputs,
     ints,
     packed,
 )
-from tests.support import assert_accurate, check_plan, randn, replayed
+from tests.support import assert_accurate, check_plan, deterministic, randn, replayed
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
@@ -141,3 +141,9 @@ def test_peaks_that_keep_rising(D):
     tensors["q"][..., 0] = torch.linspace(0, 4, 200, device="cuda")[:, None]
     tensors["k"][..., 0] = torch.linspace(150, -150, 1500, device="cuda")[:, None]
     check(tensors, "triton", gradients=False)
+
+
+def test_nan_in_padded_queries():
+    check_padded_queries("triton", 1100)
+    with deterministic():  # the queries' gradient then has a pass of its own
+        check_padded_queries("triton", 1100)

@@ -149,8 +149,9 @@ def attention_varlen(
 
     q, k, v = q[None], k[None], v[None]
     if backend == "reference":
-        indices = cu_seqlens_q, cu_seqlens_k, hidden_keys
-        out, lse = reference.attention_varlen(q, k, v, sinks, *indices, *rule[3:])
+        out, lse = reference.attention_varlen(
+            q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, hidden_keys, *rule[3:]
+        )
         results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)

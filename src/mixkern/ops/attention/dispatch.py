@@ -85,13 +85,18 @@ def _hide(k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return k, v, k.new_zeros(1, 1, 1, Tk).masked_fill_(mask, -torch.inf)
 
 
+def kernel_limit(rows: int, Tk: int, D: int, Dv: int) -> str | None:
+    """Why the kernels cannot take these sizes, if they cannot. `rows` is B × Tq × Hq."""
+    if D > MAX_DIM or Dv > MAX_DIM:
+        return f"its kernels take head sizes up to {MAX_DIM}, not {max(D, Dv)}"
+    if rows > MAX_ROWS or Tk > MAX_ROWS:
+        return f"its kernels take B × Tq × Hq and Tk up to {MAX_ROWS:,}"
+    return None
+
+
 def _on_kernels(backend: str, q: Tensor, v: Tensor, packing: Packing | None) -> bool:
     (B, Tq, Hq, D), (_, Tk, _, Dv) = q.shape, v.shape
-    limit = None
-    if D > MAX_DIM or Dv > MAX_DIM:
-        limit = f"its kernels take head sizes up to {MAX_DIM}, not {max(D, Dv)}"
-    elif B * Tq * Hq > MAX_ROWS or Tk > MAX_ROWS:
-        limit = f"its kernels take B × Tq × Hq and Tk up to {MAX_ROWS:,}"
+    limit = kernel_limit(B * Tq * Hq, Tk, D, Dv)
     return use_kernels("attention" if packing is None else "attention_varlen", backend, q, limit)
 
 

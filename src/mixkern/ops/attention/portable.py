@@ -23,7 +23,7 @@ def forward(
     lse = blocks.sink[..., 0].expand(B, Hq, Tq).clone(memory_format=torch.contiguous_format)
     for rows, keys in blocks:
         scores = blocks.scores(blocks.grouped(q[:, rows]), keys)
-        weights, total, lse[:, :, rows] = blocks.softmax(scores, rows, keys)
+        weights, total, lse[:, :, rows], _ = blocks.softmax(scores, rows, keys)
         mixed = blocks.by_kv_head(weights) @ blocks.values(keys)
         out[:, rows] = blocks.by_head(mixed).div_(total).transpose(1, 2)
     return out, lse
@@ -45,7 +45,7 @@ def backward(
     blocks = Blocks(q, k, v, sinks, bias, rule)
     dtype = wide(q.dtype)
     dq = q.new_zeros(q.shape)
-    dk, dv = (x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (k, v))
+    dk, dv = (x.new_zeros(B, x.shape[2], blocks.Tk, x.shape[3], dtype=dtype) for x in (k, v))
     dbias = q.new_zeros(bias.shape if bias is not None and bias_grad else 0, dtype=dtype)
     # Each row's share of its sink's gradient. A row without keys has the sink for its lse.
     d_sink = dlse.new_zeros(B, Hq, Tq, 1).add_(dlse[..., None])
@@ -54,23 +54,26 @@ def backward(
         queries, d_mixed = blocks.grouped(q[:, rows]), blocks.grouped(dout[:, rows])
         scores = blocks.scores(queries, keys)
         slope = (scores / rule.softcap).square_().neg_().add_(1) if rule.softcap else None
-        weights, total, lse = blocks.softmax(scores, rows, keys)
+        weights, total, lse, blind = blocks.softmax(scores, rows, keys)
         weights /= total
+        # A row that sees no key may hold NaN, which its weights of 0 would keep.
+        queries, d_mixed = (x.masked_fill(blocks.by_kv_head(blind), 0) for x in (queries, d_mixed))
         dv[:, :, keys] += blocks.by_kv_head(weights).mT @ d_mixed
 
         d_logits = blocks.by_head(d_mixed @ blocks.values(keys).mT).mul_(weights)
         shift = dlse[:, :, rows, None] - d_logits.sum(-1, keepdim=True)
-        d_logits.addcmul_(weights, shift)
+        d_logits.addcmul_(weights, shift.masked_fill(blind, 0))
         d_sink[:, :, rows] = shift * (blocks.sink - lse[..., None]).nan_to_num(0).exp()
         if bias_grad:
-            part = _part(dbias, rows, keys)
-            part += d_logits.sum_to_size(part.shape)
+            blocks.add_to_bias(dbias, rows, keys, d_logits)
+        if slope is not None:
+            d_logits *= slope.masked_fill_(blind, 0)
 
-        d_scores = blocks.by_kv_head(d_logits if slope is None else d_logits.mul_(slope))
+        d_scores = blocks.by_kv_head(d_logits)
         dq[:, rows] = blocks.by_head(d_scores @ blocks.keys(keys)).mul_(rule.scale).transpose(1, 2)
         dk[:, :, keys].add_(d_scores.mT @ queries, alpha=rule.scale)
 
-    dk, dv = (k.new_empty(x.shape).copy_(dx.transpose(1, 2)) for x, dx in ((k, dk), (v, dv)))
+    dk, dv = blocks.like_input(dk, k), blocks.like_input(dv, v)
     if sinks is None:
         dsinks = q.new_empty(0)
     else:
@@ -94,6 +97,13 @@ class Blocks:
             self.offset = _Bound(self.end.value - self.Tq, -self.Tq, Tk - self.Tq)
         else:
             self.offset = _Bound(rule.q_offset, -FAR, FAR)
+
+        # Batch rows at distant positions would each pay for all the keys between their windows.
+        self.Tk, self.places = Tk, None
+        if rule.left + rule.right < min(self.offset.most - self.offset.least, Tk):
+            self.places = self._align_windows()
+            batch = self._arange(slice(0, self.B))[:, None]
+            k, v = k[batch, self.places], v[batch, self.places]
 
         span = self._keys_seen(0, self.Tq)
         self.first_key = span.start
@@ -138,16 +148,55 @@ class Blocks:
         scores = self.by_head((queries * (scale / (softcap or 1))) @ self.keys(keys).mT)
         return scores.tanh_().mul_(softcap) if softcap else scores
 
-    def softmax(self, scores: Tensor, rows: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """Overwrites `scores` with weights. Returns them, what to divide them by, and the lse."""
+    def softmax(self, scores: Tensor, rows: slice, keys: slice) -> tuple[Tensor, ...]:
+        """Overwrites `scores` with weights.
+
+        Returns them, what to divide them by, the lse, and which rows see no key.
+        """
         if self.bias is not None:
-            scores += _part(self.bias, rows, keys)
+            bias = self._bias(self.bias, rows, keys)
+            scores.add_(bias).masked_fill_(bias.isneginf(), -torch.inf)  # the sum would keep a NaN
         self._hide(scores, rows, keys)
-        peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink)
+        best = scores.amax(-1, keepdim=True)
+        peak = torch.maximum(best, self.sink)
         weights = scores.sub_(peak.masked_fill(peak.isneginf(), 0)).exp_()
         # Where the peak is infinite the row is all sink, and its total is 1.
         total = weights.sum(-1, keepdim=True) + (self.sink - peak).nan_to_num(0).exp()
-        return weights, total, (peak + total.log())[..., 0]
+        return weights, total, (peak + total.log())[..., 0], best.isneginf()
+
+    def add_to_bias(self, dbias: Tensor, rows: slice, keys: slice, d_logits: Tensor) -> None:
+        if self.places is None or dbias.shape[3] == 1:
+            part = _part(dbias, rows, keys)
+            part += d_logits.sum_to_size(part.shape)
+            return
+        part, places = _part(dbias, rows, slice(None)), self.places[:, None, None, keys]
+        d_logits = d_logits.sum_to_size(self.B, *part.shape[1:3], places.shape[3])
+        if len(part) == 1:  # the batch rows' keys, side by side
+            d_logits, places = (x.movedim(0, 2).flatten(2)[None] for x in (d_logits, places))
+        part.scatter_add_(3, places.expand_as(d_logits), d_logits)
+
+    def like_input(self, dx: Tensor, x: Tensor) -> Tensor:
+        """The gradient of k or v, from its sums at the blocks' keys: (B, Hkv, Tk, n)."""
+        dx = dx.transpose(1, 2)
+        if self.places is not None:
+            dx = dx.new_zeros(x.shape).scatter_add_(
+                1, self.places[..., None, None].expand_as(dx), dx
+            )
+        return x.new_empty(x.shape).copy_(dx)
+
+    def _align_windows(self) -> Tensor:
+        """Number each batch row's keys from its first query's window. Returns where they were."""
+        left, last = self.rule.left, self.Tk - 1
+        first, self.Tk = torch.as_tensor(self.offset.value - left), self.Tq + left + self.rule.right
+        self.start, self.end = (_Bound(x.value - first, 0, self.Tk) for x in (self.start, self.end))
+        self.offset = _Bound(left, left, left)
+        return (first.view(-1, 1) + self._arange(slice(0, self.Tk))).clamp_(0, last)
+
+    def _bias(self, bias: Tensor, rows: slice, keys: slice) -> Tensor:
+        if self.places is None or bias.shape[3] == 1:
+            return _part(bias, rows, keys)
+        part = _part(bias, rows, slice(None)).expand(self.B, -1, -1, -1)
+        return part.gather(3, self.places[:, None, None, keys].expand(*part.shape[:3], -1))
 
     def _keys_seen(self, first: int, stop: int) -> slice:
         """The keys that some query in first..stop may see."""

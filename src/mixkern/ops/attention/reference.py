@@ -30,12 +30,15 @@ def attention(
     j = torch.arange(Tk, device=q.device)
     present = (start <= j) & (j < end)
     visible = present & (-left <= j - p) & (j - p <= right)
+    if bias is not None:
+        visible = visible & ~bias.isneginf()
+    asking = visible.any(-1, keepdim=True)
 
     k, v = (
         x.double().transpose(1, 2).where(present.mT, 0).repeat_interleave(Hq // Hkv, 1)
         for x in (k, v)
     )
-    logits = scale * q.double().transpose(1, 2) @ k.mT
+    logits = scale * q.double().transpose(1, 2).where(asking, 0) @ k.mT
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     if bias is not None:
@@ -51,7 +54,7 @@ def attention(
     weights = logits.softmax(-1).masked_fill(undefined, 0)[..., :-1]
     sink = sink.masked_fill(sink.isneginf(), -torch.inf)  # no sink, no gradient
     lse = torch.where(undefined, sink, peak + logits.logsumexp(-1, keepdim=True))
-    return (weights @ v).transpose(1, 2).contiguous(), lse[..., 0]
+    return (weights @ v).where(asking, 0).transpose(1, 2).contiguous(), lse[..., 0]
 
 
 def attention_varlen(

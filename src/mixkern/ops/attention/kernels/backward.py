@@ -4,14 +4,14 @@ One kernel holds queries and walks over keys; the other holds keys and walks ove
 recomputes the weights, so no two programs write the same place and the result is deterministic.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._core.jit import LOG2E, dot, narrow
-from mixkern._core.plans import launch
+from mixkern._core.plans import allocate_like, launch
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
@@ -41,6 +41,7 @@ class Saved(NamedTuple):
     delta: Tensor
     # With a bias, what makes a row's weights sum to 1. The lse alone does not where the bias is
     # so large that float32 loses the logarithm beside it, as in a row that a mask fills.
+    # It is 0 in a row that sees no key.
     norm: Tensor | None
 
 
@@ -57,7 +58,8 @@ def reweigh(
     if bias is None:
         return tl.exp2(scores * (gain * LOG2E) - lse * LOG2E), slope
     else:
-        logit = scores * gain + bias.to(tl.float32)
+        bias = bias.to(tl.float32)
+        logit = tl.where(bias == -float("inf"), bias, scores * gain + bias)
         return tl.exp(logit - tl.where(lse == -float("inf"), 0.0, lse)), slope
 
 
@@ -97,6 +99,8 @@ def own_tile(
 @triton.jit(do_not_specialize=[*LENGTHS, "Hkv"])
 def query_gradient_kernel(
     DQ: tl.tensor,
+    CleanQ: tl.tensor,
+    CleanDOut: tl.tensor,
     saved: Saved,
     strides: tl.tuple,
     logits: tl.tuple,
@@ -122,7 +126,11 @@ def query_gradient_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Rows are packed as in the forward kernel. With a bias, this also writes `norm`."""
+    """Rows are packed as in the forward kernel. With a bias, this also writes `norm`.
+
+    A row that the bias hides whole may hold NaN, which its weights of 0 would keep. So the keys'
+    kernel then reads clean copies of q and dout: a mask in its loop would stall its loads.
+    """
     Q, K, V, Sinks, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
     call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
@@ -167,13 +175,27 @@ def query_gradient_kernel(
         dq = dot(narrow(d_scores, q.dtype), k, dq)
 
     real = rows < sequence.Tq * GROUP
-    if Bias is not None:
+    if Bias is None:
+        blind = first_key(sequence.view, tokens) >= key_stop(sequence.view, tokens)
+    else:
+        blind = total == 0
         if Sinks is not None:
             total += sink_share(tl.load(Sinks + heads).to(tl.float32), lse)
-        norm = 1 / tl.where(total == 0, 1.0, total)
+        norm = 1 / tl.where(blind, float("inf"), total)
         tl.store(Norm + by_head, norm, real)
+        tl.store(Delta + by_head, 0.0, real & blind)
+        q = load_rows(Q, q_strides[3], None, D, PADDED_D)  # again, to spare the loop's registers
+        dout = load_rows(DOut + by_token * DV, 1, None, DV, PADDED_DV)
+        store_rows(CleanQ + by_token * D, _finite_in(blind, q), real, D)
+        store_rows(CleanDOut + by_token * DV, _finite_in(blind, dout), real, DV)
         dq *= norm[:, None]
-    store_rows(DQ + by_token * D, dq * scale, real, D)
+    store_rows(DQ + by_token * D, tl.where(blind[:, None], 0.0, dq * scale), real, D)
+
+
+@triton.jit
+def _finite_in(rows: tl.tensor, x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return tl.where(~rows[:, None] | (tl.abs(x) < float("inf")), x, 0.0)
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "Hq", "group", "heads"])
@@ -277,7 +299,12 @@ def backward(
     """Fill `grads`. Those of k and v may have several heads for each KV head, to be summed."""
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
     dq, dk, dv = grads
-    inputs = *shared_arguments(saved, rule), rule.scale, *call_arguments(rule, packing, Tq, Tk)
+    inputs = rule.scale, *call_arguments(rule, packing, Tq, Tk)
+    copies: tuple[Any, Any] = None, None
+    clean = saved
+    if saved.bias is not None:
+        copies = allocate_like(saved.q), allocate_like(saved.dout)
+        clean = saved._replace(q=copies[0], dout=copies[1])
     sizes, group, lanes = (
         (D, Dv, tiles.dim, tiles.v_dim, tiles.across_heads),
         Hq // Hkv,
@@ -290,6 +317,8 @@ def backward(
         query_gradient_kernel,
         (B * Hkv * slots,),
         dq,
+        *copies,
+        *shared_arguments(saved, rule),
         *inputs,
         slots,
         Hkv,
@@ -307,6 +336,7 @@ def backward(
         (B * lanes * slots,),
         dk,
         dv,
+        *shared_arguments(clean, rule),
         *inputs,
         *counts,
         *sizes,

@@ -78,8 +78,9 @@ def bias_gradient_kernel(
             weights = reweigh(scores, bias, tl.load(Lse + by_head), logits, q.dtype == tl.float32)[
                 0
             ]
-            d_logits = weights * tl.load(Norm + by_head) * (d_weights - tl.load(Delta + by_head))
-            total += tl.where(seen, d_logits, 0.0)
+            norm = tl.load(Norm + by_head)
+            d_logits = weights * norm * (d_weights - tl.load(Delta + by_head))
+            total += tl.where(seen & (norm != 0), d_logits, 0.0)
 
     rows, columns = queries, keys
     if height < Tq:

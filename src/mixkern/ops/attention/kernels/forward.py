@@ -80,6 +80,7 @@ def absorb(
         if Bias is not None:
             bias = tl.load(Bias[:, None] + far[None, :] * bias_stride, keys[None, :] < top, 0.0)
             scores = scores * gain + bias.to(tl.float32)
+            visible &= bias.to(tl.float32) != -float("inf")  # the sum would keep a NaN
         scores = tl.where(visible, scores, -float("inf"))
 
     if Bias is None:  # the peak is in base 2, and scaling costs nothing

@@ -90,7 +90,8 @@ def find_tile(work: Work, wave: gl.tensor, COLUMNS: gl.constexpr, GIVES: gl.cons
     else:
         sequence, row = locate(work.call, batch, slot, HEIGHT, 1, False)
         origin, rows, column_origin = sequence.q_first, sequence.Tq, sequence.k_first
-        start, end, view = rows * 0, rows, sequence.view
+        asking = turned(sequence)
+        start, end, view = asking.start, asking.end, sequence.view
     bottom, span = reach(view, gl.maximum(row, start), gl.minimum(row + HEIGHT, end))
     steps = (span + COLUMNS - 1) // COLUMNS
     top = gl.minimum(bottom + steps * COLUMNS, view.end)

@@ -95,9 +95,14 @@ def _run(
 
 @triton.jit
 def turned(sequence: Sequence) -> View:
-    """The same mask with the roles swapped: which queries see a key of `start..end`."""
+    """The same mask with the roles swapped: which queries see a key of `start..end`.
+
+    Its own `start..end` leaves out the queries that see no key, since they may hold NaN.
+    """
     view = sequence.view
-    return View(sequence.Tq * 0, sequence.Tq, 1 - view.high, 1 - view.low)
+    start = tl.minimum(tl.maximum(view.start + 1 - view.high, 0), sequence.Tq)
+    end = tl.minimum(tl.maximum(view.end - view.low, 0), sequence.Tq)
+    return View(start, tl.where(view.start < view.end, end, 0), 1 - view.high, 1 - view.low)
 
 
 @triton.jit
