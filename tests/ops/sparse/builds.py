@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import mixkern
+from tests.support import deterministic
 
 BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 
@@ -56,6 +57,11 @@ def attention(heads, dim, v_dim, dtype, splits=1, train=False):
         out.backward(out.detach())
 
 
+def repeating(call, *args):
+    with deterministic():
+        call(*args)
+
+
 def _labelled(*calls):
     return [(f"{call.__name__}{tuple(args)}", partial(call, *args)) for call, *args in calls]
 
@@ -87,4 +93,9 @@ def every():
         (attention, 64, 256, 256, F16),
         (attention, 16, 576, 512, F32, 1, True),
         (attention, 16, 128, 128, F32),
+        (attention, 64, 512, 512, FP8, 1, True),
+        (repeating, attention, 64, 512, 512, BF16, 1, True),
+        (repeating, indexer, 64, 128, BF16, True),
+        (repeating, indexer, 32, 256, F32, True),
+        (repeating, loss, 64, 128, BF16),
     )

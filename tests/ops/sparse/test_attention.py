@@ -282,6 +282,24 @@ def test_fp8_rows(backend, heads, dim, v_dim, blocks, dtype):
 
 
 @backends
+@pytest.mark.parametrize(("size", "count"), [(1.0, 1), (1e-12, 1), (1e9, 3)], ids=str)
+def test_scaled_fp8_rows_under_logits_of_deviation_forty(backend, splits, size, count):
+    if backend == "triton":
+        splits(count)
+    tensors = attention_inputs(2, 200, 64, 576, 144, torch.bfloat16)
+    runs = tensors.pop("kv").float().unflatten(1, (9, -1)) * size
+    kv_scale = runs.abs().amax(-1) / 448
+    kv = (runs / kv_scale[..., None]).to(torch.float8_e4m3fn).flatten(1)
+    kv_scale[0], tensors["ranges"] = torch.nan, tensors["ranges"].clamp(min=1)
+    tensors["indices"][tensors["indices"] == 0] = -1
+    tensors["q"] *= 40 / size
+    attend = partial(sparse_attention, kv=kv, kv_scale=kv_scale, v_dim=512)
+    check_against_reference(attend, tensors, backend, gradients=False, return_target=True)
+    if size == 1:
+        check_against_reference(attend, tensors | {"sinks": None}, backend)
+
+
+@backends
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype"), [(4, 32, torch.float16), (70, 192, torch.bfloat16)], ids=str
 )

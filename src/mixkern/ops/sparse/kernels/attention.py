@@ -13,7 +13,7 @@ from torch import Tensor
 from mixkern._core.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._core.jit import LN2, LOG2E, dot, narrow
 from mixkern._core.plans import allocate, launch, planned
-from mixkern.ops.sparse.kernels import configs, rows
+from mixkern.ops.sparse.kernels import configs, rows, scaled
 from mixkern.ops.sparse.kernels.rows import (
     indexed_rows,
     load_columns,
@@ -57,11 +57,15 @@ def forward(
     parts, part_lse = out, lse
     if splits > 1:
         parts, part_lse = allocate(lse, splits, *out.shape), allocate(lse, splits, *lse.shape)
+    halves = None
+    if kv_scale is not None and q.dtype == torch.bfloat16:
+        halves = allocate(q, *q.shape, dtype=torch.float16)
     main = power_of_2(dim // 2 + 1, 16)
     launch(
         forward_kernel, (programs, splits),
-        q, q.stride(), rows.source(kv, kv_scale, gpu), *named, None if splits > 1 else sinks,
-        parts, part_lse, scale, H=heads, D=dim, DV=v_dim, RUN=rows.scaled_run(kv, kv_scale),
+        q, q.stride(), halves, rows.source(kv, kv_scale, gpu), *named,
+        None if splits > 1 else sinks, parts, part_lse, scale,
+        H=heads, D=dim, DV=v_dim, RUN=rows.scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
         TAIL=power_of_2(dim - main, 16) if dim > main else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
@@ -77,7 +81,7 @@ def forward(
     do_not_specialize=rows.LENGTHS, do_not_specialize_on_alignment=[*rows.POINTERS, "sinks"]
 )
 def forward_kernel(
-    q: tl.tensor, q_strides: tl.tuple, kv: tl.tuple,
+    q: tl.tensor, q_strides: tl.tuple, halves: tl.tensor, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, scale: float,
     H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr,
@@ -89,9 +93,18 @@ def forward_kernel(
     head = tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
     real = (head < H) | (H % HEADS == 0)
     q += token * q_strides[0] + head.to(tl.int64) * q_strides[1]
-    query = load_columns(q, q_strides[2], real, 0, MAIN, D)
-    query_tail = load_columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
-    inputs = (query, query_tail, kv, scale * LOG2E)
+    gain, shrink = scale * LOG2E, 1.0
+    if halves is None:
+        query = load_columns(q, q_strides[2], real, 0, MAIN, D)
+        query_tail = load_columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
+    else:
+        halves += (token * H + head) * D
+        exponent = scaled.row_exponent(kv, named, token, KEYS, D // RUN)
+        shrink, grow = scaled.power_of(-exponent), scaled.power_of(exponent)
+        gain *= scaled.halve_queries(q, q_strides[2], halves, real, D) * grow
+        query = load_columns(halves, 1, real, 0, MAIN, D)
+        query_tail = load_columns(halves, 1, real, MAIN, TAIL, D) if TAIL else query
+    inputs = (query, query_tail, kv, gain, shrink)
     state = (
         tl.full([HEADS], LOWEST, tl.float32),
         tl.zeros([HEADS], tl.float32),
@@ -115,6 +128,8 @@ def forward_kernel(
     peak, total, acc, acc_tail = state
     sink = -float("inf") if sinks is None else tl.load(sinks + head, real, 0.0).to(tl.float32)
     share, log_total = finish(peak, total, sink)
+    if halves is not None:
+        share *= grow
     at = (tl.program_id(1).to(tl.int64) * (tl.num_programs(0) // blocks) + token) * H + head
     tl.store(lse + at, log_total, real)
     store_columns(out + at * DV, acc * share[:, None], real, 0, DV)
@@ -129,11 +144,11 @@ def _attend(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Fold a tile of rows into the running softmax, whose logits are in base 2."""
     peak, total, acc, acc_tail = state
-    query, query_tail, kv, gain = inputs
-    keys = load_rows(kv, row, 0, MAIN, D, RUN, query.dtype)
+    query, query_tail, kv, gain, shrink = inputs
+    keys = load_rows(kv, row, 0, MAIN, D, RUN, query.dtype, shrink)
     logits = dot(query, keys.T)
     if TAIL:
-        keys_tail = load_rows(kv, row, MAIN, TAIL, D, RUN, query.dtype)
+        keys_tail = load_rows(kv, row, MAIN, TAIL, D, RUN, query.dtype, shrink)
         logits = dot(query_tail, keys_tail.T, logits)
     logits = tl.where(row[None, :] >= 0, logits * gain, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(logits, 1))

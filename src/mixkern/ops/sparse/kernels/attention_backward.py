@@ -6,6 +6,8 @@ which L2 holds. It then walks D: a chunk of columns gives those of dq, and adds 
 So no accumulator is as wide as D, and ranges of any length need no more memory.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +16,7 @@ from torch import Tensor
 from mixkern._core.gpu import cdiv, gpu_of
 from mixkern._core.jit import LOG2E, dot, narrow
 from mixkern._core.plans import launch
-from mixkern.ops.sparse.kernels import configs, rows
+from mixkern.ops.sparse.kernels import configs, rows, scaled
 from mixkern.ops.sparse.kernels.rows import (
     count_slots,
     indexed_rows,
@@ -23,6 +25,7 @@ from mixkern.ops.sparse.kernels.rows import (
     named_rows,
     store_columns,
 )
+from mixkern.ops.sparse.kernels.sums import Sums, add_to_rows, add_up
 
 WINDOW = tl.constexpr(1024)
 
@@ -40,7 +43,24 @@ def backward(
     scale: float,
     dkv: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Add kv's gradient to the float32 `dkv`. Returns dq, and delta = dout·out − dlse."""
+    """Add kv's gradient to the float32 zeros `dkv`. Returns dq, and delta = dout·out − dlse."""
+    inputs = dout, dlse, out, lse, q, kv, kv_scale, indices, ranges, scale
+    return add_up(partial(_backward, *inputs), dkv)
+
+
+def _backward(
+    dout: Tensor,
+    dlse: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    kv_scale: Tensor | None,
+    indices: Tensor | None,
+    ranges: Tensor | None,
+    scale: float,
+    dkv: Sums | None,
+) -> tuple[Tensor, Tensor]:
     tokens, heads, dim = q.shape
     dq, delta = q.new_empty(q.shape), torch.empty_like(lse)
     if lse.numel() == 0:
@@ -83,7 +103,7 @@ def backward_kernel(
     q: tl.tensor, q_strides: tl.tuple, dout: tl.tensor, dout_strides: tl.tuple, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, lse: tl.tensor, dlse: tl.tensor, scratch: tl.tuple,
-    dq: tl.tensor, dkv: tl.tensor, deltas: tl.tensor, scale: float, jobs: int,
+    dq: tl.tensor, dkv: tl.tuple, deltas: tl.tensor, scale: float, jobs: int,
     H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -151,16 +171,19 @@ def _products(
     dp = tl.zeros_like(logits)
     for first in range(0, D, DEPTH):
         query = load_columns(queries[0], queries[1], queries[2], first, DEPTH, D)
-        keys = load_rows(kv, row, first, DEPTH, D, RUN, query.dtype).T
-        logits = dot(query, keys, logits)
+        if RUN > 0 and query.dtype == tl.bfloat16:
+            logits, keys = scaled.add_logits(logits, query, kv, row, first, DEPTH, D, RUN)
+        else:
+            keys = load_rows(kv, row, first, DEPTH, D, RUN, query.dtype)
+            logits = dot(query, keys.T, logits)
         if grads is not None:
-            dp = dot(load_columns(grads[0], grads[1], grads[2], first, DEPTH, DV), keys, dp)
+            dp = dot(load_columns(grads[0], grads[1], grads[2], first, DEPTH, DV), keys.T, dp)
     return logits, dp
 
 
 @triton.jit
 def _spread(
-    window: tl.tuple, queries: tl.tuple, grads: tl.tuple, kv: tl.tuple, dkv: tl.tensor,
+    window: tl.tuple, queries: tl.tuple, grads: tl.tuple, kv: tl.tuple, dkv: tl.tuple,
     first: tl.tensor, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -168,8 +191,6 @@ def _spread(
     listed, weights, dlogits, size = window
     query = load_columns(queries[0], queries[1], queries[2], first, COLUMNS, D)
     grad = load_columns(grads[0], grads[1], grads[2], first, COLUMNS, DV)
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    inside = (column < D) | (D % COLUMNS == 0)
     acc = tl.zeros(query.shape, tl.float32)
     row = tl.load(listed + tl.arange(0, ROWS))
     for tile in tl.range(0, size, ROWS, num_stages=2):
@@ -180,8 +201,7 @@ def _spread(
             drows = dot(tl.load(weights + slot[None, :]).T, grad, dot(ds.T, query))
         acc = dot(ds, load_rows(kv, row, first, COLUMNS, D, RUN, query.dtype), acc)
         if dkv is not None:
-            at = dkv + row.to(tl.int64)[:, None] * D + column
-            tl.atomic_add(at, drows, (row >= 0)[:, None] & inside, sem="relaxed")
+            add_to_rows(dkv, row, drows, first, COLUMNS, D)
         row = following
     return acc
 

@@ -21,6 +21,7 @@ from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import configs, rows
 from mixkern.ops.sparse.kernels.hopper_attention import SWIZZLED
 from mixkern.ops.sparse.kernels.rows import indexed_rows
+from mixkern.ops.sparse.kernels.sums import Sums, add_to_rows
 
 D = gl.constexpr(512)
 HEADS = gl.constexpr(64)
@@ -40,7 +41,7 @@ def backward(
     indices: Tensor,
     scale: float,
     dq: Tensor,
-    dkv: Tensor | None,
+    dkv: Sums | None,
     delta: Tensor,
 ) -> None:
     blocks, tiles = q.shape[1] // HEADS.value, cdiv(indices.shape[1], TILE.value)
@@ -173,7 +174,7 @@ def hopper_dq_kernel(
 def scatter_kernel(
     inputs: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
-    workspace: tl.tensor, first_job: int, blocks: int, dkv: tl.tensor, COLUMNS: tl.constexpr,
+    workspace: tl.tensor, first_job: int, blocks: int, dkv: tl.tuple, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     named, job = (indices, index_stride, count, ranges, runs, length), first_job + tl.program_id(0)
     token, used = (job // blocks).to(tl.int64), tl.cdiv(count, TILE)
@@ -183,8 +184,8 @@ def scatter_kernel(
     stack = tl.load(starts[:, None] + column, eviction_policy="evict_first")
     workspace += tl.program_id(0).to(tl.int64) * used * (2 * HEADS * TILE)
     for tile in range(used):
-        row = indexed_rows(named, token, tile * TILE + slot)[:, None]
+        row = indexed_rows(named, token, tile * TILE + slot)
         saved = workspace + line[:, None] * TILE + slot[None, :]
         drows = tl.dot(tl.load(saved, eviction_policy="evict_first").T, stack)
-        tl.atomic_add(dkv + row.to(tl.int64) * D + column, drows, row >= 0, sem="relaxed")
+        add_to_rows(dkv, row, drows, tl.program_id(1) * COLUMNS, COLUMNS, D)
         workspace += 2 * HEADS * TILE

@@ -14,6 +14,7 @@ from mixkern._core.jit import dot, narrow
 from mixkern._core.plans import launch
 from mixkern.ops.sparse.kernels import configs, rows
 from mixkern.ops.sparse.kernels.rows import decode, indexed_rows, load_columns, store_columns
+from mixkern.ops.sparse.kernels.sums import Sums, add_to_rows, add_up
 from mixkern.ops.sparse.kernels.windows import clip, dense
 
 _TOKENS = tl.constexpr(256)  # that a program walks for its block of keys
@@ -59,18 +60,24 @@ def backward(
         return dq, dk, dweights, dscale
     inputs, shape = _operands(q, k, weights)
     window, blocks = (dense(start), dense(end), dense(k_scale)), cdiv(heads, shape["HEADS"])
-    launch(
-        by_token_kernel, (tokens, blocks),
-        inputs, *rows.naming(indices, None, length), *window, grad, *grad.stride(),
-        None if quantized else dq, dk, dweights, scale, **shape,
-    )  # fmt: skip
-    if indices is None and length:
+
+    def by_token(dk: Sums | None) -> None:
+        launch(
+            by_token_kernel, (tokens, blocks),
+            inputs, *rows.naming(indices, None, length), *window, grad, *grad.stride(),
+            None if quantized else dq, dk, dweights, scale, **shape,
+        )  # fmt: skip
+
+    def by_key(dk: Sums | None, dscale: Sums | None) -> None:
         programs = cdiv(length, shape["KEYS"]) * cdiv(tokens, _TOKENS.value)
         launch(
             by_key_kernel, (programs, blocks),
-            inputs, *window, grad, *grad.stride(), None if quantized else dk, dscale,
-            scale, tokens, length, **shape,
+            inputs, *window, grad, *grad.stride(), dk, dscale, scale, tokens, length, **shape,
         )  # fmt: skip
+
+    add_up(by_token, None if indices is None else dk)
+    if indices is None and length:
+        add_up(by_key, None if quantized else dk, None if k_scale is None else dscale)
     return dq, dk, dweights, dscale
 
 
@@ -136,7 +143,7 @@ def by_token_kernel(
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
     grad: tl.tensor, grad_row: int, grad_column: int,
-    dq: tl.tensor, dk: tl.tensor, dweights: tl.tensor, scale: float,
+    dq: tl.tensor, dk: tl.tuple, dweights: tl.tensor, scale: float,
     H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # long windows first
@@ -164,9 +171,7 @@ def by_token_kernel(
             # Recomputed: Triton 3.6 can miscompile a product's transpose that feeds another.
             active = _relu(dot(keys, query.T))
             dkeys = _product(tl.where(active > 0, dscores[:, None] * gains[None, :], active), query)
-            column = tl.arange(0, WIDTH)[None, :]
-            at = dk + row.to(tl.int64)[:, None] * D + column
-            tl.atomic_add(at, dkeys, (row >= 0)[:, None] & (column < D), sem="relaxed")
+            add_to_rows(dk, row, dkeys, 0, WIDTH, D)
     tl.store(dweights + token * H + head, dgains, head < H)
     if dq is not None:
         store_columns(dq + (token * H + head) * D, dquery, head < H, 0, D)
@@ -178,7 +183,7 @@ def by_token_kernel(
 )
 def by_key_kernel(
     inputs: tl.tuple, start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
-    grad: tl.tensor, grad_row: int, grad_column: int, dk: tl.tensor, dscale: tl.tensor,
+    grad: tl.tensor, grad_row: int, grad_column: int, dk: tl.tuple, dscale: tl.tuple,
     scale: float, tokens: int, length: int,
     H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -190,7 +195,8 @@ def by_key_kernel(
     first, last = tl.min(tl.where(overlaps, mine, tokens)), tl.max(tl.where(overlaps, mine + 1, 0))
     if first < last:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-        keys = _load_keys(inputs, tl.where(key < length, key, -1), D, WIDTH)
+        row = tl.where(key < length, key, -1)
+        keys = _load_keys(inputs, row, D, WIDTH)
         dkeys, dfactor = tl.zeros([KEYS, WIDTH], tl.float32), tl.zeros([KEYS], tl.float32)
         for turn in range(first, last):
             token = tl.cast(turn, tl.int64)
@@ -207,9 +213,7 @@ def by_key_kernel(
                 dlogits = tl.where(active > 0, dscores[:, None] * gains[None, :], active)
                 dkeys = _product(dlogits, finite, dkeys)
         if k_scale is not None:
-            tl.atomic_add(dscale + key, dfactor * scale, key < length, sem="relaxed")
+            add_to_rows(dscale, row, dfactor[:, None] * scale, 0, 1, 1)
             dkeys *= tl.load(k_scale + key, key < length, 0.0).to(tl.float32)[:, None]
         if dk is not None:
-            column = tl.arange(0, WIDTH)[None, :]
-            at = dk + key.to(tl.int64)[:, None] * D + column
-            tl.atomic_add(at, dkeys * scale, (key < length)[:, None] & (column < D), sem="relaxed")
+            add_to_rows(dk, row, dkeys * scale, 0, WIDTH, D)

@@ -127,8 +127,12 @@ def store_columns(
 def load_rows(
     kv: tl.tuple, row: tl.tensor, first: int,
     WIDTH: tl.constexpr, D: tl.constexpr, RUN: tl.constexpr, dtype: tl.constexpr,
+    gain: tl.tensor = 1.0,
 ) -> tl.tensor:  # fmt: skip
-    """Columns of kv's rows in `dtype`, zeros for a negative row. RUN columns share a scale."""
+    """Columns of kv's rows in `dtype`, zeros for a negative row.
+
+    RUN columns share a scale, which is first multiplied by `gain`.
+    """
     data, row_stride, stride, scales, scale_row_stride, scale_stride = kv
     valid, row = row >= 0, row.to(tl.int64)
     x = load_columns(data + row * row_stride, stride, valid, first, WIDTH, D)
@@ -139,6 +143,7 @@ def load_rows(
             column = first + GROUP * tl.arange(0, WIDTH // GROUP)[None, :]
             at = row[:, None] * scale_row_stride + (column // RUN).to(tl.int64) * scale_stride
             factor = tl.load(scales + at, valid[:, None] & (column < D), 0.0).to(tl.float32)
+            factor *= gain
             x = (x.reshape(x.shape[0], WIDTH // GROUP, GROUP) * factor[:, :, None]).reshape(x.shape)
         x = narrow(x, dtype)
     return x
