@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixkern import GroupedTensor
-from mixkern.ops.quant import portable
+from mixkern.ops.quant import portable, reference
 from tests.ops.quant.cases import (
     MAIN,
     RECIPES,
@@ -138,3 +139,28 @@ def test_offsets_past_2_to_the_31(name):
 def test_torch_backend_in_several_bands(name, monkeypatch):
     monkeypatch.setattr(portable, "BAND_ELEMENTS", 3000)
     check_values(*check_group(MAIN[name], "torch", [varied(300, 130)]), torch.float32)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor):
+            self.elements = max(self.elements, out.numel())
+        return out
+
+
+@pytest.mark.parametrize("backend", [portable, reference], ids=["torch", "reference"])
+@pytest.mark.parametrize("shape", [(1, 1300), (1300, 2)], ids=str)
+@pytest.mark.parametrize("name", MAIN)
+def test_thin_matrices_are_not_padded_to_whole_blocks(name, shape, backend):
+    x, quantizer = varied(*shape), MAIN[name](backend="reference")
+    want, got = quantizer(x), quantizer(torch.zeros_like(x))
+    buffers, values = (got.recipe, got.data, got.scale_inv, got.amax), torch.empty_like(x)
+    with LargestTensor() as largest:
+        backend.quantize(x, *buffers, getattr(quantizer, "scale", None), None)
+        backend.dequantize(values, *buffers)
+    assert largest.elements < 2 * x.numel()
+    assert_same_bits(got, want)
+    assert (values - x).norm() < (1 if name == "delayed" else 0.2) * x.norm()

@@ -103,6 +103,24 @@ def test_hadamard_transform_bit_for_bit(aligned, backend):
     assert expected[2].columnwise.dequantize().isfinite().all()
 
 
+@pytest.mark.parametrize("backend", ["reference", *BACKENDS])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_hadamard_transform_is_rounded_to_the_inputs_dtype(dtype, backend):
+    h = SIGNS[:, None] * functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 4) / 4
+    x = (torch.randint(-255, 256, (64, 64)) / 64).to(dtype)  # whose sums are exact in float32
+    x[0] *= 16
+    product = (x.T.double().reshape(64, 4, 16) @ h.double()).flatten(1)
+    options = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
+    quantizer, plain = (
+        NVFP4Quantizer(backend=backend, **options),
+        NVFP4Quantizer(backend="reference"),
+    )
+    assert not torch.equal(plain(product.to(dtype)).data, plain(product).data)
+    assert_same_bits(quantizer(x.to(DEVICE)).columnwise, plain(product.to(dtype)))
+    largest = (SIGNS[:, None] * torch.finfo(dtype).max).to(DEVICE, dtype).repeat(4, 64)
+    assert quantizer(largest).columnwise.amax == torch.finfo(dtype).max
+
+
 def test_a_lone_transformed_copy_dequantizes_to_x():
     options = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
     x, quantizer = torch.randn(64, 33, device=DEVICE), NVFP4Quantizer(backend="torch", **options)

@@ -29,9 +29,9 @@ OTHERS = {
 }
 
 
-def fixed_groups(make):
+def fixed_groups(make, dtype=torch.bfloat16):
     """Groups of values that depend on no random generator."""
-    x = ((torch.arange(32 * 18) * 37 % 101 - 50) / 8).view(32, 18).to(DEVICE, torch.bfloat16)
+    x = ((torch.arange(32 * 18) * 37 % 101 - 50) / 8).view(32, 18).to(DEVICE, dtype)
     sizes = torch.tensor([0, 16], device=DEVICE)
     return {
         "list": GroupedTensor.create_and_quantize([x[:16], x[16:, :2]], make(backend="torch")),
@@ -81,7 +81,11 @@ def test_round_trip(name, tmp_path):
 @pytest.mark.parametrize("name", SAVED)
 def test_files_of_the_first_release_open(name):
     loaded = mixkern.load(FIXTURES / f"{name}.safetensors", DEVICE)
-    for key, group in fixed_groups(SAVED[name]).items():
+    # These files hold a Hadamard transform that was not rounded to bfloat16.
+    dtype = torch.float32 if "hadamard" in name else torch.bfloat16
+    for key, group in fixed_groups(SAVED[name], dtype).items():
+        for copy in filter(None, (group, group.columnwise)):
+            copy.dtype = torch.bfloat16
         assert_same_group(loaded[key], group)
 
 
@@ -183,6 +187,16 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(error, path, monkeyp
     with pytest.raises(type(error)):
         mixkern.save(path, fixed_groups(MAIN["mxfp8"]))
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_saving_onto_a_link_leaves_the_shared_file_alone(link, path):
+    before, snapshot = path.read_bytes(), path.with_name("snapshot.safetensors")
+    link(snapshot, path)
+    groups = fixed_groups(MAIN["mxfp8"])
+    mixkern.save(snapshot, groups)
+    assert path.read_bytes() == before and not snapshot.is_symlink()
+    assert_same_group(mixkern.load(snapshot, DEVICE)["list"], groups["list"])
 
 
 def test_what_cannot_be_saved(path):

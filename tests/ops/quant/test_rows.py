@@ -7,7 +7,7 @@ import torch
 
 import mixkern
 from mixkern import GroupedTensor
-from tests.ops.quant.cases import MAIN, assert_same, assert_same_bits, quiet_numpy, varied
+from tests.ops.quant.cases import MAIN, assert_same, assert_same_bits, delayed, quiet_numpy, varied
 from tests.support import BACKENDS, DEVICE, misaligned, replayed
 
 pytestmark = quiet_numpy
@@ -167,6 +167,31 @@ def test_repeated_calls_are_replayed_from_plans(name):
     check()
     with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
         check()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("updated", ["quantizer", "group"])
+def test_delayed_scaling_follows_each_steps_rows(updated, backend):
+    quantizer, largest = delayed(1.0, backend=backend), 0.0
+    for _ in range(5):
+        x = 2000 * torch.randn(24, 32, device=DEVICE)
+        x[20:] = 1e9  # past the sizes' sum
+        group = GroupedTensor.from_rows(x, sizes_of(7, 0, 13), quantizer)
+        (quantizer if updated == "quantizer" else group).update_scale()
+        largest = max(largest, x[:20].abs().max().item())
+        assert quantizer.scale.item() == torch.tensor(448 / largest).item()
+    assert (torch.cat(group.dequantize()) - x[:20]).norm() < 0.03 * x[:20].norm()
+
+
+@pytest.mark.compiles
+def test_delayed_scaling_of_rows_compiles():
+    def step(x, sizes, quantizer):
+        GroupedTensor.from_rows(x, sizes, quantizer)
+        quantizer.update_scale()
+
+    quantizer, x = delayed(1.0), torch.full((4, 16), 7.0, device=DEVICE)
+    torch.compile(step, fullgraph=True, backend="aot_eager")(x, sizes_of(1, 2), quantizer)
+    assert quantizer.scale.item() == 64
 
 
 def checkpoint(experts, rows, blocks):

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS
+from mixkern._core.files import replacing
 from mixkern.ops.quant import checks, quantizers
 from mixkern.ops.quant.grouped import BUFFERS, GroupedTensor
 from mixkern.ops.quant.quantizers import Device, Float8Quantizer, Quantizer
@@ -29,7 +29,10 @@ _META = torch.device("meta")
 
 
 def save(path: str | os.PathLike[str], groups: Mapping[str, GroupedTensor]) -> None:
-    """Write named groups to one safetensors file. If that fails, an older file is left whole."""
+    """Write named groups to one safetensors file. If that fails, an older file is left whole.
+
+    A link at `path` is replaced, and what it points to is left alone.
+    """
     if not isinstance(groups, Mapping):
         raise TypeError(f"groups is of type {type(groups).__name__}; it needs to be a dict")
     for name, group in groups.items():
@@ -56,22 +59,13 @@ def save(path: str | os.PathLike[str], groups: Mapping[str, GroupedTensor]) -> N
         "mixkern_contents": contents,
         "mixkern_contents_crc32": str(zlib.crc32(contents.encode())),
     }
-    target = Path(path).resolve()
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.touch(exist_ok=False)
-        mode = (target if target.is_file() else partial).stat().st_mode
-        safetensors.torch.save_file(tensors, partial, metadata)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
+        with replacing(Path(path)) as partial:
+            safetensors.torch.save_file(tensors, partial, metadata)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(

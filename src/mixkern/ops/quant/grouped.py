@@ -119,6 +119,8 @@ class GroupedTensor(MemberShapes):
             group.data = torch.where(used[:, None], x.detach(), 0).flatten()
         else:
             group._allocate(zeroed=plain)._write([] if plain else [x], group_sizes)
+        if isinstance(quantizer, Float8Quantizer) and group.amax is not None and not plain:
+            quantizer.record_amax(group.amax.max())  # the next step's group starts from its scale
         group.source = x if needs_grad(x) else None
         return group
 
@@ -210,7 +212,10 @@ class GroupedTensor(MemberShapes):
         return torch.cat([swizzle(scales[None]) for scales in split(flat, shapes)])
 
     def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:
-        """`Float8Quantizer.update_scale` for each member, from that member's own history."""
+        """`Float8Quantizer.update_scale` for each member, from that member's own history.
+
+        After `from_rows` it also updates the quantizer, from which the next such group starts.
+        """
         self._check_held()
         if self.recipe is None or self.scale is None or self.amax is None:
             raise ValueError(
@@ -219,6 +224,8 @@ class GroupedTensor(MemberShapes):
         self.amax_history = delayed.update_scale(
             self.scale, self.amax, self.amax_history, self.recipe, margin, history_len, algo
         )
+        if isinstance(self.layout, Rows) and isinstance(self.quantizer, Float8Quantizer):
+            self.quantizer.update_scale(margin, history_len, algo)
 
     def to(self, device: Device) -> "GroupedTensor":
         """A copy on `device`, or this group if it is there already."""

@@ -46,7 +46,7 @@ def quantize(
         codes = _matrix(codes, band)
         data[rows] = codes[:, ::2] | codes[:, 1::2] << 4 if recipe.element == "e2m1" else codes
         if recipe.scaling == "nvfp4":
-            scales = scales.expand(-1, recipe.block[0], -1, -1)
+            scales = scales.expand(-1, blocks.shape[1], -1, -1)
         scale_inv[scale_rows] = _matrix(scales, scale_inv[scale_rows])
 
 
@@ -168,11 +168,14 @@ def _float32(x: Tensor, signs: int | None) -> Tensor:
     """The values to quantize: x, after the Hadamard transform with these signs if there are any."""
     if x.dtype == torch.float64:
         x = torch.where(x.isinf(), x, x.clamp(-FLOAT32_MAX, FLOAT32_MAX))
-    return x.float() if signs is None else _hadamard(_flip(x.float(), signs))
+    if signs is None:
+        return x.float()
+    limit = min(torch.finfo(x.dtype).max, FLOAT32_MAX)
+    return _hadamard(_flip(x.float(), signs), limit).to(x.dtype).float()
 
 
 def undo_hadamard(x: Tensor, signs: int) -> Tensor:
-    return _flip(_hadamard(x), signs)
+    return _flip(_hadamard(x, FLOAT32_MAX), signs)
 
 
 def _flip(x: Tensor, signs: int) -> Tensor:
@@ -180,13 +183,13 @@ def _flip(x: Tensor, signs: int) -> Tensor:
     return torch.where(torch.full_like(column, signs) >> column % 16 & 1 == 1, -x, x)
 
 
-def _hadamard(x: Tensor) -> Tensor:
-    """Each run of 16 times H16 / 4, saturating."""
+def _hadamard(x: Tensor, limit: float) -> Tensor:
+    """Each run of 16 times H16 / 4, saturating at `limit`."""
     runs = x.reshape(x.numel() // 16, 16) / 16  # so that no sum overflows
     for _ in range(4):
         even, odd = runs[:, ::2], runs[:, 1::2]
         runs = torch.cat([even + odd, even - odd], 1)
-    saturated = (4 * runs).clamp(-FLOAT32_MAX, FLOAT32_MAX)
+    saturated = (4 * runs).clamp(-limit, limit)
     return torch.where(runs.isinf(), runs, saturated).view(x.shape)
 
 
@@ -202,8 +205,11 @@ def _bands(x: Tensor, recipe: Recipe) -> Iterator[tuple[slice, slice]]:
 
 
 def _blocks(x: Tensor, block: tuple[int, int]) -> Tensor:
-    """x, padded with zeros, as (blocks down, block rows, blocks across, block columns)."""
-    rows, columns = block
+    """x, padded with zeros, as (blocks down, block rows, blocks across, block columns).
+
+    A block is cut down to a thinner x, so that padding at most doubles each side.
+    """
+    rows, columns = map(min, block, x.shape)
     x = F.pad(x, (0, -x.shape[1] % columns, 0, -x.shape[0] % rows))
     return x.reshape(-1, rows, x.shape[1] // columns, columns)
 

@@ -110,7 +110,8 @@ class Float8Quantizer(Quantizer):
 
     `scale` (positive) and `amax` are float32 tensors of one element, kept and changed in place:
     each call raises `amax` to its input's, and `update_scale` sets `scale` from it. A group starts
-    every member at `scale`, and from then on keeps scales and amaxes of its own.
+    every member at `scale`, and from then on keeps scales and amaxes of its own. `from_rows`, which
+    makes a new group at each step, also counts as a call.
     """
 
     def __init__(
@@ -147,8 +148,12 @@ class Float8Quantizer(Quantizer):
             )
         result = super()._quantize(x, recipe, self.scale.view(1))
         assert result.amax is not None
-        self.amax.detach().clamp_(min=result.amax.view_as(self.amax))
+        self.record_amax(result.amax)
         return result
+
+    def record_amax(self, amax: Tensor) -> None:
+        """Raise `amax` to this one element."""
+        self.amax.detach().clamp_(min=amax.to(self.amax.device).view_as(self.amax))
 
     def update_scale(self, margin: float = 0, history_len: int = 1024, algo: str = "max") -> None:
         """Move `amax` into the history, and set `scale` to the format's largest · 2^−margin / a.

@@ -40,14 +40,16 @@ def cast(x: Tensor, element: str) -> Tensor:
 
 def block_max(x: Tensor, block: tuple[int, int]) -> Tensor:
     """At each element, the largest entry of its block."""
-    (m, k), (rows, columns) = x.shape, block
+    m, k = x.shape
+    rows, columns = min(block[0], max(m, 1)), min(block[1], max(k, 1))
     x = torch.nn.functional.pad(x, (0, -k % columns, 0, -m % rows))
     x = x.reshape(x.shape[0] // rows, rows, x.shape[1] // columns, columns).amax((1, 3))
     return spread(x, block, (m, k))
 
 
 def spread(x: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
-    return x.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
+    row, column = (torch.arange(n, device=x.device) for n in shape)
+    return x[row // block[0]][:, column // block[1]]
 
 
 def cast_at_random(x: Tensor, element: str, generator: torch.Generator) -> Tensor:
@@ -61,18 +63,18 @@ def cast_at_random(x: Tensor, element: str, generator: torch.Generator) -> Tenso
     return low + (draw < chance) + x.signbit() * len(steps)
 
 
-def hadamard(x: Tensor, mask: int) -> Tensor:
+def hadamard(x: Tensor, mask: int, dtype: torch.dtype) -> Tensor:
     """Each run of 16 times diag(signs) · H16 / 4, summed in pairs 1, 2, 4 and then 8 apart."""
     column = torch.arange(x.shape[1], device=x.device)
     x = fl(x * (1 - 2 * (mask >> column % 16 & 1)) / 16)
     for apart in (1, 2, 4, 8):
         other = x[:, column ^ apart]
         x = fl(torch.where(column & apart == 0, x + other, other - x))
-    return saturate(4 * x)
+    return saturate(4 * x, min(torch.finfo(dtype).max, BIG)).to(dtype).double()
 
 
-def saturate(x: Tensor) -> Tensor:
-    return fl(torch.where(x.isinf(), x, x.clamp(-BIG, BIG)))
+def saturate(x: Tensor, limit: float = BIG) -> Tensor:
+    return fl(torch.where(x.isinf(), x, x.clamp(-limit, limit)))
 
 
 def finite_max(x: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ def quantize(
 ) -> None:
     input_max = min(torch.finfo(x.dtype).max, BIG)
     given = saturate(x.double())
-    x = given if recipe.signs is None else hadamard(given, recipe.signs)
+    x = given if recipe.signs is None else hadamard(given, recipe.signs, x.dtype)
     whole, finite = finite_max(x if recipe.amax_after else given), x.isfinite()
     x = torch.where(finite, x, 0)
     top = values(recipe.element, x.device).nan_to_num(0, 0, 0).max()

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.codes import as_bits, draw_fp4, encode_fp4, encode_fp8
+from mixkern._core.codes import as_bits, draw_fp4, encode_fp4, encode_fp8, widen
 from mixkern._core.gpu import gpu_of
-from mixkern._core.jit import INTERPRETED
+from mixkern._core.jit import INTERPRETED, narrow
 from mixkern._core.plans import launch, planned
 from mixkern.ops.quant.kernels.members import (
     Tile,
@@ -71,6 +71,7 @@ def _launch(
             count,
             amax,
             signs,
+            torch.finfo(base.dtype).max,
             *layout,
             num_warps=tiles.warps,
             enable_fp_fusion=False,
@@ -110,6 +111,7 @@ def amax_kernel(
     count: tl.tensor,
     amax: tl.tensor,
     SIGNS: tl.constexpr,
+    INPUT_MAX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -120,7 +122,7 @@ def amax_kernel(
     tile = find_tile(table, count, index, ROWS, COLUMNS, ALIGNED)
     x = load_values(base, tile, ROWS, COLUMNS, ALIGNED, TRANSPOSED, SIGNS is not None)
     if SIGNS is not None:
-        x = _hadamard(x, SIGNS)
+        x = _hadamard(x, SIGNS, base.dtype.element_ty, INPUT_MAX)
     _raise_amax(amax + tile.member, infinities_to_nan(x))
 
 
@@ -157,7 +159,7 @@ def quantize_kernel(
     tile = find_tile(table, count, tl.program_id(0), ROWS, COLUMNS, ALIGNED)
     x = load_values(base, tile, ROWS, COLUMNS, ALIGNED, TRANSPOSED, True)
     if SIGNS is not None:
-        x = _hadamard(x, SIGNS)
+        x = _hadamard(x, SIGNS, base.dtype.element_ty, INPUT_MAX)
     BLOCKS: tl.constexpr = COLUMNS // BLOCK
 
     if SCALING == "delayed" or SCALING == "current":
@@ -214,8 +216,10 @@ def quantize_kernel(
 
 
 @triton.jit
-def _hadamard(x: tl.tensor, SIGNS: tl.constexpr) -> tl.tensor:
-    """Each run of 16 times diag(signs) · H16 / 4, saturating."""
+def _hadamard(
+    x: tl.tensor, SIGNS: tl.constexpr, dtype: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """Each run of 16 times diag(signs) · H16 / 4, saturated at LIMIT and rounded to `dtype`."""
     ROWS: tl.constexpr = x.shape[0]
     RUNS: tl.constexpr = x.shape[1] // 16
     negated = (tl.full((16,), SIGNS, tl.int32) >> tl.arange(0, 16) & 1) == 1
@@ -225,7 +229,7 @@ def _hadamard(x: tl.tensor, SIGNS: tl.constexpr) -> tl.tensor:
         even, odd = tl.split(tl.reshape(x, (ROWS, RUNS, 8, 2)))
         x = tl.permute(tl.join(even + odd, even - odd), (0, 1, 3, 2))
     x = infinities_to_nan(tl.reshape(x, (ROWS, RUNS * 16))) * 4.0
-    return tl.clamp(x, -FLOAT32_MAX, FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
+    return widen(narrow(tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL), dtype))
 
 
 @triton.jit
