@@ -1,6 +1,8 @@
-"""Every function and registered op under PyTorch's op checks, its compiler and CUDA graphs."""
+"""Every function and registered op under PyTorch's op checks, compiler, graphs and threads."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mixkern
 from tests.calls import CALLS
-from tests.support import assert_accurate, replayed
+from tests.ops.attention.cases import inputs as attention_inputs
+from tests.ops.sparse.inputs import indexer_inputs
+from tests.ops.ssd.cases import scan_inputs
+from tests.support import assert_accurate, deterministic, replayed
 
 pytestmark = pytest.mark.compiles
 every_call = pytest.mark.parametrize("name", CALLS)
@@ -93,3 +98,35 @@ def test_a_cuda_graph_replays_with_new_inputs(name):
     for key, x in new.items():
         held[key].copy_(x)
     assert_alike(replay(), outcome(call, call.function, new))
+
+
+def in_a_new_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+@every_call
+def test_deterministic_mode_repeats_bit_for_bit_in_any_thread(name):
+    call = CALLS[name]
+    inputs = call.inputs(21)
+    first, second = (partial(outcome, call, call.function, copied(inputs)) for _ in range(2))
+    with deterministic():
+        torch.testing.assert_close(first(), in_a_new_thread(second), rtol=0, atol=0, equal_nan=True)
+
+
+# On Hopper these make tensor descriptors, which takes a CUDA context, before they launch anything.
+WITH_DESCRIPTORS = {
+    "attention": lambda: attention_inputs(B=1, Tq=2048, Tk=2048),
+    "ssd": lambda: scan_inputs(T=256, P=64, N=128, dtype=torch.bfloat16) | {"dt_softplus": True},
+    "indexer_scores": lambda: indexer_inputs(16, 512, 32, 128, torch.bfloat16),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WITH_DESCRIPTORS)
+def test_a_new_threads_first_call_at_shapes_already_seen(name):
+    call = partial(getattr(mixkern, name), **WITH_DESCRIPTORS[name]())
+    expected = call()
+    for _ in range(2):  # now there is a plan, and cached memory for its results
+        call()
+    assert torch.equal(in_a_new_thread(call), expected)

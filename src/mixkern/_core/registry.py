@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
@@ -16,6 +17,22 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _library = torch.library.Library("mixkern", "DEF")
+
+
+class _Thread(threading.local):
+    """A new thread has no CUDA context until it launches something.
+
+    A launcher needs one earlier, to make its tensor descriptors.
+    """
+
+    has_context = False
+
+    def bind_context(self, device: torch.device) -> None:
+        torch.ones(1, device=device)  # entering the device that is current already binds nothing
+        self.has_context = True
+
+
+_thread = _Thread()
 
 
 def register(
@@ -38,6 +55,8 @@ def register(
                 if (tensor := rest[position - 1] if position else first) is not None:
                     torch.autograd.graph.increment_version(tensor)
             elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
+            if not (_thread.has_context or elsewhere) and first.is_cuda:
+                _thread.bind_context(first.device)
             if not (elsewhere or autocasting(first)):
                 return call(first, *rest)
             guard = torch.cuda.device(first.device) if elsewhere else contextlib.nullcontext()
