@@ -1,5 +1,6 @@
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,15 +11,15 @@ from mixkern.compat import mamba_ssm as compat
 from tests.ops.ssd.cases import EVERY_OPTION, SOFT, cut, offsets, run_ids, scan_inputs
 from tests.support import DEVICE, assert_accurate, randn
 
-# As in mamba-ssm 2.3.2 and causal-conv1d 1.7.0.
+# As in mamba-ssm 2.3.2, with the `state_dtype` of its main branch, and causal-conv1d 1.7.0.
 SIGNATURES = {
     "mamba_chunk_scan_combined": "x dt A B C chunk_size D=None z=None dt_bias=None "
     "initial_states=None seq_idx=None cu_seqlens=None dt_softplus=False dt_limit=(0.0, inf) "
-    "return_final_states=False return_varlen_states=False",
+    "return_final_states=False return_varlen_states=False state_dtype=None",
     "mamba_split_conv1d_scan_combined": "zxbcdt conv1d_weight conv1d_bias dt_bias A D chunk_size "
     "initial_states=None seq_idx=None dt_limit=(0.0, inf) return_final_states=False "
     "activation=silu rmsnorm_weight=None rmsnorm_eps=1e-06 outproj_weight=None "
-    "outproj_bias=None headdim=None ngroups=1 norm_before_gate=True",
+    "outproj_bias=None headdim=None ngroups=1 norm_before_gate=True state_dtype=None",
     "selective_state_update": "state x dt A B C D=None z=None dt_bias=None dt_softplus=False "
     "state_batch_indices=None",
     "rmsnorm_fn": "x weight bias z=None eps=1e-06 group_size=None norm_before_gate=True",
@@ -81,6 +82,40 @@ def test_state_update_takes_expanded_arguments_and_does_not_clamp(copied):
     state = token.pop("initial_states")
     close(compat.selective_state_update(state, **token), y[:, 0])
     close(state, final)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_float32_projections_beside_16_bit_inputs(dtype):
+    inputs = scan_inputs(T=1, extras=EVERY_OPTION) | SOFT
+    inputs |= {name: inputs[name].to(dtype) for name in ("x", "z", "dt")}
+    y, final = mixkern.ssd(**inputs | {k: inputs[k].double() for k in "xzBC"}, **EXACT)
+    scanned = compat.mamba_chunk_scan_combined(**inputs, chunk_size=8)
+    token, (b, H, P, N) = cut(inputs, 0), final.shape
+    token |= {
+        "dt": token["dt"][..., None].expand(b, H, P),
+        "A": token["A"][:, None, None].expand(H, P, N),
+        "dt_bias": token["dt_bias"][:, None].expand(H, P),
+        "D": token["D"].view(H, -1).expand(H, P),
+    }
+    state = token.pop("initial_states")
+    for out in scanned[:, 0], compat.selective_state_update(state, **token):
+        assert out.dtype == dtype
+        assert_accurate(out, y[:, 0], dtype)
+    close(state, final)  # B was not rounded
+    with pytest.raises(TypeError, match=r"have dtypes .*int32"):
+        compat.selective_state_update(state, **token | {"B": token["B"].int()})
+
+
+def test_state_dtype():
+    inputs = scan_inputs(b=1, dtype=torch.bfloat16) | SOFT | {"cu_seqlens": offsets(30, 40)}
+    _, want = mixkern.ssd(**inputs, **EXACT)
+    scan = partial(compat.mamba_chunk_scan_combined, **inputs, chunk_size=8)
+    for asked, dtype in (None, torch.bfloat16), (torch.float32, torch.float32):
+        _, states = scan(return_varlen_states=True, state_dtype=asked)
+        assert states.dtype == dtype
+        assert_accurate(states, want, torch.bfloat16)
+    with pytest.raises(TypeError, match=r"state_dtype is torch\.int8"):
+        scan(state_dtype=torch.int8)
 
 
 def test_state_update_without_a_head_axis():
@@ -193,6 +228,7 @@ def test_whole_mixer(normed):
         outproj_weight=projection,
         headdim=P,
         ngroups=G,
+        state_dtype=torch.float32,
     )
     gate, up, z, xBC, dt = zxbcdt.double().split(sizes, -1)
     x, B, C = convolved(xBC.mT, weight, bias).mT.split([H * P, G * N, G * N], -1)

@@ -1,5 +1,6 @@
 """The Mamba-2 functions of mamba-ssm 2.3 and causal-conv1d, with their signatures and layouts."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixkern._core.checks import FLOATS, DtypeError
 from mixkern._core.registry import full_precision
 from mixkern.compat.causal_conv1d import (
     causal_conv1d_fn,
@@ -45,18 +47,23 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
 ) -> Any:
     """`ssd`. `chunk_size` has no effect on the result, so mixkern chooses its own.
 
     `cu_seqlens` counts only with `return_varlen_states`, and then says where sequences start.
+    `state_dtype` is the dtype of those states; between chunks, states are always float32.
     """
+    _check_state_dtype(state_dtype)
+    dtype, state_dtype = x.dtype, state_dtype or C.dtype
+    x, B, C, z = _promoted(x, B, C, z)
     options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "dt_limit": dt_limit}
     options["dt_softplus"] = bool(dt_softplus)
     if not return_varlen_states:
         options |= {"initial_states": initial_states, "seq_idx": seq_idx}
-        return _uncast(
-            ssd, x, dt, A, B, C, **options, return_final_states=bool(return_final_states)
-        )
+        keep = bool(return_final_states)
+        result = _uncast(ssd, x, dt, A, B, C, **options, return_final_states=keep)
+        return (result[0].to(dtype), result[1]) if keep else result.to(dtype)
     if cu_seqlens is None:
         raise ValueError("cu_seqlens is None; return_varlen_states needs it")
     if initial_states is not None:  # the row's state goes to its first sequence
@@ -65,7 +72,7 @@ def mamba_chunk_scan_combined(
     y, states = _uncast(
         ssd, x, dt, A, B, C, **options, cu_seqlens=cu_seqlens, return_final_states=True
     )
-    each = states.to(y.dtype)
+    y, each = y.to(dtype), states.to(state_dtype)
     return (y, states[-1:], each) if return_final_states else (y, each)
 
 
@@ -83,7 +90,8 @@ def selective_state_update(
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
     """`ssd_step`, with dt, A and dt_bias expanded over each head's channels."""
-    headless = state.ndim == 3
+    headless, dtype = state.ndim == 3, x.dtype
+    x, B, C, z = _promoted(x, B, C, z)
     y = _uncast(
         ssd_step,
         state[:, None] if headless else state,
@@ -99,6 +107,8 @@ def selective_state_update(
         dt_limit=(-math.inf, math.inf),  # unlike its scan, mamba-ssm's step does not clamp
         state_indices=state_batch_indices,
     )
+    if y.dtype != dtype:
+        y = y.to(dtype)
     return y[:, 0] if headless else y
 
 
@@ -165,8 +175,10 @@ def mamba_split_conv1d_scan_combined(
     headdim: int | None = None,
     ngroups: int = 1,
     norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
 ) -> Any:
     """A whole mixer after its input projection: convolution, scan, gate, norm and projection."""
+    _check_state_dtype(state_dtype)
     H, P = len(D), D.shape[1] if D.ndim == 2 else headdim
     if P is None:
         raise ValueError("headdim is None; with a D of shape (nheads,) it needs to be given")
@@ -206,6 +218,22 @@ def _uncast(function: Callable[..., Any], first: Tensor, *args: Any, **options: 
     """mamba-ssm's kernels keep their inputs' dtype under autocast."""
     with full_precision(first):
         return function(first, *args, **options)
+
+
+def _promoted(x: Tensor, B: Tensor, C: Tensor, z: Tensor | None) -> tuple[Any, ...]:
+    """In one dtype that rounds none of them. mamba-ssm's kernels read each in its own."""
+    if x.dtype == B.dtype == C.dtype and (z is None or z.dtype == x.dtype):
+        return x, B, C, z
+    dtypes = [v.dtype for v in (x, B, C, z) if v is not None]
+    if not all(dtype in FLOATS for dtype in dtypes):
+        raise DtypeError(f"x, B, C and z have dtypes {dtypes}; each needs to be one of {FLOATS}")
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    return tuple(v if v is None else v.to(dtype) for v in (x, B, C, z))
+
+
+def _check_state_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in FLOATS:
+        raise DtypeError(f"state_dtype is {dtype!r}; it needs to be None or one of {FLOATS}")
 
 
 def _with_axis(x: Tensor, ndim: int, axis: int) -> Tensor:
