@@ -1,6 +1,7 @@
 """The layout, the kinds of group, and calls that differ between ranks."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.ops.attention.cases import inputs
 from tests.ops.moe.cases import layer
 from tests.ops.sparse.inputs import attention_inputs
 from tests.ops.ssd.cases import conv_inputs, offsets, scan_inputs
-from tests.support import DEVICE, assert_accurate, randn
+from tests.support import DEVICE, assert_accurate, needs_triton, randn
 
 
 @pytest.mark.parametrize("name", sorted(set(distributed.__all__) - {"shard", "unshard"}))
@@ -133,6 +134,31 @@ def refused(group, index):
 @pytest.mark.parametrize("index", range(len(BAD)))
 def test_a_bad_call_raises_on_every_rank(on_ranks, index):
     on_ranks(4, refused, index)
+
+
+def past_a_limit(group, name):
+    """Only rank 0 is past the limit, which is lowered to just what rank 1 needs."""
+    extra, ids = int(group.rank() == 0), torch.zeros(4, 2, dtype=torch.int64, device=DEVICE)
+    function, limit, value, arguments = {
+        "queries": ("attention", "attention.dispatch.MAX_ROWS", 16, inputs(1, 8 + extra, 4)),
+        "keys": ("attention", "attention.dispatch.MAX_ROWS", 7, inputs(1, 2, 4, 1, 1)),
+        "ssd": ("ssd", "ssd.packing.MAX_LENGTH", 8, scan_inputs(T=8 + extra)),
+        "conv": ("causal_conv1d", "ssd.packing.MAX_LENGTH", 8, conv_inputs(T=8 + extra)),
+        "experts": ("moe_experts", "moe.dispatch.MAX_GROUPS", 2, layer(T=4, E=2 + extra)),
+        "arrivals": ("moe_experts", "moe.api.MAX_ROWS", 8, layer(T=4, k=2) | {"expert_ids": ids}),
+    }[name]
+    if name == "keys":  # the last query, which is rank 0's, sees all 8
+        arguments["causal"] = True
+    backend = "triton" if function == "attention" or name == "experts" else "torch"
+    with mock.patch(f"mixkern.ops.{limit}", value), pytest.raises(ValueError, match=r"most|up to"):
+        getattr(distributed, function)(**arguments, backend=backend, group=group)
+    return unshard(torch.full((1, 2), group.rank()), group=group).tolist()
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ["queries", "keys", "ssd", "conv", "experts", "arrivals"])
+def test_a_size_limit_that_one_rank_meets_raises_on_every_rank(on_ranks, name):
+    assert on_ranks(2, past_a_limit, name) == [[[0, 1, 1, 0]]] * 2  # the ranks are still in step
 
 
 def expanded_pool(group):

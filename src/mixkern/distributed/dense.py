@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._core.backends import Backend
+from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import Arguments
 from mixkern.distributed.exchange import exchange
 from mixkern.distributed.layout import Layout, end_to_end
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
-from mixkern.ops.attention import api
+from mixkern.ops.attention import api, dispatch
 from mixkern.ops.attention.rule import FAR
 
 
@@ -71,6 +71,11 @@ def attention(
         first = max(piece.start + min(offsets) - left, min(starts))
         last = min(piece.stop + max(offsets) + right, max(ends))
         return range(first, last) if piece and first < last else range(0)
+
+    if backend == "triton":  # a piece that is too large for the kernels raises on every rank
+        for piece in queries.pieces:
+            extent = B * len(piece) * q.shape[2], len(seen(piece)), q.shape[3], v.shape[3]
+            use_kernels("attention", backend, q, dispatch.kernel_limit(*extent))
 
     wanted = [_joined(*map(seen, queries.held(rank))) for rank in range(ranks.size)]
     k, v = exchange(keys.route(1, wanted), [k, v])

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mixkern._core.backends import Backend
+from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import FLOATS, INDICES, Arguments, wide
 from mixkern.distributed.exchange import Route, Side, exchange
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
-from mixkern.ops import moe
+from mixkern.ops.moe import api, dispatch
 from mixkern.ops.quant import GroupedTensor
 
 
@@ -54,6 +54,8 @@ def moe_experts(
     hidden = args.main("hidden", hidden, "T D")
     args.tensor("expert_ids", expert_ids, "T k", INDICES)
     args.tensor("expert_weights", expert_weights, "T k", FLOATS)
+    if backend == "triton":
+        use_kernels("moe_experts", backend, hidden, dispatch.kernel_limit(max(experts)))
 
     # A token goes to a rank once, however many of its experts are there.
     firsts = list(accumulate(experts, initial=0))
@@ -61,15 +63,18 @@ def moe_experts(
         [((a <= expert_ids) & (expert_ids < b)).any(1) for a, b in pairwise(firsts)]
     )
     tokens, sent = visits.nonzero()[:, 1], visits.sum(1)
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=ranks.group)
-    counts, arriving = sent.tolist(), received.tolist()
+    # Every rank learns all the counts, so that too many arrivals at one raise on all.
+    table = sent.new_empty(ranks.size, ranks.size)
+    dist.all_to_all_single(table, sent.repeat(ranks.size, 1), group=ranks.group)
+    table = table.cpu()
+    api.check_rows("expert_ids, on the busiest rank,", int(table.sum(0).max()) * args.sizes["k"])
+    counts, arriving = table[ranks.me].tolist(), table[:, ranks.me].tolist()
     route = Route(ranks, 0, _in_rank_order(counts), _in_rank_order(arriving), one_to_one=True)
 
     rows = [x.index_select(0, tokens) for x in (hidden, expert_ids, expert_weights)]
     guests, ids, gains = exchange(route, rows)
     ids = ids - firsts[ranks.me]  # another rank's expert is now out of range
-    results = moe.moe_experts(guests, ids, gains, **weights, **options)
+    results = api.moe_experts(guests, ids, gains, **weights, **options)
     (results,) = exchange(route.back(), [results])
     out = hidden.new_zeros(hidden.shape, dtype=wide(hidden.dtype))
     # Rank by rank: a GPU sums repeated indices in any order, and a checkpoint's second pass

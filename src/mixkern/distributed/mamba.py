@@ -12,7 +12,7 @@ from mixkern._core.checks import Arguments, wide
 from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
 from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
-from mixkern.ops.ssd import api, conv_api
+from mixkern.ops.ssd import api, conv_api, packing
 from mixkern.ops.ssd.portable import step_sizes
 
 
@@ -98,7 +98,9 @@ def causal_conv1d(
 
 def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Layout:
     ranks = Ranks.of(group)
-    return Layout.of(ranks, "x", common(ranks.agree(operation, 1, split, shared), *split))
+    lengths = common(ranks.agree(operation, 1, split, shared), *split)
+    packing.check_length(max(lengths))
+    return Layout.of(ranks, "x", lengths)
 
 
 def _given(tensors: dict[str, Any]) -> Tokens:

@@ -43,7 +43,7 @@ def grouped_matmul(
     weights = _weights(args, "w", w, "E N K")
     args.tensor("group_sizes", group_sizes, "E", INDICES)
     args.small("bias", bias, "E N")
-    _check_rows("x", args.sizes["M"])
+    check_rows("x", args.sizes["M"])
     _check_sizes(group_sizes, args.sizes["M"], x)
     if backend == "reference":
         values = _exact_rows(x, source), _exact_weights(w, weights)
@@ -98,7 +98,7 @@ def moe_experts(
     up, down = _weights(args, "w_up", w_up, "E N D"), _weights(args, "w_down", w_down, "E D I")
     args.small("b_up", b_up, "E N")
     args.small("b_down", b_down, "E D")
-    _check_rows("expert_ids", expert_ids.numel())
+    check_rows("expert_ids", expert_ids.numel())
     width, inner = args.sizes["N"], args.sizes["I"]
     if width != (needed := inner if activation == "relu2" else 2 * inner):
         raise ValueError(
@@ -170,7 +170,7 @@ def _exact_weights(w: Tensor | GroupedTensor, operand: Operand) -> Tensor:
     return operand.data if isinstance(w, Tensor) or not w.recipe else torch.stack(w.dequantize())
 
 
-def _check_rows(name: str, count: int) -> None:
+def check_rows(name: str, count: int) -> None:
     if count > MAX_ROWS:
         raise ValueError(f"{name} makes {count} rows; it needs to make at most {MAX_ROWS}")
 

@@ -16,10 +16,14 @@ from mixkern.ops.moe.operand import Operand, unflatten
 MAX_GROUPS = 4096  # a program finds its group by summing all the sizes
 
 
+def kernel_limit(groups: int) -> str | None:
+    """Why the kernels cannot take so many groups, if they cannot."""
+    return f"E is {groups}; the kernels take at most {MAX_GROUPS}" if groups > MAX_GROUPS else None
+
+
 def steps_for(operation: str, backend: str, like: Tensor, groups: int) -> ModuleType:
     """The torch backend or the kernels: two modules with the same functions."""
-    limit = f"E is {groups}; the kernels take at most {MAX_GROUPS}" if groups > MAX_GROUPS else None
-    if use_kernels(operation, backend, like, limit):
+    if use_kernels(operation, backend, like, kernel_limit(groups)):
         from mixkern.ops.moe import kernels
 
         return kernels

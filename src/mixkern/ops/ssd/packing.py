@@ -15,6 +15,11 @@ Forward = Callable[[Call, bool], tuple[Tensor, Tensor]]
 MAX_LENGTH = 1 << 29  # kernels count a row's tokens in 32 bits, with room to spare
 
 
+def check_length(T: int) -> None:
+    if T > MAX_LENGTH:
+        raise ValueError(f"x has rows of {T} tokens; it needs at most {MAX_LENGTH}")
+
+
 def check_packing(args: Arguments, cu_seqlens: Tensor | None, seq_idx: Tensor | None) -> None:
     """Check how the rows are cut, and bind the size "sequences" to the number of states."""
     if cu_seqlens is not None and seq_idx is not None:
@@ -22,8 +27,7 @@ def check_packing(args: Arguments, cu_seqlens: Tensor | None, seq_idx: Tensor | 
     args.index("seq_idx", seq_idx, "b T")
     args.index("cu_seqlens", cu_seqlens, "offsets")
     b, T = args.sizes["b"], args.sizes["T"]
-    if T > MAX_LENGTH:
-        raise ValueError(f"x has rows of {T} tokens; it needs at most {MAX_LENGTH}")
+    check_length(T)
     args.sizes["sequences"] = b
     if cu_seqlens is not None:
         if b != 1:
