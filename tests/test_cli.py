@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +32,17 @@ def bench(monkeypatch):
 
 def rows(path):
     return json.loads(path.read_text())["rows"]
+
+
+@pytest.mark.parametrize("command", [[], ["bench"], ["info"], ["generate"]], ids=str)
+def test_help(command):
+    result = CliRunner().invoke(app, [*command, "--help"])
+    assert result.exit_code == 0 and "Usage" in result.output
+
+
+def test_a_missing_argument_is_named():
+    result = CliRunner().invoke(app, ["generate"])
+    assert result.exit_code == 2 and "Missing argument" in result.output
 
 
 def test_list_shows_every_case_or_those_chosen(bench):
@@ -79,6 +91,27 @@ def test_rows_are_saved_as_they_come_and_shown_after_an_interrupt(bench, tmp_pat
     result = bench("test", "--json", path, cases=[doubling(), doubling("second", interrupt)])
     assert result.exit_code != 0 and seen == ["double"]
     assert "Right results: 1 of 1." in result.stdout
+
+
+@pytest.mark.parametrize("moment", ["first case", "write"])
+def test_an_interrupt_keeps_the_earlier_files(bench, tmp_path, monkeypatch, moment):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    paths = [tmp_path / "run.json", tmp_path / "run.svg"]
+    for path in paths:
+        path.write_text("old")
+    case = doubling(call=interrupt) if moment == "first case" else doubling()
+    if moment == "write":  # of anything but the chart's trial
+        monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=[None, *[KeyboardInterrupt] * 2]))
+    assert bench("test", "--json", paths[0], "--plot", paths[1], cases=[case]).exit_code != 0
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(paths, "old")
+
+
+def test_json_goes_through_a_link(bench, tmp_path):
+    (link := tmp_path / "latest.json").symlink_to(path := tmp_path / "run.json")
+    assert bench("test", "--json", link, cases=[doubling()]).exit_code == 0
+    assert link.is_symlink() and rows(path)[0]["case"] == "double"
 
 
 def test_an_unknown_name_gets_a_hint_and_keeps_the_old_file(bench, tmp_path):

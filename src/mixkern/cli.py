@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mixkern import info as backends
-from mixkern.bench import record, report
+from mixkern.bench import output, record, report
 from mixkern.bench.case import Case, Setup
 from mixkern.bench.cases import FAMILIES, MODELS, choose
 from mixkern.bench.first_call import FirstCall, time_first_call
@@ -41,7 +41,10 @@ def bench(
     json: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Also write the hardware, versions and rows, after each case."
+            metavar="FILE",
+            dir_okay=False,
+            writable=True,
+            help="Also write the hardware, versions and rows, after each case.",
         ),
     ] = None,
     plot: Annotated[
@@ -135,7 +138,10 @@ def _save(path: Path | None, about: dict[str, Any], rows: Sequence[Row | FirstCa
     if path is None:
         return
     try:
-        record.write(path, about, rows)
+        if rows:
+            record.write(path, about, rows)
+        else:  # a run starts with a trial of no rows, which must not replace an earlier file
+            output.check_writable(path)
     except OSError as error:
         message = f"cannot write {path}: {error.strerror}"
         raise typer.BadParameter(message, param_hint="--json") from None

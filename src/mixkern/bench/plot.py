@@ -1,5 +1,6 @@
 """A run as a chart: each case's speed against its fastest peer."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
+from mixkern.bench import output
 from mixkern.bench.run import Row
 
 FASTER, SLOWER = "#0072b2", "#d55e00"  # told apart with any colour vision
@@ -34,4 +36,6 @@ def draw(path: Path, about: Mapping[str, Any], rows: Sequence[Row]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     hardware = about["hardware"]
     axes.set_title(hardware.get("gpu", f"Smaller shapes on {hardware['cpu']}"), loc="left")
-    figure.savefig(path)
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:] or "png")
+    output.write(path, image.getvalue())

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from mixkern.bench import output
 from mixkern.bench.case import Setup
 from mixkern.bench.first_call import FirstCall
 from mixkern.bench.run import Result, Row
@@ -66,7 +67,8 @@ def _version(package: str) -> str | None:
 
 def write(path: Path, about: dict[str, Any], rows: Sequence[Row | FirstCall]) -> None:
     records = [_row(row) if isinstance(row, Row) else row._asdict() for row in rows]
-    path.write_text(json.dumps(about | {"rows": records}, indent=1, allow_nan=False) + "\n")
+    text = json.dumps(about | {"rows": records}, indent=1, allow_nan=False)
+    output.write(path, f"{text}\n".encode())
 
 
 def _row(row: Row) -> dict[str, Any]:

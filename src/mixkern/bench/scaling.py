@@ -14,7 +14,7 @@ import typer
 from torch import Tensor
 
 import mixkern
-from mixkern.bench import record
+from mixkern.bench import output, record
 from mixkern.bench.case import Call, Setup
 from mixkern.bench.measure import peak_bytes
 
@@ -100,8 +100,8 @@ def main(
     torch.manual_seed(0)
     points = [measure(setup, context, **sizes) for context in contexts]
     data = record.environment(setup) | {"sizes": sizes, "points": [p._asdict() for p in points]}
-    (folder / "scaling.json").write_text(json.dumps(data, indent=1) + "\n")
-    (folder / "scaling.md").write_text(markdown(points))
+    output.write(folder / "scaling.json", f"{json.dumps(data, indent=1)}\n".encode())
+    output.write(folder / "scaling.md", markdown(points).encode())
     typer.echo(markdown(points))
 
 
