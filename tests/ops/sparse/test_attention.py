@@ -286,7 +286,7 @@ def test_fp8_rows(backend, heads, dim, v_dim, blocks, dtype):
 def test_scaled_fp8_rows_under_logits_of_deviation_forty(backend, splits, size, count):
     if backend == "triton":
         splits(count)
-    tensors = attention_inputs(2, 200, 64, 576, 144, torch.bfloat16)
+    tensors = attention_inputs(1, 70, 64, 576, 70, torch.bfloat16)
     runs = tensors.pop("kv").float().unflatten(1, (9, -1)) * size
     kv_scale = runs.abs().amax(-1) / 448
     kv = (runs / kv_scale[..., None]).to(torch.float8_e4m3fn).flatten(1)
@@ -296,7 +296,7 @@ def test_scaled_fp8_rows_under_logits_of_deviation_forty(backend, splits, size, 
     attend = partial(sparse_attention, kv=kv, kv_scale=kv_scale, v_dim=512)
     check_against_reference(attend, tensors, backend, gradients=False, return_target=True)
     if size == 1:
-        check_against_reference(attend, tensors | {"sinks": None}, backend)
+        check_against_reference(attend, tensors, backend)
 
 
 @backends

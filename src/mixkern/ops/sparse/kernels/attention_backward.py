@@ -76,7 +76,7 @@ def _backward(
             return dq, delta
         indices, rest = None, torch.empty_like(dq)
 
-    tiles = configs.gradients(heads, q.dtype, gpu)
+    tiles = configs.gradients(heads, q.dtype, kv.dtype != q.dtype, gpu)
     jobs = tokens * cdiv(heads, tiles.heads)
     programs = min(jobs, tiles.resident * gpu.multiprocessors)
     scratch = (
@@ -212,7 +212,7 @@ def target(
     """The probabilities of `indices`, summed over heads."""
     (tokens, heads, dim), gpu = q.shape, gpu_of(q)
     out = lse.new_empty(indices.shape)
-    tiles = configs.gradients(heads, q.dtype, gpu)
+    tiles = configs.gradients(heads, q.dtype, kv.dtype != q.dtype, gpu)
     if out.numel():
         launch(
             target_kernel, (tokens * cdiv(out.shape[1], tiles.keys),),

@@ -104,8 +104,9 @@ class GradientTiles(NamedTuple):
     resident: int  # per multiprocessor
 
 
-def gradients(heads: int, dtype: torch.dtype, gpu: Gpu) -> GradientTiles:
-    if dtype == torch.float32 or heads <= 16:
+def gradients(heads: int, dtype: torch.dtype, fp8_rows: bool, gpu: Gpu) -> GradientTiles:
+    # Triton 3.6 cannot pipeline Blackwell's 64-row products with decoded rows.
+    if dtype == torch.float32 or heads <= 16 or (fp8_rows and gpu.capability >= 100):
         return GradientTiles(16, 64, 32, 32, 64, 4, 2, 2)
     if gpu.capability == 90:
         return GradientTiles(64, 128, 64, 128, 128, 8, 4, 1)
