@@ -8,7 +8,7 @@ import torch
 import mixkern
 from mixkern import GroupedTensor
 from tests.ops.quant.cases import MAIN, assert_same, assert_same_bits, delayed, quiet_numpy, varied
-from tests.support import BACKENDS, DEVICE, misaligned, replayed
+from tests.support import BACKENDS, DEVICE, misaligned, randn, replayed
 
 pytestmark = quiet_numpy
 
@@ -174,7 +174,7 @@ def test_repeated_calls_are_replayed_from_plans(name):
 def test_delayed_scaling_follows_each_steps_rows(updated, backend):
     quantizer, largest = delayed(1.0, backend=backend), 0.0
     for _ in range(5):
-        x = 2000 * torch.randn(24, 32, device=DEVICE)
+        x = 2000 * randn(24, 32)
         x[20:] = 1e9  # past the sizes' sum
         group = GroupedTensor.from_rows(x, sizes_of(7, 0, 13), quantizer)
         (quantizer if updated == "quantizer" else group).update_scale()
