@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import DEVICE
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -28,14 +26,10 @@ def test_the_samples_run(page, monkeypatch, tmp_path):
     exec(samples(page), {})
 
 
-def test_the_models_samples_run_on_small_checkpoints_of_those_names(monkeypatch, tmp_path, capsys):
+def test_the_models_sample_runs_on_a_small_checkpoint_of_that_name(monkeypatch, tmp_path, capsys):
     from tests.hf import tiny
-    from tests.hf.checkpoints import written
 
     monkeypatch.chdir(tmp_path)
     tiny.build("llama").save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    written.write("gpt_oss", Path("openai/gpt-oss-20b"))
-    names = {}
-    exec(samples(MODELS).replace('"cuda"', repr(DEVICE)), names)
+    exec(samples(MODELS), {})
     assert "LlamaAttention -> mixkern.attention" in capsys.readouterr().out
-    assert names["model"].config.model_type == "gpt_oss"

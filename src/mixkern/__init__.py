@@ -1,7 +1,7 @@
 """Kernels for the sequence mixers and number formats of today's language models."""
 
 from mixkern import distributed
-from mixkern.hf import PatchReport, from_pretrained, patch, unpatch
+from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.quant import (
@@ -27,6 +27,7 @@ from mixkern.ops.sparse import (
     sparse_attention,
 )
 from mixkern.ops.ssd import causal_conv1d, causal_conv1d_step, gated_rms_norm, ssd, ssd_step
+from mixkern.patch_report import PatchReport
 
 __all__ = [
     "Float8BlockQuantizer",

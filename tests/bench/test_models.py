@@ -15,6 +15,9 @@ def test_models_run_only_when_named():
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_model_builds_at_full_width_and_shares_its_weights(name):
+    from tests.hf import tiny
+
+    tiny.skip_if_too_old(tiny.config(name))
     meta = CPU._replace(device=torch.device("meta"), dtype=torch.bfloat16, reduced=None)
     stock, patched = stock_and_patched(name, meta)
     assert 5e7 < stock.num_parameters() < 3e9

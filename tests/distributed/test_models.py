@@ -1,12 +1,17 @@
 """Whole models: the example, and patched ones under PyTorch's data-parallel wrappers."""
 
+import copy
+
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import mixkern
 from examples import context_parallel
+from mixkern._core.accuracy import relative_error
+from tests.hf import rows, tiny
 from tests.support import DEVICE
 
 
@@ -30,8 +35,6 @@ def test_a_compiled_model_leaves_the_calls_out_of_its_graphs(on_ranks):
 
 def train(group, name, wrapper):
     """Two steps on a row for each rank, against the stock model's on both rows."""
-    from tests.hf import tiny
-
     # gloo gathers parameters only on the CPU.
     device = "cpu" if wrapper == "fsdp2" else DEVICE
     stock = tiny.build(name).to(device).train()
@@ -44,11 +47,11 @@ def train(group, name, wrapper):
             fully_shard(module, mesh=DeviceMesh.from_group(group, device))
     ids = torch.randint(3, tiny.VOCAB, (2, 33), device=device)
     with torch.backends.cudnn.flags(allow_tf32=False):
-        for one, rows in (stock, ids), (wrapped, ids[group.rank(), None]):
+        for one, batch in (stock, ids), (wrapped, ids[group.rank(), None]):
             optimizer = torch.optim.SGD(one.parameters(), lr=0.01)
             for _ in range(2):
                 optimizer.zero_grad()
-                loss = one(rows, labels=rows, use_cache=False).loss
+                loss = one(batch, labels=batch, use_cache=False).loss
                 loss.backward()
                 optimizer.step()
     pairs = [
@@ -64,4 +67,41 @@ def train(group, name, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("name", ["gpt_oss", "granitemoehybrid", "deepseek_v32", "deepseek_v4"])
 def test_a_patched_model_trains(on_ranks, name, wrapper):
+    tiny.skip_if_too_old(tiny.config(name))
     on_ranks(2, train, name, wrapper)
+
+
+def train_in_bfloat16(group, name):
+    """Packed rows under FSDP2's mixed precision, which copies a layer's keywords to cast them."""
+    exact, drawn = tiny.build(name, use_cache=False).cpu().train(), rows.draw(0)
+    drawn = rows.Rows(*(x.cpu() for x in vars(drawn).values()))
+    model, stock = copy.deepcopy(exact), copy.deepcopy(exact).bfloat16()
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    mixkern.patch(model)
+    for module in *model.base_model.layers, model.base_model, model:
+        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"), mp_policy=policy)
+    expected = rows.alone(exact, drawn)
+    outs = model(**drawn.marked_by("position_ids")).logits[drawn.real], rows.alone(stock, drawn)
+    seed = torch.randn_like(expected)
+    for out in expected, *outs:
+        out.float().backward(seed)
+
+    def errors(one, out):
+        """The median token's and the median weight's: a few tokens choose other keys or experts."""
+        gradients = [
+            relative_error(getattr(ours.grad, "full_tensor", ours.grad.clone)(), theirs.grad)
+            for ours, theirs in zip(one.parameters(), exact.parameters(), strict=True)
+            if theirs.grad is not None
+        ]
+        logits = list(map(relative_error, out, expected))
+        return torch.stack([torch.tensor(x).median() for x in (logits, gradients)])
+
+    assert (errors(model, outs[0]) <= 2 * errors(stock, outs[1])).all()
+    mixkern.unpatch(model)
+    ids = drawn.ids[:, :5]
+    assert relative_error(model(ids).logits, stock(ids).logits) < 1e-2
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "granitemoehybrid", "deepseek_v32"])
+def test_fsdp2_with_mixed_precision_on_packed_rows(on_ranks, name):
+    on_ranks(2, train_in_bfloat16, name)

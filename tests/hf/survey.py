@@ -1,20 +1,19 @@
 """Compare patched with eager on a tiny random model of each architecture named, listed or not.
 
-python -m tests.hf.survey [MODEL_TYPE ...]      # with no name, all that `patch` accepts
+python -m tests.hf.survey MODEL_TYPE ...
 """
 
 import copy
 import sys
 from functools import partial
-from unittest import mock
 
 import torch
 import transformers
 from transformers import AutoConfig
 
 from mixkern._core.accuracy import relative_error
-from mixkern.hf import architectures
-from tests.hf import tiny
+from mixkern.hf.architectures import ARCHITECTURES, Architecture
+from tests.hf import rows, tiny
 
 SMALL = tiny.COMMON | dict(
     num_hidden_layers=4,
@@ -90,14 +89,22 @@ def check_bfloat16(model, stock):
     )
 
 
+@torch.no_grad()
+def check_rows(model, stock, mark, documents):
+    drawn = rows.draw(0, documents)
+    out = model(**drawn.marked_by(mark)).logits
+    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn, mark == "position_ids"))
+
+
 CHECKS = {
     "left": partial(tiny.check_logits, side="left"),
     "right": partial(tiny.check_logits, side="right"),
     "dynamic": tiny.check_generation,
     "static": partial(tiny.check_generation, cache_implementation="static"),
     "pieces": tiny.check_pieces,
-    "packed": tiny.check_packing,
-    "gradients": partial(tiny.check_gradients, side="left"),
+    "packed": partial(check_rows, mark="position_ids", documents=3),
+    "no positions": partial(check_rows, mark="attention_mask", documents=1),
+    "gradients": partial(tiny.check_gradients, side="packed"),
     "bfloat16": check_bfloat16,
 }
 
@@ -109,7 +116,7 @@ def failure(check, model, stock):
         return f"{type(error).__name__}: {error}"[:150]
 
 
-def survey(name):
+def failures(name):
     """A line about each check that fails, which says whether the stock model fails it too."""
     config = small_config(name)
     with torch.device("meta"):
@@ -117,8 +124,7 @@ def survey(name):
     if size > 3e7:
         raise ValueError(f"{size} parameters; SPECIAL needs settings that shrink it")
     stock = tiny.from_config(config)
-    with mock.patch.object(architectures, "DECODERS", {config.model_type}):
-        model = tiny.patched(stock)
+    model = tiny.patched(stock)
     return [
         f"{label}: {found} (stock: {failure(check, stock, stock) or 'passes'})"
         for label, check in CHECKS.items()
@@ -128,9 +134,6 @@ def survey(name):
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    for name in sys.argv[1:] or sorted(architectures.DECODERS & set(transformers.CONFIG_MAPPING)):
-        try:
-            lines = survey(name)
-        except Exception as error:
-            lines = [f"not checked: {type(error).__name__}: {error}"[:200]]
-        print(name, "\n    ".join(["", *lines]) or "ok", flush=True)
+    for name in sys.argv[1:]:
+        ARCHITECTURES.setdefault(name, Architecture())
+        print(name, "\n    ".join(["", *failures(name)]) or "ok", flush=True)

@@ -40,25 +40,6 @@ def test_padding_on_both_sides_and_an_empty_row(model, stock):
     tiny.assert_close(out[mask.bool()], tiny.alone(stock, ids[:2], mask[:2]))
 
 
-@torch.no_grad()
-def test_padding_between_tokens():
-    stock = tiny.build("llama")
-    ids, mask = tiny.batch()
-    mask[0, 7:11] = mask[1, -3] = 0
-    tiny.assert_close(tiny.logits(tiny.patched(stock), ids, mask), tiny.alone(stock, ids, mask))
-
-
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generating_after_right_padding_matches_stock(cache):
-    stock = tiny.build("llama")
-    ids, mask = tiny.batch("right")
-    options = dict(max_new_tokens=4, cache_implementation=cache, disable_compile=True)
-    ours, theirs = (
-        m.generate(ids, attention_mask=mask, **options) for m in (tiny.patched(stock), stock)
-    )
-    assert torch.equal(ours, theirs)
-
-
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("lengths", [(17, 9, 2), (10, 10)], ids=["padded", "unpadded"])
 def test_generation(model, stock, cache, lengths):

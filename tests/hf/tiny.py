@@ -4,11 +4,13 @@ import copy
 import inspect
 import itertools
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel, StaticCache
 
 import mixkern
 from mixkern._core.accuracy import relative_error
+from mixkern.hf.architectures import config_refusal
 from tests.support import DEVICE
 
 VOCAB, WINDOW = 96, 12
@@ -49,6 +51,7 @@ MODELS = {
     "bamba": dict(_MAMBA, attn_layer_indices=[1]),
     "granitemoehybrid": dict(
         _MAMBA,
+        mamba_n_groups=1,  # as published, which the oldest transformers gets right
         layer_types=_HYBRID,
         num_local_experts=4,
         intermediate_size=32,
@@ -111,20 +114,35 @@ MODELS = {
 DENSE = ["llama", "gemma2", "gpt_oss"]
 RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"]
 SPARSE = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
+# One model for each kind of layer.
+KINDS = ["gpt_oss", "granitemoehybrid", "glm_moe_dsa", "deepseek_v4"]
+
+
+def config(name, **settings):
+    return AutoConfig.for_model(name, **copy.deepcopy(COMMON | MODELS.get(name, {}) | settings))
 
 
 def build(name, **settings):
-    settings = copy.deepcopy(COMMON | MODELS.get(name, {}) | settings)
-    return from_config(AutoConfig.for_model(name, **settings))
+    return from_config(config(name, **settings))
 
 
-@torch.no_grad()
+def skip_if_too_old(config):
+    if "install 'transformers" in (reason := config_refusal(config) or ""):
+        pytest.skip(f"{config.model_type} {reason}")
+
+
 def from_config(config):
-    """Weights at unit gain: at the stock 0.02, attention is so flat that a wrong one passes."""
+    skip_if_too_old(config)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    return randomize(model)
+
+
+@torch.no_grad()
+def randomize(model):
+    """Weights at unit gain: at the stock 0.02, attention is so flat that a wrong one passes."""
     for name, weight in model.named_parameters():
         if "sink" in name:
             weight.normal_(1.5)
@@ -140,7 +158,7 @@ def from_config(config):
             weight.add_(0.1 * torch.randn_like(weight))
     for name, table in model.named_buffers():
         if name.endswith("tid2eid"):  # deepseek_v4's routing by token is zero unless loaded
-            scores = torch.rand(len(table), config.n_routed_experts)
+            scores = torch.rand(len(table), model.config.n_routed_experts)
             table.copy_(scores.topk(table.shape[1]).indices)
     return model.to(DEVICE).eval()
 
@@ -149,10 +167,6 @@ def patched(stock):
     model = copy.deepcopy(stock)
     mixkern.patch(model)
     return model
-
-
-def cache_name(model):
-    return "cache_params" if CACHE != "cache" and model.config.model_type == "mamba2" else CACHE
 
 
 def batch(side="left", lengths=(33, 20, 5)):
@@ -213,16 +227,16 @@ def check_generation(model, stock, lengths=(17, 9, 2), steps=5, **options):
 def check_pieces(model, stock, static=False, lengths=(33, 20, 5)):
     ids, mask = batch("left", lengths)
     cache = StaticCache(model.config, max_cache_len=40) if static else None
-    name, pieces = cache_name(model), []
+    pieces = []
     for start, end in itertools.pairwise([0, 4, 5, 9, 27, 28, 33]):
         out = model(
             ids[:, start:end],
             attention_mask=None if mask.all() else mask[:, :end],
             position_ids=positions(mask)[:, start:end],
             use_cache=True,
-            **{name: cache},
+            **{CACHE: cache},
         )
-        cache = out[name]
+        cache = out[CACHE]
         pieces.append(out.logits)
     assert_close(torch.cat(pieces, 1)[mask.bool()], alone(stock, ids, mask))
 
@@ -254,7 +268,10 @@ def check_gradients(model, stock, side):
     else:
         ids, mask = batch(side)
         out = logits(model, ids, mask, use_cache=False)
-    expected = alone(stock, ids, mask)
+    compare_gradients(model, out, stock, alone(stock, ids, mask))
+
+
+def compare_gradients(model, out, stock, expected):
     seed = torch.randn_like(expected)
     out.backward(seed)
     expected.backward(seed)

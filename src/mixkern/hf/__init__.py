@@ -1,6 +1,5 @@
-"""Running transformers models on mixkern. transformers itself is imported on first use."""
+"""Running transformers models on mixkern. Importing this makes "mixkern" a name that they know."""
 
-from mixkern.hf.api import from_pretrained, patch, unpatch
-from mixkern.hf.report import PatchReport
+from mixkern.hf.patching.registration import register
 
-__all__ = ["PatchReport", "from_pretrained", "patch", "unpatch"]
+register()

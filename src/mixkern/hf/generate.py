@@ -9,8 +9,8 @@ from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
-from mixkern.hf.api import from_pretrained
 from mixkern.hf.checkpoints import files, private, source
+from mixkern.models import from_pretrained
 
 
 def stream(name: str, prompt: str, max_new_tokens: int, chat: bool) -> str:

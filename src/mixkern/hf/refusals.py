@@ -9,7 +9,6 @@ from transformers.utils.import_utils import is_tracing
 _REFUSAL = (
     "a model patched by mixkern cannot take {}. mixkern.unpatch(model) restores the stock one"
 )
-RECURRENT_HOLES = "padding between tokens, which its convolutions would see; pad on the left"
 
 
 def refuse(what: str) -> NoReturn:
@@ -17,8 +16,22 @@ def refuse(what: str) -> NoReturn:
 
 
 def refuse_if(found: Tensor, what: str) -> None:
-    """Refuse by a tensor's value. A graph cannot read it on the host, so it asserts instead."""
+    """Refuse by a tensor's value. A graph asserts instead, so no valid batch may come here."""
     if is_tracing(found):
         torch._assert_async(~found, _REFUSAL.format(what))
     elif found:
         refuse(what)
+
+
+def refuse_dropout(rate: float, training: bool) -> None:
+    if rate and training:
+        refuse(f"attention dropout ({rate}) in training; load the model with it set to 0")
+
+
+def refuse_unread() -> NoReturn:
+    """For a layer or a mask that is reached without passing through a patched decoder."""
+    raise ValueError(
+        "mixkern's layers need their inputs to come through a patched decoder, which finds "
+        "padding and packed documents. Call mixkern.patch(model) and then the model itself; in a "
+        "multimodal model, load it with its own attention and patch the text decoder"
+    )

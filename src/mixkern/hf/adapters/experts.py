@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 
+from mixkern import moe_experts
 from mixkern._core.checks import FLOATS
 from mixkern.hf import packed_weights
-from mixkern.ops.moe import moe_experts
+from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.refusals import refuse
+from mixkern.ops.moe.dispatch import MAX_GROUPS
 
-OPERATION = "mixkern.moe_experts"
 _ACTIVATIONS = {
     (True, "SiLU"): "swiglu",
     (True, "SiLUActivation"): "swiglu",
@@ -27,6 +29,9 @@ def obstacle(module: Any) -> str | None:
         return "its weights have a layout of their own" if _is_named_experts(module) else None
     if any(weight.dtype not in FLOATS for weight in module.parameters()):
         return "transformers holds it quantized; mixkern.from_pretrained loads FP8 and MXFP4 ones"
+    is_registered = "experts_interface" in type(module).forward.__code__.co_freevars
+    if not (is_registered and type(module)._apply_gate.__module__.startswith("transformers.")):
+        return "it runs code from outside transformers"
     if getattr(module, "has_post_expert_norm", False):
         return "it normalises each expert's output"
     if _activation(module) is None:
@@ -38,7 +43,7 @@ def projections(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def forward(
+def run_experts(
     experts: Any,
     hidden_states: Tensor,
     top_k_index: Tensor | None = None,
@@ -49,7 +54,9 @@ def forward(
     ids = router_indices if top_k_index is None else top_k_index
     weights = routing_weights if top_k_weights is None else top_k_weights
     activation, (up, down) = _activation(experts), projections(experts)
-    assert ids is not None and weights is not None and activation is not None
+    assert ids is not None and weights is not None
+    if activation is None or getattr(experts, "has_post_expert_norm", False):
+        refuse(f"{type(experts).__name__} on mixkern: {obstacle(experts)}")
     out = moe_experts(
         hidden_states,
         ids,
@@ -89,3 +96,6 @@ def _is_stacked(module: nn.Module) -> bool:
 
 def _is_named_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
+
+
+EXPERTS = Adapter("mixkern.moe_experts", lambda x: [("number", x.num_experts, MAX_GROUPS)])

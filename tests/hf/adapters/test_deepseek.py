@@ -14,8 +14,6 @@ from mixkern._core.accuracy import relative_error
 from tests.hf import tiny
 from tests.support import DEVICE
 
-OLD_V4_CACHE = tiny.CACHE != "cache"
-
 
 @pytest.fixture(params=tiny.SPARSE)
 def stock(request):
@@ -25,11 +23,6 @@ def stock(request):
 @pytest.fixture
 def model(stock):
     return tiny.patched(stock)
-
-
-def skip_without_static_cache(model):
-    if OLD_V4_CACHE and model.config.model_type == "deepseek_v4":
-        pytest.skip("this transformers has no static cache for deepseek_v4")
 
 
 @torch.no_grad()
@@ -65,16 +58,12 @@ def test_sequences_too_short_to_choose_from(model, stock, length):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("lengths", [(21, 14, 2), (10, 10)], ids=["padded", "unpadded"])
 def test_generation(model, stock, cache, lengths):
-    if cache == "static":
-        skip_without_static_cache(model)
     tiny.check_generation(model, stock, lengths, steps=10, cache_implementation=cache)
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize("lengths", [(33, 20, 5), (33,)], ids=["padded", "unmasked"])
 def test_prompt_in_pieces(model, stock, static, lengths):
-    if static:
-        skip_without_static_cache(model)
     tiny.check_pieces(model, stock, static, lengths)
 
 
@@ -89,15 +78,11 @@ def test_beam_search(model, stock):
         tiny.assert_close(out.sequences_scores[row], expected.sequences_scores[0])
 
 
-def test_assisted_decoding_crops_the_cache_or_is_refused(model, stock):
+def test_assisted_decoding_crops_the_cache(model, stock):
     ids = tiny.batch(lengths=(7,))[0].repeat(1, 3)
     options = dict(max_new_tokens=12, do_sample=False)
-    if OLD_V4_CACHE and model.config.model_type == "deepseek_v4":
-        with pytest.raises(ValueError, match=r"assisted"):
-            model.generate(ids, prompt_lookup_num_tokens=5, **options)
-    else:
-        out = model.generate(ids, prompt_lookup_num_tokens=5, **options)
-        assert torch.equal(out, stock.generate(ids, use_cache=False, **options))
+    out = model.generate(ids, prompt_lookup_num_tokens=5, **options)
+    assert torch.equal(out, stock.generate(ids, use_cache=False, **options))
 
 
 @pytest.mark.parametrize("marks", [("position_ids",), ("seq_idx",), ("cu_seq_lens_q",)])
@@ -201,16 +186,6 @@ def test_the_largest_tensor_grows_no_faster_than_the_tokens(model):
     assert largest(2048) <= 2.1 * largest(1024)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generating_after_right_padding_is_refused(model, cache):
-    if cache == "static":
-        skip_without_static_cache(model)
-    ids, mask = tiny.batch("right")
-    options = dict(max_new_tokens=3, cache_implementation=cache, disable_compile=True)
-    with pytest.raises(ValueError, match="padding between tokens"):
-        model.generate(ids, attention_mask=mask, **options)
-
-
 @pytest.mark.parametrize("name", tiny.SPARSE)
 def test_attention_dropout_is_refused_in_training(name):
     model, (ids, _) = tiny.patched(tiny.build(name, attention_dropout=0.1)), tiny.batch()
@@ -221,7 +196,7 @@ def test_attention_dropout_is_refused_in_training(name):
 def test_v4_refuses_a_cache_without_its_layers():
     stock = tiny.build("deepseek_v4", layer_types=["heavily_compressed_attention"] * 3)
     model, (ids, _) = tiny.patched(stock), tiny.batch()
-    with pytest.raises(ValueError, match=r"this cache for deepseek_v4"):
+    with pytest.raises(ValueError, match=r"a cache without compressed layers"):
         model(ids, **{tiny.CACHE: DynamicCache()})
 
 
@@ -230,9 +205,7 @@ def test_v4_refuses_a_cache_without_its_layers():
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
 def test_static_generation_compiles_without_breaks(name):
     stock = tiny.build(name)
-    skip_without_static_cache(stock)
     model = tiny.patched(stock)
-    model.set_experts_implementation("batched_mm")
     config = CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True
     options = dict(cache_implementation="static", compile_config=config, disable_compile=False)

@@ -1,11 +1,11 @@
-"""`patch`, `unpatch` and `from_pretrained`."""
+"""`patch`, `unpatch` and `from_pretrained`, which import transformers on first use."""
 
 import os
 from typing import Any
 
 from torch import nn
 
-from mixkern.hf.report import Left, PatchReport, Replaced
+from mixkern.patch_report import PatchReport
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -14,23 +14,13 @@ def patch(model: nn.Module) -> PatchReport:
     Only this instance changes: it gets its own copy of its config, and keeps its parameters and
     `state_dict` keys. Patching twice is harmless. Returns a report to print.
 
-    Raises ValueError, with the model untouched, for an architecture that mixkern cannot get right.
+    Raises ValueError, with the model untouched, for an architecture or a layer that mixkern cannot
+    get right.
     """
     _check(model)
-    from mixkern.hf import architectures, install
-    from mixkern.hf.adapters import experts
+    from mixkern.hf.patching import install, report
 
-    name, layers = type(model).__name__, install.plan(model)
-    if reason := architectures.refusal(model, replaceable=bool(layers)):
-        raise ValueError(f"mixkern cannot patch {name}: {reason}")
-    install.install(model)
-    replaced = [Replaced(path, type(x).__name__, adapter.OPERATION) for path, x, adapter in layers]
-    left = [
-        Left(path, type(module).__name__, reason)
-        for path, module in model.named_modules()
-        if (reason := experts.obstacle(module))
-    ]
-    return PatchReport(name, tuple(replaced), tuple(left))
+    return report.make_report(model, install.patch(model))
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -52,9 +42,9 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> An
 def unpatch(model: nn.Module) -> None:
     """Give a model back the layers that it had before `patch`, with quantized experts expanded."""
     _check(model)
-    from mixkern.hf import install
+    from mixkern.hf.patching import install
 
-    install.remove(model)
+    install.unpatch(model)
 
 
 def _check(model: nn.Module) -> None:

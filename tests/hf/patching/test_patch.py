@@ -1,19 +1,23 @@
 """What `patch` and `unpatch` change, and what they leave alone."""
 
 import copy
+import gc
+import inspect
+import os
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModel, LlamaForCausalLM, LlamaForSequenceClassification
+from transformers import AutoModel, LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel
 
 import mixkern
-from mixkern.hf import attention as adapter
-from tests.hf import tiny
+from mixkern.hf.adapters import attention as adapter
+from tests.hf import rows, tiny
 from tests.support import DEVICE
 
 
@@ -63,7 +67,7 @@ def test_unpatch_undoes_any_number_of_patches(implementation):
     for _ in range(2):
         mixkern.unpatch(model)
         assert model.config._attn_implementation == implementation
-        assert not model.model._forward_pre_hooks
+        assert type(model.model) is LlamaModel
         assert torch.equal(tiny.logits(model, ids, mask), before)
 
 
@@ -81,7 +85,6 @@ def test_a_copy_is_patched_and_independent(clone):
     assert calls(twin) == 3
     mixkern.unpatch(twin)
     assert (calls(model), calls(twin)) == (3, 0)
-    assert model.model._forward_pre_hooks and not twin.model._forward_pre_hooks
 
 
 def test_choosing_another_attention_is_refused():
@@ -111,3 +114,66 @@ def test_other_heads_and_wrappers(make):
 def test_importing_mixkern_does_not_import_transformers():
     code = "import sys, mixkern; mixkern.patch; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(mixkern.__file__).parents[1])
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_unpatch_leaves_no_trace(name):
+    stock = tiny.build(name)
+    model = tiny.patched(stock)
+    assert repr(model) == repr(stock)
+    assert inspect.signature(model.base_model.forward) == inspect.signature(
+        stock.base_model.forward
+    )
+    mixkern.unpatch(model)
+    for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+        assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
+        if hasattr(theirs, "config"):
+            assert ours.config is model.config
+
+
+@pytest.mark.parametrize("name", tiny.KINDS)
+def test_deleting_a_model_frees_its_weights_at_once(name):
+    model = tiny.patched(tiny.build(name))
+    model.generate(tiny.batch(lengths=(5,))[0], max_new_tokens=2)
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_pickled_model_runs_in_a_new_process(tmp_path):
+    drawn, cases = rows.draw(0), []
+    for name in ("gpt_oss", "falcon_h1", "deepseek_v32"):
+        stock = tiny.build(name)
+        with torch.no_grad():
+            cases.append((tiny.patched(stock).cpu(), rows.alone(stock, drawn).cpu()))
+    inputs = {name: x.cpu() for name, x in drawn.marked_by("position_ids").items()}
+    torch.save((cases, inputs), tmp_path / "models.pt")
+    code = """
+import torch
+cases, inputs = torch.load("models.pt", weights_only=False)
+for model, expected in cases:
+    out = model(**inputs).logits[inputs["attention_mask"].bool()]
+    assert (out - expected).norm() < 1e-4 * expected.norm()
+"""
+    path = [str(Path(mixkern.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("llama", dict(head_dim=320), "its head size is 320"),
+        ("falcon_h1", dict(mamba_d_conv=9), "its filter width is 9"),
+        ("deepseek_v32", dict(kv_lora_rank=640), "its latent size is 656"),
+    ],
+)
+def test_the_report_says_which_layers_miss_the_kernels(name, settings, reason):
+    assert "without" not in str(mixkern.patch(tiny.build(name)))
+    assert f"without the GPU kernels: {reason}" in str(mixkern.patch(tiny.build(name, **settings)))
+    assert "do not compute in float64" in str(mixkern.patch(tiny.build(name).double()))

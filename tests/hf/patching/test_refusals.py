@@ -5,6 +5,9 @@ import torch
 from transformers import AutoModel, DynamicCache, LlamaModel, masking_utils
 
 import mixkern
+from mixkern.hf import architectures
+from mixkern.hf.inputs.batch import Batch
+from mixkern.hf.patching.classes import is_replaced
 from tests.hf import tiny
 from tests.hf.survey import small_config
 from tests.support import DEVICE
@@ -34,7 +37,7 @@ def test_other_models_are_refused_by_name(name, settings, reason):
     with pytest.raises(ValueError, match=f"{type(model).__name__}: {name} .*{reason}"):
         mixkern.patch(model)
     assert model.config is config and config._attn_implementation == before
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert not any(map(is_replaced, model.modules()))
 
 
 def test_what_is_not_one_transformers_decoder_is_refused():
@@ -59,10 +62,6 @@ def tensor(*rows):
     return torch.tensor(rows, device=DEVICE)
 
 
-HOLE = tensor([1] * 5 + [0] + [1] * 10)
-RESTART = tensor([*range(6), *range(10)])
-
-
 @pytest.mark.parametrize(
     ("inputs", "reason"),
     [
@@ -71,7 +70,6 @@ RESTART = tensor([*range(6), *range(10)])
         (dict(attention_mask=torch.zeros(1, 1, 16, 16)), "4-D attention_mask"),
         (dict(attention_mask=torch.ones(1, 15)), r"attention_mask has shape \(1, 15\)"),
         (dict(attention_mask=torch.ones(2, 16)), r"attention_mask has shape \(2, 16\)"),
-        (dict(attention_mask=HOLE), "padding between tokens under a sliding window"),
     ],
 )
 @pytest.mark.parametrize("cached", [False, True])
@@ -109,25 +107,52 @@ def test_dropout_is_refused_in_training_only():
     [
         ("causal", dict(or_mask_function=lambda b, h, q, k: k < 4)),
         ("causal", dict(block_sequence_ids=tensor([-1] * 5 + [0] * 4 + [-1] * 7))),
-        ("causal", dict(position_ids=RESTART)),
-        ("sliding_window_causal", dict(position_ids=RESTART)),
-        ("chunked_causal", {}),
+        ("causal", dict(and_mask_function=lambda b, h, q, k: q // 6 == k // 6)),
         ("bidirectional", {}),
     ],
 )
 def test_overlays_are_refused(kind, options):
-    config = tiny.patched(tiny.build("gemma2", attention_chunk_size=6)).config
+    config = tiny.patched(tiny.build("gemma2")).config
     create = getattr(masking_utils, f"create_{kind}_mask")
     with pytest.raises(ValueError, match="other than causal, sliding or padding"):
-        create(config, torch.zeros(1, 16, 1, device=DEVICE), None, **{tiny.CACHE: None}, **options)
+        create(
+            config, torch.zeros(1, 16, 1, device=DEVICE), Batch(16), **{tiny.CACHE: None}, **options
+        )
 
 
-@pytest.mark.compiles
-@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process's use of the GPU")
-@pytest.mark.parametrize("inputs", [dict(attention_mask=HOLE), dict(position_ids=RESTART)])
-@torch.no_grad()
-def test_a_compiled_model_asserts(inputs):
-    model = tiny.patched(tiny.build("llama", num_hidden_layers=1))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    with pytest.raises(RuntimeError, match=r"^a model patched by mixkern cannot take"):
-        compiled(tiny.batch(lengths=(16,))[0], **inputs)
+def test_a_mask_that_leaves_out_the_cached_tokens_is_refused():
+    model, (ids, mask) = tiny.patched(tiny.build("llama")), tiny.batch()
+    cache = model(ids, attention_mask=mask)[tiny.CACHE]
+    with pytest.raises(ValueError, match="33 cached tokens and 2 new ones"):
+        model(ids[:, :2], attention_mask=mask[:, :2], **{tiny.CACHE: cache})
+    assert cache.get_seq_length() == 33
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "needed"),
+    [
+        ("mamba2", "5.17.0", "5.25"),
+        ("nemotron_h", "5.24.1", "5.25"),
+        ("bamba", "5.22.0", "5.23"),
+        ("deepseek_v4", "5.17.0", "5.26"),
+    ],
+)
+def test_a_transformers_that_gets_the_model_wrong_is_refused(name, version, needed, monkeypatch):
+    model = AutoModel.from_config(tiny.config(name))
+    monkeypatch.setattr(architectures.transformers, "__version__", version)
+    with pytest.raises(ValueError, match=f"{version}; install 'transformers>={needed}'"):
+        mixkern.patch(model)
+
+
+def test_one_group_needs_no_newer_transformers(monkeypatch):
+    model = tiny.build("bamba", mamba_n_groups=1)
+    monkeypatch.setattr(architectures.transformers, "__version__", "5.17.0")
+    assert len(mixkern.patch(model).replaced) == 3
+
+
+@pytest.mark.parametrize("method", ["generate_batch", "init_continuous_batching"])
+def test_continuous_batching_is_refused_by_name(method):
+    model = tiny.patched(tiny.build("llama"))
+    with pytest.raises(ValueError, match="generate_batch"):
+        getattr(model, method)([[3, 4, 5]])
+    assert model.config._attn_implementation == "mixkern"

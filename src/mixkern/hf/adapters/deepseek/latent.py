@@ -1,4 +1,4 @@
-"""The adapter for latent attention under an indexer: deepseek_v32 and glm_moe_dsa.
+"""The adapters for latent attention under an indexer.
 
 Keys and values are never expanded to heads. `kv_b_proj` is absorbed into the queries and the
 output instead, so that all heads read one row of latents for each token.
@@ -10,99 +10,91 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from mixkern.hf.deepseek_tokens import (
-    HOLES,
-    check_pass,
-    document_counts,
-    row_starts,
-    running_counts,
-)
-from mixkern.hf.layout import Layout
-from mixkern.hf.masks import Mask, has_holes
-from mixkern.hf.refusals import refuse_if
-from mixkern.ops.sparse import indexer_topk, sparse_attention
-
-OPERATION = "mixkern.indexer_topk + mixkern.sparse_attention"
+from mixkern import indexer_topk, sparse_attention
+from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
+from mixkern.hf.inputs.batch import Batch
+from mixkern.ops.sparse.api.attention import MAX_DIM
+from mixkern.ops.sparse.api.indexer import MAX_DIM as MAX_INDEX_DIM
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, (B, T, pairs)
 
 
-def replaces(module: nn.Module) -> bool:
-    return type(module).__name__ in ("DeepseekV32Attention", "GlmMoeDsaAttention")
+def attend(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return _attend(module, False, *args, **kwargs)[0], None
 
 
-def forward(
+def attend_sharing(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None, Tensor | None]:
+    """For layers that hand their indices on, whose indexers also turn adjacent pairs."""
+    out, indices = _attend(module, True, *args, **kwargs)
+    return out, None, indices
+
+
+@torch.no_grad()
+def index(
+    indexer: Any, hidden: Tensor, q_latent: Tensor | None, angles: Angles, interleaved: bool
+) -> tuple[Tensor, ...]:
+    """The pass's index keys. With `q_latent`, also its index queries and their weights."""
+    keys = _rotate_front(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles, interleaved)
+    if q_latent is None:
+        return (keys[:, :, 0],)
+    q = _rotate_front(
+        indexer.wq_b(q_latent).unflatten(-1, (indexer.n_heads, -1)), angles, interleaved
+    )
+    weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
+    return keys[:, :, 0], q.flatten(0, 1), weights.flatten(0, 1)
+
+
+def _attend(
     module: Any,
+    interleaved: bool,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Mask | Tensor,
+    attention_mask: None = None,
     cache: Cache | None = None,
-    past_key_values: Cache | None = None,
+    past_key_values: Cache | None = None,  # the cache's name before transformers 5.24
     prev_topk_indices: Tensor | None = None,
-    mixkern_layout: Layout | None = None,
+    mixkern_batch: Batch | None = None,
     **_: Any,
-) -> tuple[Tensor | None, ...]:
-    documents = check_pass(module, mixkern_layout)
-    cache = past_key_values if cache is None else cache
-    hidden, indexer, glm = hidden_states, module.indexer, module.config.model_type == "glm_moe_dsa"
-    (batch, length), device = hidden.shape[:2], hidden.device
+) -> tuple[Tensor, Tensor | None]:
+    batch = check_pass(module, mixkern_batch)
+    hidden, cache = hidden_states, past_key_values if cache is None else cache
     cos, sin = (x[..., : module.qk_rope_head_dim // 2] for x in position_embeddings)
-
-    past = 0 if cache is None else cache.get_seq_length(module.layer_idx)
-    if documents is not None:
-        counts = document_counts(documents, device)
-    else:
-        counts = running_counts(attention_mask, past, hidden)[:, 1:]
-    # Before the update, which changes a static cache's length in place.
-    ends = torch.arange(1, length + 1, device=device) + past
-    if cache is not None and cache.is_compileable and module.layer_idx == 0:
-        _check_prepared(attention_mask)
+    keys, topk = Keys(batch, hidden, cache, module.layer_idx, None), module.config.index_topk
+    choosing = (keys.width if batch.documents is None else batch.documents.longest) > topk
 
     q_latent = module.q_a_layernorm(module.q_a_proj(hidden))
+    unabsorbed = split_heads(module, module.q_b_proj(q_latent), module.qk_head_dim)
     up_keys, up_values, value_bias = _up_projections(module, hidden)
-    q = _queries(module, q_latent, up_keys, (cos, sin))
+    q = _absorb(module, unabsorbed, up_keys, (cos, sin))
     kv = _latents(module, hidden, (cos, sin)).to(q.dtype)
     index_keys = kv[..., :1]  # a layer that shares indices has none, but a cache needs values
-    if indexer is not None:
-        with torch.no_grad():
-            index_keys = indexer.k_norm(indexer.wk(hidden))[:, :, None]
-            index_keys = _rotate_front(index_keys, (cos, sin), glm)[:, :, 0].to(q.dtype)
+    if module.indexer is not None:
+        asked = q_latent if choosing else None
+        index_keys, *queries = module.indexer(hidden, asked, (cos, sin), interleaved)
     if cache is not None:
         # As keys and values they are cropped, reordered and offloaded by every kind of cache.
-        cached = cache.update(kv[:, None], index_keys[:, None], module.layer_idx)
+        cached = cache.update(kv[:, None], index_keys[:, None].to(q.dtype), module.layer_idx)
         kv, index_keys = (x[:, 0] for x in cached)
 
-    end = (row_starts(batch, kv.shape[1], device) + ends).flatten()
-    start = end - counts.flatten()
     indices = ranges = None
-    if (kv.shape[1] if documents is None else documents.longest) <= module.config.index_topk:
-        ranges = torch.stack([start, end], -1)[:, None]  # the indexer would choose every key
-    elif indexer is not None:
-        with torch.no_grad():
-            index_q = indexer.wq_b(q_latent).view(batch, length, indexer.n_heads, -1)
-            index_q = _rotate_front(index_q, (cos, sin), glm).flatten(0, 1).to(q.dtype)
-            weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-            keys, weights = index_keys.flatten(0, 1), weights.flatten(0, 1)
-            indices = indexer_topk(index_q, keys, weights, indexer.index_topk, start, end)
+    if not choosing:
+        ranges = torch.stack([keys.start, keys.end], -1)[:, None]
+    elif module.indexer is not None:
+        index_q, index_keys = queries[0].to(q.dtype), keys.flatten(index_keys).to(q.dtype)
+        indices = indexer_topk(index_q, index_keys, queries[1], topk, keys.start, keys.end)
     elif prev_topk_indices is not None:
-        indices = prev_topk_indices.to(device)
+        indices = prev_topk_indices.to(hidden.device)
     else:
         raise ValueError(f"layer {module.layer_idx} shares indices, but no layer before made any")
 
     out: Any = sparse_attention(
-        q, kv.flatten(0, 1), indices, ranges=ranges, scale=module.scaling, v_dim=module.kv_lora_rank
+        q, keys.flatten(kv), indices, ranges=ranges, scale=module.scaling, v_dim=module.kv_lora_rank
     )
     out = torch.einsum("thc,hdc->thd", out, up_values)
     if value_bias is not None:
         out = out + value_bias
-    out = module.o_proj(out.reshape(batch, length, -1))
-    return (out, None, indices) if glm else (out, None)
-
-
-def _check_prepared(mask: Mask | Tensor) -> None:
-    """For a static cache `generate` makes the counts itself, so the guard sees no padding mask."""
-    if isinstance(mask, Tensor):
-        refuse_if(has_holes((mask.diff() > 0) & (mask[:, 1:] > 0)), HOLES)
+    return module.o_proj(out.reshape(*hidden.shape[:2], -1)), indices
 
 
 def _up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -122,9 +114,8 @@ def _up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor
     return keys, values, value_bias
 
 
-def _queries(module: Any, q_latent: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
+def _absorb(module: Any, q: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
     """(B · T, H, rank + rotary)."""
-    q = module.q_b_proj(q_latent).unflatten(-1, (module.num_heads, -1))
     plain, rotary = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
     absorbed = torch.einsum("bthd,hdc->bthc", plain, up_keys)
     return torch.cat([absorbed, _rotate(rotary, angles, True)], -1).flatten(0, 1)
@@ -148,3 +139,15 @@ def _rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     cos, sin = (angle[:, :, None] for angle in angles)
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def _sizes(module: Any) -> list[tuple[str, int, int]]:
+    return [
+        ("latent size", module.kv_lora_rank + module.qk_rope_head_dim, MAX_DIM),
+        ("index head size", module.config.index_head_dim, MAX_INDEX_DIM),
+    ]
+
+
+_OPERATION = "mixkern.indexer_topk + mixkern.sparse_attention"
+LATENT = Adapter(_OPERATION, _sizes, attend, {"Indexer": index})
+SHARING_LATENT = Adapter(_OPERATION, _sizes, attend_sharing, {"Indexer": index})

@@ -22,14 +22,6 @@ def test_settings(name, settings):
     tiny.check_generation(tiny.patched(stock), stock)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "bamba"])
-def test_padding_between_tokens_is_refused(name):
-    ids, mask = tiny.batch()
-    mask[0, 7] = 0
-    with pytest.raises(ValueError, match="padding between tokens"):
-        tiny.patched(tiny.build(name))(ids, attention_mask=mask)
-
-
 @pytest.mark.skipif(tiny.CACHE != "cache", reason="transformers 5.17 cannot roll a state back")
 def test_assisted_generation_rolls_the_state_back():
     stock = tiny.build("bamba")
@@ -44,16 +36,9 @@ def test_assisted_generation_rolls_the_state_back():
 def test_gradients_pass_through_a_cache():
     stock = tiny.build("mamba2")
     model, ids = tiny.patched(stock), tiny.batch(lengths=(33,))[0]
-    name = tiny.cache_name(model)
     first = model(ids[:, :-1], use_cache=True)
-    last = model(ids[:, -1:], use_cache=True, **{name: first[name]})
+    last = model(ids[:, -1:], use_cache=True, cache=first.cache)
     last.logits.sum().backward()
     stock(ids, use_cache=False).logits[:, -1].sum().backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         tiny.assert_close(ours.grad, theirs.grad)
-
-
-def test_mamba2_refuses_to_generate_after_right_padding():
-    model, (ids, mask) = tiny.patched(tiny.build("mamba2")), tiny.batch("right")
-    with pytest.raises(ValueError, match="padding between tokens"):
-        model.generate(ids, attention_mask=mask, max_new_tokens=2)

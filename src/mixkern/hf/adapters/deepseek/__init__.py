@@ -1,0 +1,1 @@
+"""The adapters for sparse attention under an indexer."""

@@ -1,0 +1,24 @@
+"""RoPE that turns adjacent pairs among the last channels of each head.
+
+It gives what the stock function gives, in fewer launches. A layer rotates up to four tensors by the
+same angles, so they are prepared once.
+"""
+
+import torch
+from torch import Tensor
+
+
+class Rotation:
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        """From what the model's rotary embedding returns: each pair's angle, twice."""
+        sin = sin[..., ::2]
+        self.cos = cos[:, :, None].float()
+        self.sin = torch.stack([-sin, sin], -1).view(self.cos.shape).float()
+
+    def __call__(self, x: Tensor, undo: bool = False) -> Tensor:
+        """x is (B, T, H, D). The products are in float32."""
+        width = self.cos.shape[-1]
+        plain, pairs = x.split([x.shape[-1] - width, width], -1)
+        swapped = pairs.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        turned = torch.addcmul(pairs * self.cos, swapped, self.sin, value=-1 if undo else 1)
+        return torch.cat([plain, turned.to(x.dtype)], -1)

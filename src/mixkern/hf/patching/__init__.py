@@ -1,0 +1,1 @@
+"""Putting the adapters into a model, and taking them out."""

@@ -1,0 +1,89 @@
+"""Replacing one module's `forward`, by moving the module to a subclass of the same name.
+
+A function kept on the instance would be bound to it: that makes a reference cycle, and sends
+`nn.DataParallel`'s replicas to the first model's weights.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from mixkern.hf.adapters.adapter import Forward
+
+# accelerate's hooks take the first, and keep the real `forward` in the second.
+_SLOTS = ("forward", "_old_forward")
+
+
+def replace_forward(module: Any, forward: Forward) -> None:
+    if not is_replaced(module):
+        _move(module, _subclass(type(module), forward))
+
+
+def restore_forward(module: nn.Module) -> None:
+    if is_replaced(module):
+        _move(module, _without_replacement(type(module)))
+
+
+def is_replaced(module: nn.Module) -> bool:
+    return hasattr(type(module), "_mixkern_stock")
+
+
+def stock_forward(module: Any) -> Forward:
+    """The function that its class had before any replacement."""
+    return getattr(type(module), "_mixkern_stock", type(module)).forward
+
+
+def forward_slot(module: nn.Module) -> str:
+    return _SLOTS["_old_forward" in vars(module)]
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether something else has put a `forward` of its own on this instance."""
+    slot = forward_slot(module)
+    return slot in vars(module) and not _is_own(module, slot)
+
+
+def _is_own(module: nn.Module, slot: str) -> bool:
+    return getattr(vars(module).get(slot), "__func__", None) is type(module).forward
+
+
+def _move(module: nn.Module, cls: type) -> None:
+    bound = [slot for slot in _SLOTS if _is_own(module, slot)]
+    module.__class__ = cls
+    if "forward" in bound:
+        del vars(module)["forward"]
+    if "_old_forward" in bound:
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+
+
+@functools.cache
+def _subclass(stock: Any, replacement: Forward) -> type:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may still hold this method after `unpatch`.
+        return (replacement if is_replaced(self) else stock.forward)(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, _: int) -> tuple:
+        return _new, (stock, replacement), self.__getstate__()
+
+    # `generate`, Trainer and PEFT choose their arguments by it.
+    vars(forward)["__signature__"] = inspect.signature(stock.forward)
+    # transformers finds a class's source, its checkpoint's names and its FSDP units by these.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_mixkern_stock": stock}
+    return type(stock)(stock.__name__, (stock,), names | members)
+
+
+def _new(stock: type, replacement: Forward) -> Any:
+    return object.__new__(_subclass(stock, replacement))
+
+
+def _without_replacement(cls: Any) -> type:
+    """FSDP2 and parametrizations may have put subclasses of their own on top."""
+    if "_mixkern_stock" in vars(cls):
+        return cls._mixkern_stock
+    if not hasattr(cls, "_mixkern_stock"):
+        return cls
+    bases = tuple(map(_without_replacement, cls.__bases__))
+    return type(cls)(cls.__name__, bases, dict(vars(cls)))

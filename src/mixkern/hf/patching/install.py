@@ -1,0 +1,107 @@
+"""Putting the adapters into one model, and taking them out."""
+
+import copy
+import inspect
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from mixkern.hf import packed_weights
+from mixkern.hf.adapters.adapter import NAME
+from mixkern.hf.adapters.experts import EXPERTS
+from mixkern.hf.inputs.batch import read_for_generate
+from mixkern.hf.patching.classes import forward_slot, is_wrapped, replace_forward, restore_forward
+from mixkern.hf.patching.decoder import Patched, decode
+from mixkern.hf.patching.plan import Layer, models_in, plan
+from mixkern.hf.refusals import refuse
+
+
+def _refuse_batching(*_: Any, **__: Any) -> NoReturn:
+    refuse("continuous batching (generate_batch); call generate on a left-padded batch")
+
+
+# Plain functions on the instance, so that a model's head keeps its class.
+_OVERRIDES = {
+    "create_masks_for_generate": read_for_generate,
+    "generate_batch": _refuse_batching,
+    "init_continuous_batching": _refuse_batching,
+}
+
+
+def patch(model: nn.Module) -> list[Layer]:
+    """Returns the layers that are now on mixkern."""
+    layers = plan(model)
+    decoder = models_in(model)[-1]
+    stock = decoder.config._attn_implementation
+    _select_attention(model, NAME)
+    install(model, layers, stock)
+    return layers
+
+
+def install(model: nn.Module, layers: list[Layer], attention: str = NAME) -> None:
+    """For a model whose config names our attention. `attention` is the one that it named before."""
+    models = models_in(model)
+    _install_decoder(models[-1], attention, alone=not any(m.can_generate() for m in models))
+    for head in models:
+        if head.can_generate():
+            vars(head).update(_OVERRIDES)
+    for layer in layers:
+        for _, module, forward in layer.forwards():
+            replace_forward(module, forward)
+        state = vars(layer.module)
+        if layer.adapter is EXPERTS and "_mixkern_config" not in state:
+            # Their own config, since other experts of the model may have to stay stock.
+            state["_mixkern_config"], state["config"] = state["config"], copy.copy(state["config"])
+            state["config"]._experts_implementation_internal = NAME
+
+
+def unpatch(model: nn.Module) -> None:
+    if not any("_mixkern" in vars(part) for part in models_in(model)):
+        return
+    if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
+        for module in packed:
+            packed_weights.expand(module, models_in(model)[-1].dtype)
+        vars(models_in(model)[-1].config).pop("quantization_config", None)
+    for module in model.modules():
+        restore_forward(module)
+        state = vars(module)
+        if "_mixkern_config" in state:
+            state["config"] = state.pop("_mixkern_config")
+        for name, function in _OVERRIDES.items():
+            if state.get(name) is function:
+                del state[name]
+    for decoder in models_in(model):
+        if patched := vars(decoder).pop("_mixkern", None):
+            if patched.wrapper is not None:
+                vars(decoder)[forward_slot(decoder)] = patched.wrapper
+            _select_attention(model, patched.attention)
+
+
+def _install_decoder(decoder: nn.Module, attention: str, alone: bool) -> None:
+    state = vars(decoder)
+    if patched := state.get("_mixkern"):
+        state["_mixkern"] = replace(patched, alone=patched.alone and alone)
+        return
+    parameters = tuple(inspect.signature(type(decoder).forward).parameters)[1:]
+    wrapper = None
+    if is_wrapped(decoder):  # ours comes first, and calls it
+        slot = forward_slot(decoder)
+        wrapper, state[slot] = state[slot], type(decoder).forward.__get__(decoder)
+    # A model that was built under our name never had another attention.
+    state["_mixkern"] = Patched(
+        "eager" if attention == NAME else attention, parameters, alone, wrapper
+    )
+    replace_forward(decoder, decode)
+
+
+def _select_attention(model: nn.Module, implementation: str) -> None:
+    """Name it in copies of the model's configs: other models may share the originals."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, config in list(vars(module).items()):
+            if isinstance(config, PreTrainedConfig):
+                config = copy.deepcopy(config, copies)
+                config._attn_implementation = implementation
+                setattr(module, name, config)

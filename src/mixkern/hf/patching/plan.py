@@ -1,0 +1,126 @@
+"""Which adapter takes which layer of a model. If any layer that needs one has none, none do."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from mixkern.hf.adapters import attention, experts
+from mixkern.hf.adapters.adapter import Adapter, Forward
+from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
+from mixkern.hf.patching.classes import forward_slot, is_replaced, is_wrapped, stock_forward
+
+# The attributes in which the decoders keep their layers that mix tokens.
+_MIXING = {
+    *("attention", "attn", "multi_head_attention", "self_attention", "self_attn"),
+    *("mamba", "mixer"),
+}
+_STOCK_PACKAGES = ("transformers.", "torch.nn.modules.")
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    module: nn.Module
+    adapter: Adapter
+
+    def forwards(self) -> Iterator[tuple[str, nn.Module, Forward]]:
+        """Each module in it whose `forward` is to be replaced."""
+        if self.adapter.forward is not None:
+            yield self.path, self.module, self.adapter.forward
+        for ending, forward in self.adapter.parts.items():
+            for path, part in self.module.named_modules(prefix=self.path):
+                if stock_class(part).__name__.endswith(ending):
+                    yield path, part, forward
+
+
+def plan(model: nn.Module) -> list[Layer]:
+    """Raises ValueError if the model cannot be patched whole."""
+    if not (reason := _model_refusal(model)):
+        row = ARCHITECTURES[models_in(model)[-1].config.model_type]
+        layers = [
+            Layer(path, module, adapter)
+            for path, module in model.named_modules()
+            if (adapter := _adapter(module, row))
+        ]
+        if not (reason := _layer_refusal(model, row, layers)):
+            return layers
+    raise ValueError(f"mixkern cannot patch {type(model).__name__}: {reason}")
+
+
+def models_in(model: nn.Module) -> list[PreTrainedModel]:
+    """Its transformers models, from the outermost to the decoder."""
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def stock_class(module: nn.Module) -> type:
+    """The nearest of its classes that transformers or PyTorch defines."""
+    return next(
+        cls
+        for cls in type(module).__mro__
+        if cls.__module__.startswith(_STOCK_PACKAGES) and not hasattr(cls, "_mixkern_stock")
+    )
+
+
+def _adapter(module: nn.Module, row: Architecture) -> Adapter | None:
+    if experts.replaces(module):
+        return experts.EXPERTS
+    if adapter := row.classes.get(stock_class(module).__name__):
+        return adapter
+    return attention.ATTENTION if attention.replaces(module) and not row.indexed else None
+
+
+def _model_refusal(model: nn.Module) -> str | None:
+    models = models_in(model)
+    if not models:
+        return "it is not a transformers model and holds none"
+    outer, decoder = models[0], models[-1]
+    for config in outer.config, decoder.config:
+        if reason := config_refusal(config):
+            return f"{config.model_type} {reason}"
+    if any(decoder not in models_in(part) for part in models):
+        return "it holds several models; patch each decoder by itself"
+    if not stock_forward(decoder).__module__.startswith("transformers."):
+        return f"its {decoder.config.model_type} decoder runs code from outside transformers"
+    return None
+
+
+def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> str | None:
+    decoder = models_in(model)[-1]
+    taken = {layer.module for layer in layers if layer.adapter is not experts.EXPERTS}
+    inside = set(decoder.modules())
+    for path, module in model.named_modules():
+        if module in inside and path.rpartition(".")[2] in _MIXING:
+            names = {stock_class(part).__name__ for part in module.modules()}
+            if taken.isdisjoint(module.modules()) and names.isdisjoint(row.bystanders):
+                return f"no adapter takes {path}, a {type(module).__name__}; use the stock layer"
+    for layer in layers:
+        changed = [path for path, part, _ in layer.forwards() if _has_own_forward(part)]
+        if layer.adapter is attention.ATTENTION and _is_bypassed(layer.module):
+            changed = [layer.path]
+        holder = layer.path.rpartition(".")[0]
+        if hasattr(part := model.get_submodule(holder), "kernel_layer_name") and is_wrapped(part):
+            return f"{holder} runs a kernel from the hub; load the model with use_kernels=False"
+        if changed:
+            return (
+                f"{changed[0]} has a forward of its own, which patching would lose or which would "
+                "pass mixkern by; use the stock layer, or patch before wrapping it"
+            )
+    return None if taken else "it has no layer that mixes tokens"
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    if stock_forward(module) is not stock_class(module).forward:  # type: ignore[attr-defined]
+        return True
+    # A wrapper that came after an earlier `patch` calls our replacement.
+    return is_wrapped(module) and not is_replaced(module)
+
+
+def _is_bypassed(module: nn.Module) -> bool:
+    """Whether the instance has a `forward` that does not say that it wraps its class's."""
+    if not is_wrapped(module):
+        return False
+    wrapped = inspect.unwrap(vars(module)[forward_slot(module)])
+    return getattr(wrapped, "__func__", wrapped) is not inspect.unwrap(type(module).forward)

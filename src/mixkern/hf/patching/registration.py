@@ -1,0 +1,42 @@
+"""Our name in transformers' registries. A model that comes by it in any way is patched whole."""
+
+import functools
+from typing import Any
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+from mixkern.hf.adapters.adapter import NAME
+from mixkern.hf.adapters.attention import attend
+from mixkern.hf.adapters.experts import run_experts
+from mixkern.hf.inputs.masks import describe_mask
+from mixkern.hf.patching.install import install, patch
+from mixkern.hf.patching.plan import plan
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, describe_mask)
+    ExpertsInterface.register(NAME, run_experts)
+
+    # The name alone would move dense attention and leave the mixers, and transformers has no hook
+    # for the moment at which a model takes it. Models with any other name pass straight through.
+    stock_init, stock_set = PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(stock_init)
+    def post_init(model: PreTrainedModel) -> None:
+        stock_init(model)
+        if model.config._attn_implementation == NAME:
+            install(model, plan(model))
+
+    @functools.wraps(stock_set)
+    def set_attention(
+        model: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if attn_implementation in (NAME, {"": NAME}):
+            patch(model)
+        else:
+            stock_set(model, attn_implementation, *args, **kwargs)
+
+    PreTrainedModel.post_init = post_init
+    PreTrainedModel.set_attn_implementation = set_attention

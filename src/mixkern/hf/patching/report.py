@@ -1,0 +1,30 @@
+"""The report on a model that has been patched."""
+
+import torch
+from torch import nn
+
+from mixkern.hf.adapters import experts
+from mixkern.hf.patching.plan import Layer
+from mixkern.patch_report import Left, PatchReport, Replaced
+
+
+def make_report(model: nn.Module, layers: list[Layer]) -> PatchReport:
+    replaced = [Replaced(x.path, type(x.module).__name__, _operation(x)) for x in layers]
+    left = [
+        Left(path, type(module).__name__, reason)
+        for path, module in model.named_modules()
+        if (reason := experts.obstacle(module))
+    ]
+    return PatchReport(type(model).__name__, tuple(replaced), tuple(left))
+
+
+def _operation(layer: Layer) -> str:
+    reasons = [
+        f"its {name} is {size}, and they take up to {limit}"
+        for name, size, limit in layer.adapter.sizes(layer.module)
+        if size > limit
+    ]
+    if any(weight.dtype == torch.float64 for weight in layer.module.parameters()):
+        reasons.append("they do not compute in float64")
+    note = f", without the GPU kernels: {reasons[0]}" if reasons else ""
+    return layer.adapter.operation + note

@@ -1,0 +1,80 @@
+"""The text decoder inside a multimodal model, whose wrapper makes the masks."""
+
+import copy
+
+import pytest
+import torch
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+import mixkern
+from tests.hf import rows, tiny
+from tests.hf.survey import small_config
+from tests.support import DEVICE
+
+IMAGE = 2
+
+
+@pytest.fixture(params=["eager", "sdpa"])
+def pair(request):
+    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = Gemma3Config(
+        text_config=small_config("gemma3_text", attn_logit_softcapping=None).to_dict(),
+        vision_config=vision | dict(image_size=8, patch_size=4),
+        mm_tokens_per_image=4,
+        image_token_index=IMAGE,
+        attn_implementation=request.param,
+    )
+    stock = tiny.randomize(Gemma3ForConditionalGeneration(config))
+    model = copy.deepcopy(stock)
+    assert len(mixkern.patch(model.model.language_model).replaced) == 4
+    return model, stock
+
+
+@torch.no_grad()
+def test_text(pair):
+    model, stock = pair
+    for side in ("left", "right"):
+        tiny.check_logits(model, stock, side)
+    tiny.check_packing(model, stock)
+    drawn = rows.draw(0)
+    out = model(**drawn.marked_by("position_ids")).logits
+    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [(17, 9), (5,)], ids=["padded", "unpadded"])
+def test_generation(pair, cache, lengths):
+    tiny.check_generation(*pair, lengths, cache_implementation=cache)
+
+
+def test_an_images_tokens_see_each_other(pair):
+    ids, mask = tiny.batch(lengths=(20, 15))
+    ids[:, 8:12] = IMAGE
+    inputs = dict(
+        input_ids=ids,
+        attention_mask=mask,
+        token_type_ids=(ids == IMAGE).long(),
+        pixel_values=torch.randn(2, 3, 8, 8, device=DEVICE),
+    )
+    out, expected = (one(**inputs).logits[mask.bool()] for one in pair)
+    tiny.assert_close(out, expected)
+    tiny.compare_gradients(pair[0], out, pair[1], expected)
+
+
+def test_the_wrapper_itself_is_refused(pair):
+    with pytest.raises(ValueError, match="gemma3 is not among the supported"):
+        mixkern.patch(pair[1])
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba2", "falcon_h1"])
+def test_a_decoder_that_is_patched_without_its_head(name):
+    stock = tiny.build(name)
+    model = copy.deepcopy(stock)
+    mixkern.patch(model.base_model)
+    tiny.check_packing(model, stock)
+    tiny.check_generation(model, stock)
+    if name == "falcon_h1":  # its scans cannot read a prepared mask
+        with pytest.raises(ValueError, match="prepared elsewhere"):
+            tiny.check_generation(model, stock, cache_implementation="static")
+    else:
+        tiny.check_generation(model, stock, cache_implementation="static")
