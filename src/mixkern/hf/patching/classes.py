@@ -18,7 +18,7 @@ _SLOTS = ("forward", "_old_forward")
 
 def replace_forward(module: Any, forward: Forward) -> None:
     if not is_replaced(module):
-        _move(module, _subclass(type(module), forward))
+        _move(module, _subclass(module.__class__, forward))
 
 
 def restore_forward(module: nn.Module) -> None:
