@@ -89,10 +89,6 @@ def config_refusal(config: transformers.PreTrainedConfig) -> str | None:
     """Why no model with this config can be patched, to follow its model type in a sentence."""
     if (row := ARCHITECTURES.get(config.model_type)) is None:
         return "is not among the supported decoders, whose masks are causal, sliding or padding"
-    version = transformers.__version__
-    affected = row.groups is None or getattr(config, row.groups) > 1
-    if affected and Version(version).release < Version(row.oldest).release:
-        return f"{row.before} in transformers {version}; install 'transformers>={row.oldest}'"
     others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
     if others and not row.classes:
         return f"has {' and '.join(sorted(others))} layers"
@@ -102,4 +98,8 @@ def config_refusal(config: transformers.PreTrainedConfig) -> str | None:
         # Gemma 4's "vision" is about image tokens; its text is causal.
         if getattr(config, setting, None) not in (None, False, "vision"):
             return f"{reason} (config.{setting} is set)"
+    version = transformers.__version__
+    affected = row.groups is None or getattr(config, row.groups) > 1
+    if affected and Version(version).release < Version(row.oldest).release:
+        return f"{row.before} in transformers {version}; install 'transformers>={row.oldest}'"
     return None

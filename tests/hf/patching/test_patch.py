@@ -160,8 +160,7 @@ for model, expected in cases:
     out = model(**inputs).logits[inputs["attention_mask"].bool()]
     assert (out - expected).norm() < 1e-4 * expected.norm()
 """
-    path = [str(Path(mixkern.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path, env=environment)
 
 
