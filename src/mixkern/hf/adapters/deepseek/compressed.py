@@ -58,7 +58,9 @@ def make_entries(
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """All the entries, flat. Then each token's: as chosen indices, or as a start and an end."""
     entries = compress(compressor, "compressor", hidden, groups)
-    start = row_starts(len(entries), entries.shape[1], hidden.device) + groups.first
+    start = row_starts(len(entries), entries.shape[1], hidden.device)
+    if groups.first is not None:
+        start = start + groups.first
     end = start + groups.counts // compressor.compress_rate
     visible, indices = [start.expand_as(end).flatten(), end.flatten()], None
     if compressor.indexer is not None:

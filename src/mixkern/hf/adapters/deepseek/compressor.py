@@ -22,7 +22,7 @@ class Groups:
     """How a pass's tokens fall into groups. A row's last group may be incomplete."""
 
     running: Tensor  # (B, T + 1): as `running_counts`, of the tokens that join a group
-    first: Tensor | int  # each token's document's first entry in its row
+    first: Tensor | None  # if packed, each token's document's first entry in its row
     counts: Tensor  # (B, T): `document_counts`
     layer: Any  # the cache's
     capacity: int  # the slots that the cache has room for
@@ -39,8 +39,7 @@ def group_tokens(
         if not hasattr(layer, "update_compressed_states"):
             refuse("a cache without compressed layers; make it with config=model.config")
         cached = cache.get_seq_length(index)
-    first: Tensor | int = 0
-    running = running_counts(batch, cached, hidden)
+    running, first = running_counts(batch, cached, hidden), None
     counts = document_counts(batch, running)
     if batch.documents is not None:
         # A document's last tokens stay out unless they fill a group, so the next starts a new one.
@@ -79,8 +78,8 @@ def compress(module: Any, name: str, hidden: Tensor, groups: Groups) -> Tensor:
         (places + (span - rate))[..., None].expand_as(tokens),
         tokens.masked_fill(skipped[..., None], 0),
     )
-    positions = origin + rate * torch.arange(count, device=hidden.device)
-    if isinstance(groups.first, Tensor):
+    positions = origin + torch.arange(0, count * rate, rate, device=hidden.device)
+    if groups.first is not None:
         firsts = torch.zeros_like(positions).scatter_reduce(
             1, places // rate, groups.first.masked_fill(skipped, 0), "amax"
         )

@@ -23,9 +23,9 @@ class Keys:
         width, dropped = (length, 0) if cache is None else cache.get_mask_sizes(length, layer)
         self.width: int = width
         end = own_slots(cached + (1 - dropped), hidden)
-        first = first_slots(batch, device) - dropped
         start = torch.zeros_like(end) if window is None else (end - window).clamp(min=0)
-        start = start.clamp(min=first).minimum(end)
+        if isinstance(first := first_slots(batch, device), Tensor):
+            start = (first - dropped).clamp(start, end)
         self.order = None
         if batch.slots is not None:
             # The real keys close up, so that they are a run again.
@@ -56,4 +56,4 @@ def split_heads(module: Any, q: Tensor, head_dim: int) -> Tensor:
 
 def row_starts(rows: int, width: int, device: torch.device) -> Tensor:
     """(B, 1): where each row begins once (B, width) is flattened."""
-    return torch.arange(rows, device=device)[:, None] * width
+    return torch.arange(0, rows * width, width, device=device)[:, None]
