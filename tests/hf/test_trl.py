@@ -1,6 +1,8 @@
 """TRL's trainers on a patched model, against the stock one on the same documents unpacked."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +32,13 @@ SETTINGS = dict(
 pytestmark = pytest.mark.parametrize("name", ["gemma2", "granitemoehybrid", "deepseek_v32"])
 
 
+@pytest.fixture(autouse=True)
+def _leave_the_process_as_it_is():
+    """`torch_compile=True` would turn on TF32, and compile every later trainer's model."""
+    with mock.patch.dict(os.environ), mock.patch("transformers.training_args.enable_tf32"):
+        yield
+
+
 @pytest.fixture
 def tokenizer():
     words = ["<pad>", "<bos>", "<eos>", *(f"w{i}" for i in range(3, tiny.VOCAB))]
@@ -55,13 +64,13 @@ def compare(stock, train, **ours):
     before = torch.nn.utils.parameters_to_vector(stock.parameters()).detach()
     model, results = copy.deepcopy(stock), []
     mixkern.patch(model)
-    for one, settings in (model, ours), (stock, {}):
+    for one, settings in (stock, {}), (model, ours):
         trainer = train(one, **settings)
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         change = torch.nn.utils.parameters_to_vector(one.parameters()).detach() - before
         results.append((losses, change))
-    (losses, change), (expected_losses, expected_change) = results
+    (expected_losses, expected_change), (losses, change) = results
     assert len(losses) == 2 and losses == pytest.approx(expected_losses, rel=1e-3, abs=1e-5)
     assert expected_change.any() and relative_error(change, expected_change) < 1e-3
 
