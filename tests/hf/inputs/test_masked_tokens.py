@@ -89,3 +89,24 @@ def test_rolling_a_scan_back():
     )
     expected = stock.generate(ids[mask.bool()][None], use_cache=False, **options)
     assert torch.equal(out[0, -8:], expected[0, -8:])
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [("llama", "all"), ("falcon_h1", "all"), ("mamba2", "all"), ("mamba2", "new")],
+)
+@torch.no_grad()
+def test_masks_of_other_widths(name, columns):
+    stock, drawn = tiny.build(name), rows.draw(3, documents=1)
+    model, pieces, cache = tiny.patched(stock), [], None
+    for piece in slice(0, 9), slice(9, 10), slice(10, 44):
+        out = model(
+            drawn.ids[:, piece],
+            attention_mask=drawn.real if columns == "all" else drawn.real[:, piece],
+            position_ids=drawn.positions[:, piece],
+            use_cache=True,
+            **{tiny.CACHE: cache},
+        )
+        cache = out[tiny.CACHE]
+        pieces.append(out.logits)
+    tiny.assert_close(torch.cat(pieces, 1)[drawn.real], rows.alone(stock, drawn))

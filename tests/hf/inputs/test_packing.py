@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening, DynamicCache
+from transformers import DataCollatorWithFlattening, DynamicCache, GPT2DoubleHeadsModel
 
 from mixkern.hf.inputs.batch import read_batch
 from tests.hf import rows, tiny
@@ -123,3 +123,26 @@ def test_layers_that_run_on_the_last_queries_only():
     out = tiny.patched(stock)(**drawn.marked_by("position_ids"), logits_to_keep=9).logits[0]
     real = drawn.real[0, -9:]
     tiny.assert_close(out[real], rows.alone(stock, drawn)[-real.sum() :])
+
+
+@torch.no_grad()
+def test_positions_without_a_row_axis():
+    stock, (inputs, ids, mask) = tiny.from_config(small_config("gpt2")), tiny.packed()
+    out = tiny.patched(stock)(inputs["input_ids"], position_ids=inputs["position_ids"][0]).logits
+    tiny.assert_close(out[0], tiny.alone(stock, ids, mask))
+
+
+@torch.no_grad()
+def test_multiple_choices_are_rows():
+    stock = tiny.randomize(GPT2DoubleHeadsModel(small_config("gpt2")))
+    ids, mask = (x.view(2, 2, -1) for x in tiny.batch("right", (9, 4, 7, 6)))
+    out, expected = (one(ids, attention_mask=mask).logits for one in (tiny.patched(stock), stock))
+    tiny.assert_close(out[mask.bool()], expected[mask.bool()])
+
+
+def test_the_routers_loss_is_stocks_or_refused():
+    stock, drawn = tiny.build("gpt_oss", output_router_logits=True), rows.draw(0, holes=False)
+    model, (inputs, ids, mask) = tiny.patched(stock), tiny.packed()
+    tiny.assert_close(model(**inputs).aux_loss, stock(ids, attention_mask=mask).aux_loss)
+    with pytest.raises(ValueError, match="numbers its documents together with output_router"):
+        model(**drawn.marked_by("attention_mask"))

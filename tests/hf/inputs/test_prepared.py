@@ -78,3 +78,11 @@ def test_a_decoder_that_is_patched_without_its_head(name):
             tiny.check_generation(model, stock, cache_implementation="static")
     else:
         tiny.check_generation(model, stock, cache_implementation="static")
+
+
+@torch.no_grad()
+def test_documents_under_one_prepared_mask():
+    stock, (inputs, ids, mask) = tiny.build("llama").model, tiny.packed()
+    causal = torch.ones(1, 1, 33, 33, dtype=torch.bool, device=DEVICE).tril()
+    out = tiny.patched(stock)(**inputs, attention_mask=causal).last_hidden_state[0]
+    tiny.assert_close(out, stock(ids, attention_mask=mask).last_hidden_state[mask.bool()])

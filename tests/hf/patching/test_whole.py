@@ -118,10 +118,17 @@ def test_one_layer_that_cannot_be_taken_refuses_the_model(name, part, how):
     assert model.config is config and not any(map(is_replaced, model.modules()))
 
 
-def test_a_mixer_that_is_added_later_is_refused_until_patched():
+@pytest.mark.parametrize("how", ["copied", "subclassed", "constructed"])
+def test_a_mixer_that_is_added_later_is_refused_until_patched(how):
     stock = tiny.build("granitemoehybrid")
     model = tiny.patched(stock)
-    model.model.layers[2].mamba = copy.deepcopy(stock.model.layers[2].mamba)
+    layer, mixer = model.model.layers[2], copy.deepcopy(stock.model.layers[2].mamba)
+    if how == "subclassed":
+        subclass(mixer)
+    elif how == "constructed":
+        mixer = type(layer.mamba)(model.config, 2).to(DEVICE).eval()
+        mixer.load_state_dict(layer.mamba.state_dict())
+    layer.mamba = mixer
     with pytest.raises(ValueError, match="added after patch"):
         check(model, stock)
     mixkern.patch(model)
@@ -161,3 +168,21 @@ def test_layers_with_kernels_from_the_hub():
     mlp.kernel_layer_name, mlp.forward = "MegaBlocksMoeMLP", types.MethodType(own_forward, mlp)
     with pytest.raises(ValueError, match=r"layers\.0\.mlp runs a kernel from the hub"):
         mixkern.patch(model)
+
+
+@pytest.mark.compiles
+def test_a_compiled_pass_refuses_a_mixer_that_was_added_later():
+    stock = tiny.build("falcon_h1", num_hidden_layers=1)
+    model = tiny.patched(stock)
+    model.model.layers[0].mamba = stock.model.layers[0].mamba
+    with pytest.raises(Exception, match="added after patch"):
+        check(torch.compile(model, fullgraph=True, backend="eager"), stock)
+
+
+def test_a_patched_decoders_class_builds_a_new_one():
+    stock = tiny.build("falcon_h1")
+    model = tiny.patched(stock)
+    assert type(type(model.model)(stock.config)) is type(stock.model)
+    model.model = type(model.model)(model.config).to(DEVICE).eval()
+    model.load_state_dict(stock.state_dict())
+    check(model, stock)

@@ -48,14 +48,13 @@ class Batch:
         return F.pad(self.slots, (-first, first + count - self.slots.shape[1]))
 
 
-def cached_slots(cache: Cache | None) -> Tensor | int | None:
-    """How many slots the cache has filled. None if it holds only recurrent states."""
-    if cache is None or not cache.layers:
-        return 0
-    for index, layer in enumerate(cache.layers):
-        if isinstance(layer, CacheLayerMixin):
-            return cache.get_seq_length(index)
-    return None
+def cached_slots(cache: Cache | None) -> Tensor | int:
+    return 0 if cache is None else cache.get_seq_length(_first_with_keys(cache) or 0)
+
+
+def _first_with_keys(cache: Cache) -> int | None:
+    layers = [i for i, layer in enumerate(cache.layers) if isinstance(layer, CacheLayerMixin)]
+    return layers[0] if layers else None
 
 
 def read_batch(inputs: Mapping[str, Any], tokens: Tensor, cache: Cache | None) -> Batch:
@@ -98,14 +97,17 @@ def _check_mask(mask: Any, tokens: Tensor, cache: Cache | None) -> tuple[Tensor,
         refuse(f"a {mask.ndim}-D attention_mask; it needs a padding mask, (batch, tokens)")
     (rows, length), width, cached = tokens.shape[:2], mask.shape[1], cached_slots(cache)
     mask = mask.to(tokens.device)
+    if cache is not None and cache.layers and _first_with_keys(cache) is None:
+        # Recurrent states have taken in their mask already, so it may leave cached tokens out.
+        cached = torch.as_tensor(cached).clamp(max=max(width - length, 0))
     if isinstance(cached, Tensor) and is_tracing(mask) and mask.shape[0] == rows:
         own = (cached.to(mask.device) + torch.arange(length, device=mask.device)).clamp(
             max=width - 1
         )
         return mask.bool() & (torch.arange(width, device=mask.device) <= own[-1]), mask[:, own]
-    end = max(width, length) if cached is None else int(cached) + length
-    # A mask may have the full length of a static cache.
-    if mask.shape[0] != rows or width < end or (width > end and cache is None):
+    end = int(cached) + length
+    # A mask may be wider: that of a whole prompt, or of a static cache's full length.
+    if mask.shape[0] != rows or width < end:
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}; it needs to be ({rows}, {end}), for "
             f"{end - length} cached tokens and {length} new ones"

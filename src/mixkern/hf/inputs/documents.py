@@ -52,7 +52,7 @@ def find_starts(
     if positions is not None:
         # Of four multimodal rows the first is the text's. Three fall together only in text.
         axes = positions[:1] if positions.ndim == 3 and len(positions) == 4 else positions
-        axes = _fit("position_ids", axes if axes.ndim == 3 else axes[None], (-1, *shape), device)
+        axes = _fit("position_ids", axes[(None,) * (3 - axes.ndim)], shape, device)
         falls = axes < axes.gather(2, previous.expand_as(axes))
         starts = starts | falls.all(0) | (axes == 0).all(0)
     return starts & follows if real is None else starts & follows & real
@@ -83,7 +83,7 @@ def _number_tokens(offsets: Tensor, count: int) -> Tensor:
 
 
 def _fit(name: str, marks: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    rows, length = shape[-2:]
+    rows, length = shape
     if marks.shape[-1] != length or (marks.ndim > 1 and marks.shape[-2] not in (1, rows)):
         raise ValueError(
             f"{name} has shape {tuple(marks.shape[-2:])}; it needs to be ({rows}, {length})"

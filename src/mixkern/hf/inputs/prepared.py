@@ -24,11 +24,10 @@ def is_prepared(mask: Any) -> bool:
 def read_prepared(
     config: PreTrainedConfig, inputs: Mapping[str, Any], tokens: Tensor, cache: Cache | None
 ) -> Mask | dict[str, Mask]:
-    masks = inputs["attention_mask"]
-    if _is_square(masks):
-        return _as_bias(masks, None)
-    # A mask is None where nothing is masked, and stays 2-D for FlashAttention.
-    padding = next((x for x in masks.values() if x is not None), None)
+    masks = padding = inputs["attention_mask"]
+    if isinstance(masks, dict):
+        # A mask is None where nothing is masked, and stays 2-D for FlashAttention.
+        padding = next((x for x in masks.values() if x is not None), None)
     if not _is_square(padding):
         batch = read_batch({**inputs, "attention_mask": padding}, tokens, cache)
     elif cache is None or (not is_tracing(tokens) and not cached_slots(cache)):
@@ -37,6 +36,8 @@ def read_prepared(
         batch = read_batch({**inputs, "attention_mask": real}, tokens, cache)
     else:
         batch = Batch(tokens.shape[1])
+    if not isinstance(masks, dict):
+        return _as_bias(masks, batch.documents)
     embeds = tokens.new_empty(*tokens.shape[:2], 0)
     plain = create_masks_for_generate(config, embeds, batch, cache)
     return {

@@ -64,6 +64,11 @@ def _subclass(stock: Any, replacement: Forward) -> type:
         # A wrapper may still hold this method after `unpatch`.
         return (replacement if is_replaced(self) else stock.forward)(self, *args, **kwargs)
 
+    @functools.wraps(stock.__init__)
+    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = stock  # `type(layer)(...)` makes a layer that nothing has patched
+        stock.__init__(self, *args, **kwargs)
+
     def reduce(self: nn.Module, _: int) -> tuple:
         return _new, (stock, replacement), self.__getstate__()
 
@@ -71,8 +76,8 @@ def _subclass(stock: Any, replacement: Forward) -> type:
     vars(forward)["__signature__"] = inspect.signature(stock.forward)
     # transformers finds a class's source, its checkpoint's names and its FSDP units by these.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_mixkern_stock": stock}
-    return type(stock)(stock.__name__, (stock,), names | members)
+    members = {"forward": forward, "__init__": construct, "__reduce_ex__": reduce}
+    return type(stock)(stock.__name__, (stock,), names | members | {"_mixkern_stock": stock})
 
 
 def _new(stock: type, replacement: Forward) -> Any:

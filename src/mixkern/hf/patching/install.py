@@ -14,7 +14,7 @@ from mixkern.hf.adapters.experts import EXPERTS
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.patching.classes import forward_slot, is_wrapped, replace_forward, restore_forward
 from mixkern.hf.patching.decoder import Patched, decode
-from mixkern.hf.patching.plan import Layer, models_in, plan
+from mixkern.hf.patching.plan import Layer, models_in, plan, stock_class
 from mixkern.hf.refusals import refuse
 
 
@@ -43,7 +43,8 @@ def patch(model: nn.Module) -> list[Layer]:
 def install(model: nn.Module, layers: list[Layer], attention: str = NAME) -> None:
     """For a model whose config names our attention. `attention` is the one that it named before."""
     models = models_in(model)
-    _install_decoder(models[-1], attention, alone=not any(m.can_generate() for m in models))
+    replaced = tuple({stock_class(x.module) for x in layers if x.adapter.forward})
+    _install_decoder(models[-1], attention, not any(m.can_generate() for m in models), replaced)
     for head in models:
         if head.can_generate():
             vars(head).update(_OVERRIDES)
@@ -79,7 +80,9 @@ def unpatch(model: nn.Module) -> None:
             _select_attention(model, patched.attention)
 
 
-def _install_decoder(decoder: nn.Module, attention: str, alone: bool) -> None:
+def _install_decoder(
+    decoder: nn.Module, attention: str, alone: bool, replaced: tuple[type, ...]
+) -> None:
     state = vars(decoder)
     if patched := state.get("_mixkern"):
         state["_mixkern"] = replace(patched, alone=patched.alone and alone)
@@ -91,7 +94,7 @@ def _install_decoder(decoder: nn.Module, attention: str, alone: bool) -> None:
         wrapper, state[slot] = state[slot], type(decoder).forward.__get__(decoder)
     # A model that was built under our name never had another attention.
     state["_mixkern"] = Patched(
-        "eager" if attention == NAME else attention, parameters, alone, wrapper
+        "eager" if attention == NAME else attention, parameters, alone, replaced, wrapper
     )
     replace_forward(decoder, decode)
 
