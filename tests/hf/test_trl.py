@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 import mixkern
 from mixkern._core.accuracy import relative_error
@@ -33,8 +33,10 @@ pytestmark = pytest.mark.parametrize("name", ["gemma2", "granitemoehybrid", "dee
 
 
 @pytest.fixture(autouse=True)
-def _leave_the_process_as_it_is():
-    """`torch_compile=True` would turn on TF32, and compile every later trainer's model."""
+def _leave_the_process_as_it_is(monkeypatch):
+    # On a GPU, stock loading would fetch kernels from the hub.
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda *_, **__: None)
+    # `torch_compile=True` would turn on TF32, and compile every later trainer's model.
     with mock.patch.dict(os.environ), mock.patch("transformers.training_args.enable_tf32"):
         yield
 
