@@ -68,6 +68,7 @@ def compare(stock, train, **ours):
     mixkern.patch(model)
     for one, settings in (stock, {}), (model, ours):
         trainer = train(one, **settings)
+        torch.backends.cuda.matmul.allow_tf32 = False  # accelerate turns it on to compile
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         change = torch.nn.utils.parameters_to_vector(one.parameters()).detach() - before
