@@ -101,7 +101,9 @@ def test_a_cuda_graph_replays_with_new_inputs(name):
 
 
 def in_a_new_thread(function):
-    with ThreadPoolExecutor(1) as thread:
+    # The CPU's BLAS sums in an order that depends on its threads, which each thread sets anew.
+    threads = (torch.get_num_threads(),)
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=threads) as thread:
         return thread.submit(function).result()
 
 

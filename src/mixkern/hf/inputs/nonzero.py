@@ -16,7 +16,7 @@ def true_indices(flags: Tensor, fill: int = -1) -> Tensor:
 
 
 @torch.library.custom_op(
-    "mixkern::true_indices", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+    "mixkern_hf::true_indices", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _true_indices(flags: Tensor) -> Tensor:
     return flags.nonzero().flatten().clone()
