@@ -72,8 +72,15 @@ def alone(stock, rows, positions=True):
     return torch.cat(logits)
 
 
-def check_backward(model, stock, rows, mark="position_ids", call=None):
-    out = (model if call is None else call)(**rows.marked_by(mark)).logits[rows.real]
+def check_logits(call, stock, rows, mark="position_ids"):
+    """Returns both sides' logits of the real tokens."""
+    out = call(**rows.marked_by(mark)).logits
     expected = alone(stock, rows, mark == "position_ids")
-    tiny.assert_close(out, expected)
+    assert out.isfinite().all()
+    tiny.assert_close(out[rows.real], expected)
+    return out[rows.real], expected
+
+
+def check_backward(model, stock, rows, mark="position_ids", call=None):
+    out, expected = check_logits(model if call is None else call, stock, rows, mark)
     tiny.compare_gradients(model, out, stock, expected)

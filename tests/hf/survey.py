@@ -91,9 +91,7 @@ def check_bfloat16(model, stock):
 
 @torch.no_grad()
 def check_rows(model, stock, mark, documents):
-    drawn = rows.draw(0, documents)
-    out = model(**drawn.marked_by(mark)).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn, mark == "position_ids"))
+    rows.check_logits(model, stock, rows.draw(0, documents), mark)
 
 
 CHECKS = {

@@ -32,8 +32,7 @@ def test_offloaded_weights(name, patch_first):
     model = tiny.patched(stock) if patch_first else copy.deepcopy(stock)
     accelerate.cpu_offload(model, torch.device(DEVICE))
     mixkern.patch(model)
-    out = model(**drawn.marked_by("position_ids")).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+    rows.check_logits(model, stock, drawn)
     tiny.check_pieces(model, stock, lengths=(33,))
     assert all(weight.is_meta for weight in model.parameters())
 
@@ -51,8 +50,7 @@ def test_a_replica_reads_its_own_weights(name):
             setattr(replica, key, None if weight is None else weight.detach().clone())
     for weight in model.parameters():
         weight.fill_(torch.nan)
-    out = replicas[model](**drawn.marked_by("position_ids")).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+    rows.check_logits(replicas[model], stock, drawn)
 
 
 @pytest.mark.gpu

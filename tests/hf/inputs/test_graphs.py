@@ -64,9 +64,7 @@ def test_a_compiled_pass_takes_documents_or_fills_a_cache(name):
     stock = tiny.build(name, **SHALLOW[name])
     model = tiny.patched(stock)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    drawn = rows.draw(0)
-    out = compiled(**drawn.marked_by("position_ids")).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+    rows.check_logits(compiled, stock, rows.draw(0))
 
     drawn, logits, cache = rows.draw(1, documents=1, length=45), [], {}
     for piece in slice(44), slice(44, 45):

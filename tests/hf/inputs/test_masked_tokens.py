@@ -14,10 +14,8 @@ from tests.hf import rows, tiny
 @torch.no_grad()
 def test_one_pass(name, positions):
     stock, drawn = tiny.build(name), rows.draw(1, documents=1, rows=3)
-    inputs = drawn.marked_by("position_ids" if positions else "attention_mask")
-    out = tiny.patched(stock)(**inputs).logits
-    assert out.isfinite().all()
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn, positions))
+    mark = "position_ids" if positions else "attention_mask"
+    rows.check_logits(tiny.patched(stock), stock, drawn, mark)
 
 
 @pytest.mark.parametrize("name", tiny.KINDS)

@@ -36,9 +36,7 @@ def test_text(pair):
     for side in ("left", "right"):
         tiny.check_logits(model, stock, side)
     tiny.check_packing(model, stock)
-    drawn = rows.draw(0)
-    out = model(**drawn.marked_by("position_ids")).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+    rows.check_logits(model, stock, rows.draw(0))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -19,9 +19,7 @@ from tests.support import DEVICE
 
 @torch.no_grad()
 def check(call, stock):
-    drawn = rows.draw(0)
-    out = call(**drawn.marked_by("position_ids")).logits
-    tiny.assert_close(out[drawn.real], rows.alone(stock, drawn))
+    rows.check_logits(call, stock, rows.draw(0))
 
 
 def from_a_patched_config(stock, _):
