@@ -8,10 +8,10 @@ import torch
 
 import mixkern
 from tests.ops.attention import cases as attention
-from tests.ops.attention.paged_cases import paged
+from tests.ops.attention.paged.cases import paged
 from tests.ops.moe import cases as moe
+from tests.ops.recurrent import cases as ssd
 from tests.ops.sparse import inputs as sparse
-from tests.ops.ssd import cases as ssd
 from tests.support import DEVICE, randn
 
 F32 = {"dtype": torch.float32}

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from mixkern._core.plans import forget_plans
+from mixkern._device.plans import forget_plans
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from mixkern._core import backends, gpu
+from mixkern._core import backends
+from mixkern._device import gpu
 from tests.ptxas_fault import loses_a_swizzle, mixes_swizzles
 
 # A100, RTX 4090, H100 and B200.

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import mixkern
 from tests.calls import CALLS
 from tests.ops.attention.cases import inputs as attention_inputs
+from tests.ops.recurrent.cases import scan_inputs
 from tests.ops.sparse.inputs import indexer_inputs
-from tests.ops.ssd.cases import scan_inputs
 from tests.support import assert_accurate, deterministic, replayed
 
 pytestmark = pytest.mark.compiles

@@ -11,11 +11,11 @@ import torch
 
 import mixkern
 from tests.ops.attention import cases as attention
-from tests.ops.attention import paged_cases
+from tests.ops.attention.paged import cases as paged_cases
 from tests.ops.moe import cases as moe
 from tests.ops.quant import cases as quant
+from tests.ops.recurrent import cases as ssd
 from tests.ops.sparse import inputs as sparse
-from tests.ops.ssd import cases as ssd
 from tests.support import check_against_reference, misaligned, randn, transposed
 
 pytestmark = quant.quiet_numpy

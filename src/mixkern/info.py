@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from mixkern._core.backends import missing_kernels
-from mixkern.ops.attention.dispatch import MAX_DIM
-from mixkern.ops.moe.dispatch import MAX_GROUPS
-from mixkern.ops.sparse.api import attention as sparse
-from mixkern.ops.sparse.api import indexer
-from mixkern.ops.ssd.conv_api import MAX_WIDTH
-from mixkern.ops.ssd.dispatch import MAX_STATE
-from mixkern.ops.ssd.norm_api import MAX_GROUP
+from mixkern.ops.attention.op import MAX_DIM
+from mixkern.ops.conv.api import MAX_WIDTH
+from mixkern.ops.indexer import api as indexer
+from mixkern.ops.moe.op import MAX_GROUPS
+from mixkern.ops.norm.api import MAX_GROUP
+from mixkern.ops.sparse_attention import api as sparse
+from mixkern.ops.ssd.op import MAX_STATE
 
 # The operations that have kernels, with the sizes that those take.
 KERNELS = {

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import mixkern
 from mixkern.compat import mamba_ssm as compat
-from tests.ops.ssd.cases import EVERY_OPTION, SOFT, cut, offsets, run_ids, scan_inputs
+from tests.ops.recurrent.cases import EVERY_OPTION, SOFT, cut, offsets, run_ids, scan_inputs
 from tests.support import DEVICE, assert_accurate, randn
 
 # As in mamba-ssm 2.3.2, with the `state_dtype` of its main branch, and causal-conv1d 1.7.0.

@@ -7,7 +7,7 @@ import torch
 import mixkern
 from mixkern.distributed import shard, unshard
 from tests.distributed.support import bytes_received, check
-from tests.ops.ssd.cases import EVERY_OPTION, SOFT, conv_inputs, offsets, run_ids, scan_inputs
+from tests.ops.recurrent.cases import EVERY_OPTION, SOFT, conv_inputs, offsets, run_ids, scan_inputs
 from tests.support import DEVICE, assert_accurate, needs_triton
 
 AXES = dict.fromkeys(["x", "dt", "B", "C", "z", "seq_idx"], 1)

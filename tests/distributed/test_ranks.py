@@ -13,8 +13,8 @@ from mixkern import distributed
 from mixkern.distributed import shard, unshard
 from tests.ops.attention.cases import inputs
 from tests.ops.moe.cases import layer
+from tests.ops.recurrent.cases import conv_inputs, offsets, scan_inputs
 from tests.ops.sparse.inputs import attention_inputs
-from tests.ops.ssd.cases import conv_inputs, offsets, scan_inputs
 from tests.support import DEVICE, assert_accurate, needs_triton, randn
 
 
@@ -140,17 +140,22 @@ def past_a_limit(group, name):
     """Only rank 0 is past the limit, which is lowered to just what rank 1 needs."""
     extra, ids = int(group.rank() == 0), torch.zeros(4, 2, dtype=torch.int64, device=DEVICE)
     function, limit, value, arguments = {
-        "queries": ("attention", "attention.dispatch.MAX_ROWS", 16, inputs(1, 8 + extra, 4)),
-        "keys": ("attention", "attention.dispatch.MAX_ROWS", 7, inputs(1, 2, 4, 1, 1)),
-        "ssd": ("ssd", "ssd.packing.MAX_LENGTH", 8, scan_inputs(T=8 + extra)),
-        "conv": ("causal_conv1d", "ssd.packing.MAX_LENGTH", 8, conv_inputs(T=8 + extra)),
-        "experts": ("moe_experts", "moe.dispatch.MAX_GROUPS", 2, layer(T=4, E=2 + extra)),
-        "arrivals": ("moe_experts", "moe.api.MAX_ROWS", 8, layer(T=4, k=2) | {"expert_ids": ids}),
+        "queries": ("attention", "ops.attention.op.MAX_ROWS", 16, inputs(1, 8 + extra, 4)),
+        "keys": ("attention", "ops.attention.op.MAX_ROWS", 7, inputs(1, 2, 4, 1, 1)),
+        "ssd": ("ssd", "_core.sequences.MAX_LENGTH", 8, scan_inputs(T=8 + extra)),
+        "conv": ("causal_conv1d", "_core.sequences.MAX_LENGTH", 8, conv_inputs(T=8 + extra)),
+        "experts": ("moe_experts", "ops.moe.op.MAX_GROUPS", 2, layer(T=4, E=2 + extra)),
+        "arrivals": (
+            "moe_experts",
+            "ops.moe.api.MAX_ROWS",
+            8,
+            layer(T=4, k=2) | {"expert_ids": ids},
+        ),
     }[name]
     if name == "keys":  # the last query, which is rank 0's, sees all 8
         arguments["causal"] = True
     backend = "triton" if function == "attention" or name == "experts" else "torch"
-    with mock.patch(f"mixkern.ops.{limit}", value), pytest.raises(ValueError, match=r"most|up to"):
+    with mock.patch(f"mixkern.{limit}", value), pytest.raises(ValueError, match=r"most|up to"):
         getattr(distributed, function)(**arguments, backend=backend, group=group)
     return unshard(torch.full((1, 2), group.rank()), group=group).tolist()
 

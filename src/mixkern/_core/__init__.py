@@ -1,0 +1,1 @@
+"""Host code for every operation. It imports no Triton."""

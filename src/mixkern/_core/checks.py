@@ -9,6 +9,8 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
+FP8 = torch.float8_e4m3fn
+MAX_KEYS = 1 << 30  # indices are int32, with room for a tile's overhang
 
 
 class DtypeError(TypeError, ValueError):
@@ -135,3 +137,8 @@ def check_offsets(name: str, offsets: Tensor, total: int) -> None:
         raise ValueError(
             f"{name} is {offsets}; it needs to start at 0, never fall and end at or before {total}"
         )
+
+
+def check_keys(name: str, keys: int) -> None:
+    if keys > MAX_KEYS:
+        raise ValueError(f"{name} has {keys} keys; it needs at most {MAX_KEYS}")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import check_choice
-from mixkern._core.registry import full_precision
-from mixkern.ops.ssd import causal_conv1d
-from mixkern.ops.ssd.conv_api import step_holding
+from mixkern._core.ops import full_precision
+from mixkern.ops.conv import causal_conv1d
+from mixkern.ops.conv.api import step_holding
 
 MAX_HELD = 16  # the step kernel keeps a whole state in registers
 

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import FLOATS, DtypeError
-from mixkern._core.registry import full_precision
+from mixkern._core.ops import full_precision
 from mixkern.compat.causal_conv1d import (
     causal_conv1d_fn,
     causal_conv1d_update,
     causal_conv1d_varlen_states,
 )
-from mixkern.ops.ssd import gated_rms_norm, ssd, ssd_step
+from mixkern.ops.norm import gated_rms_norm
+from mixkern.ops.ssd import ssd, ssd_step
 
 __all__ = [
     "RMSNorm",

@@ -10,8 +10,9 @@ from mixkern._core.checks import Arguments
 from mixkern.distributed.exchange import exchange
 from mixkern.distributed.layout import Layout, end_to_end
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
-from mixkern.ops.attention import api, dispatch
-from mixkern.ops.attention.rule import FAR
+from mixkern.ops.attention import api
+from mixkern.ops.attention import op as dispatch
+from mixkern.ops.attention.inputs import FAR
 
 
 @untraced

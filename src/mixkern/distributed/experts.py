@@ -11,7 +11,8 @@ from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import FLOATS, INDICES, Arguments, wide
 from mixkern.distributed.exchange import Route, Side, exchange
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
-from mixkern.ops.moe import api, dispatch
+from mixkern.ops.moe import api
+from mixkern.ops.moe import op as dispatch
 from mixkern.ops.quant import GroupedTensor
 
 

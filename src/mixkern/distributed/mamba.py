@@ -9,10 +9,12 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend
 from mixkern._core.checks import Arguments, wide
+from mixkern._core.sequences import check_length
 from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
 from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
-from mixkern.ops.ssd import api, conv_api, packing
+from mixkern.ops.conv import api as conv_api
+from mixkern.ops.ssd import api
 from mixkern.ops.ssd.portable import step_sizes
 
 
@@ -99,7 +101,7 @@ def causal_conv1d(
 def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Layout:
     ranks = Ranks.of(group)
     lengths = common(ranks.agree(operation, 1, split, shared), *split)
-    packing.check_length(max(lengths))
+    check_length(max(lengths))
     return Layout.of(ranks, "x", lengths)
 
 

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import Arguments, check_flag, check_offsets, wide
+from mixkern._core.pools import check_states, from_pool
+from mixkern._core.sequences import check_packing
 from mixkern.distributed.exchange import exchange
 from mixkern.distributed.layout import Layout
-from mixkern.ops.ssd import packing
 
 Tokens = dict[str, Tensor]  # the arguments that have a token axis, x first
 
@@ -56,9 +57,9 @@ class _Piece(NamedTuple):
 def run(layer: Layer, args: Arguments, layout: Layout, tokens: Tokens, given: Sequences) -> Any:
     initial, cu_seqlens, indices, keep_final = given
     check_flag("return_final_states", keep_final)
-    packing.check_packing(args, cu_seqlens, tokens.get("seq_idx"))
+    check_packing(args, cu_seqlens, tokens.get("seq_idx"))
     pooled = indices is not None
-    packing.check_states(args, "initial_states", initial, layer.state_axes, indices, pooled)
+    check_states(args, "initial_states", initial, layer.state_axes, indices, pooled)
     offsets = None
     if cu_seqlens is not None:
         check_offsets("cu_seqlens", cu_seqlens.cpu(), layout.total)
@@ -186,7 +187,7 @@ def _through_pool(
     def forward(initial: Tensor) -> tuple[Tensor, Tensor]:
         return _run(layer, layout, tokens, initial, offsets, True)
 
-    y, final, used = packing.from_pool(forward, pool, indices)
+    y, final, used = from_pool(forward, pool, indices)
     if offsets is None:
         return _only(y, used), final
     positions = torch.cat([torch.arange(p.start, p.stop, device=y.device) for p in layout.mine])

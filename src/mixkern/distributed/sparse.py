@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+import mixkern
 from mixkern._core.backends import Backend
-from mixkern._core.checks import FLOATS, Arguments, autocast
+from mixkern._core.checks import FLOATS, FP8, Arguments, autocast
 from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common, untraced
-from mixkern.ops import sparse
-from mixkern.ops.sparse.api.indexer import FP8
 
 
 @untraced
@@ -52,4 +51,4 @@ def sparse_attention(
     scales = [] if kv_scale is None else [kv_scale.detach()]
     kv, *scales = Layout.of(ranks, "kv", rows).gather([autocast(kv), *scales], 0)
     kv_scale = scales[0] if scales else None
-    return sparse.sparse_attention(q, kv, indices, ranges=ranges, kv_scale=kv_scale, **options)
+    return mixkern.sparse_attention(q, kv, indices, ranges=ranges, kv_scale=kv_scale, **options)

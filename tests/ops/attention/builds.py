@@ -3,7 +3,7 @@ import contextlib
 import torch
 
 from mixkern import attention, attention_varlen
-from tests.ops.attention import paged_builds
+from tests.ops.attention.paged import builds as paged_builds
 from tests.support import deterministic
 
 LENGTH = 4096

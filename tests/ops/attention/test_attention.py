@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mixkern import attention
 from mixkern.ops.attention import portable
-from mixkern.ops.attention.rule import Rule
+from mixkern.ops.attention.inputs import Rule
 from tests.ops.attention.cases import (
     BF16,
     check,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mixkern import attention
-from mixkern._core.plans import forget_plans
+from mixkern._device.plans import forget_plans
 from tests.ops.attention.cases import (
     BF16,
     check,

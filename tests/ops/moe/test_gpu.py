@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mixkern import GroupedTensor, grouped_matmul, moe_experts
-from mixkern._core.plans import forget_plans
+from mixkern._device.plans import forget_plans
 from tests.ops.moe.cases import check, check_layer, counts, group, layer, product, quantizer, uneven
 from tests.support import assert_accurate, check_plan, randn, replayed
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def hopper(monkeypatch):
     """Small calls reach the Gluon product, on few programs, which then take many tiles each."""
-    from mixkern._core import gpu
+    from mixkern._device import gpu
     from mixkern.ops.moe.kernels import configs, hopper_product
 
     if torch.cuda.get_device_capability() != (9, 0):

@@ -74,7 +74,7 @@ def test_the_same_memory_takes_the_shortcut_and_other_views_of_it_do_not(name):
     group.quantize(tensors)
     for _ in range(3):
         tensors[1].copy_(tensors[1].flip(0) / 3)
-        with mock.patch("mixkern.ops.quant.dispatch.quantize", side_effect=AssertionError):
+        with mock.patch("mixkern.ops.quant.op.quantize", side_effect=AssertionError):
             group.quantize(tensors)
         assert_same_bits(group, reference(name, tensors))
     with pytest.raises(ValueError, match="has shape"):

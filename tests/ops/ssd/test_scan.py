@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mixkern
-from tests.ops.ssd.cases import EVERY_OPTION, SOFT, cut, plain_scan, scan_inputs
+from tests.ops.recurrent.cases import EVERY_OPTION, SOFT, cut, plain_scan, scan_inputs
 from tests.support import (
     BACKENDS,
     DEVICE,

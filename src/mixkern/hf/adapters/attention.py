@@ -11,7 +11,7 @@ from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.documents import Documents
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.refusals import refuse, refuse_dropout, refuse_unread
-from mixkern.ops.attention.dispatch import MAX_DIM
+from mixkern.ops.attention.op import MAX_DIM
 
 _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
 

@@ -10,7 +10,7 @@ from mixkern._core.checks import FLOATS
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.refusals import refuse
-from mixkern.ops.moe.dispatch import MAX_GROUPS
+from mixkern.ops.moe.op import MAX_GROUPS
 
 _ACTIVATIONS = {
     (True, "SiLU"): "swiglu",

@@ -12,9 +12,9 @@ from mixkern import causal_conv1d, causal_conv1d_step, gated_rms_norm, ssd, ssd_
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.refusals import refuse, refuse_unread
-from mixkern.ops.ssd.conv_api import MAX_WIDTH
-from mixkern.ops.ssd.dispatch import MAX_STATE
-from mixkern.ops.ssd.norm_api import MAX_GROUP
+from mixkern.ops.conv.api import MAX_WIDTH
+from mixkern.ops.norm.api import MAX_GROUP
+from mixkern.ops.ssd.op import MAX_STATE
 
 
 def mix(

@@ -1,4 +1,4 @@
 from mixkern.ops.attention.api import attention, attention_varlen
-from mixkern.ops.attention.paged_api import append_paged, attention_paged
+from mixkern.ops.attention.paged.api import append_paged, attention_paged
 
 __all__ = ["append_paged", "attention", "attention_paged", "attention_varlen"]

@@ -16,8 +16,8 @@ from mixkern._core.checks import (
     wide,
 )
 from mixkern.ops.attention import reference
-from mixkern.ops.attention.dispatch import attend
-from mixkern.ops.attention.rule import FAR, UNLIMITED, Packing, Rule, check_counts
+from mixkern.ops.attention.inputs import FAR, UNLIMITED, Packing, Rule, check_counts
+from mixkern.ops.attention.op import attend
 
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern.ops.attention.rule import FAR, Rule
+from mixkern.ops.attention.inputs import FAR, Rule
 
 # Logits in a block: few enough for a CPU's cache, and enough to hide a GPU's launches.
 CPU_LOGITS = 2**21

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern.ops.attention import portable
-from mixkern.ops.attention.rule import Packing, Rule
+from mixkern.ops.attention.inputs import Packing, Rule
 
 
 def forward(

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, INDICES, Arguments, check_choice, check_flag, check_float
-from mixkern.ops.moe import dispatch, layer, reference
-from mixkern.ops.moe.operand import Activation, Operand, operand_of
+from mixkern.ops.moe import layer, op, reference
+from mixkern.ops.moe.inputs import Activation, Operand, operand_of
 from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.rows import Rows
 
@@ -48,7 +48,7 @@ def grouped_matmul(
     if backend == "reference":
         values = _exact_rows(x, source), _exact_weights(w, weights)
         return reference.grouped_matmul(*values, group_sizes, bias).to(source.dtype)
-    return dispatch.grouped_matmul(source, rows, weights, group_sizes, bias, backend)
+    return op.grouped_matmul(source, rows, weights, group_sizes, bias, backend)
 
 
 def moe_experts(

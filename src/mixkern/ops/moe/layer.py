@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern._core.plans import planned
-from mixkern._core.registry import distinct, first_order, needs_grad, register
-from mixkern.ops.moe.dispatch import empty_weight_gradient, spread, steps_for, weight_gradient
-from mixkern.ops.moe.operand import Activation, Operand, operand_of, unflatten
+from mixkern._core.ops import distinct, first_order, needs_grad, register
+from mixkern._device.plans import planned
+from mixkern.ops.moe.inputs import Activation, Operand, operand_of, unflatten
+from mixkern.ops.moe.op import empty_weight_gradient, spread, steps_for, weight_gradient
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
 
 

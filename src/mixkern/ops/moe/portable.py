@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern.ops.moe.operand import GPT_OSS_SLOPE, Activation, Operand, Routes
+from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Operand, Routes
 from mixkern.ops.quant.portable import dequantize
 
 

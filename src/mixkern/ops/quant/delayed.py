@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import check_choice, check_float, check_int
-from mixkern._core.registry import register
+from mixkern._core.ops import register
 from mixkern.ops.quant.recipe import ELEMENTS, FLOAT32_MAX, Recipe
 
 MAX_MARGIN = 64

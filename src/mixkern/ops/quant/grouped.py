@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend
 from mixkern._core.checks import Arguments, check_int
-from mixkern._core.registry import needs_grad
-from mixkern.ops.quant import checks, delayed, dispatch
+from mixkern._core.ops import needs_grad
+from mixkern.ops.quant import checks, delayed, op
 from mixkern.ops.quant.quantizers import Device, Float8Quantizer, MXFP4Quantizer, Quantizer
 from mixkern.ops.quant.recipe import Recipe, Shape, split, total
 from mixkern.ops.quant.rows import Rows, buffer_sizes, offsets_of
@@ -197,7 +197,7 @@ class GroupedTensor(MemberShapes):
             return split(self.data.to(dtype, copy=True), self.shape)
         assert self.recipe is not None and self.scale_inv is not None
         buffers = self.data, self.scale_inv, self.amax
-        return dispatch.dequantize(self.shape, self.recipe, self.quantizer.backend, *buffers, dtype)
+        return op.dequantize(self.shape, self.recipe, self.quantizer.backend, *buffers, dtype)
 
     def swizzled_scale_inv(self) -> Tensor:
         """Each member's `QuantizedTensor.swizzled_scale_inv`, back to back."""
@@ -346,7 +346,7 @@ class GroupedTensor(MemberShapes):
                 rows = group_sizes, self.layout.offsets, self.layout.transposed
             seed = self.quantizer.draw_seed(self.device)
             buffers = self.data, self.scale_inv, self.amax, self.scale, seed
-            dispatch.quantize(tensors, self.recipe, self.quantizer.backend, *buffers, *rows)
+            op.quantize(tensors, self.recipe, self.quantizer.backend, *buffers, *rows)
         if self.columnwise is not None:
             flipped = [x.T for x in tensors] if group_sizes is None else tensors
             self.columnwise._write(flipped, group_sizes)

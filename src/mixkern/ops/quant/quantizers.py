@@ -15,7 +15,7 @@ from mixkern._core.checks import (
     check_float,
     check_int,
 )
-from mixkern.ops.quant import delayed, dispatch
+from mixkern.ops.quant import delayed, op
 from mixkern.ops.quant.recipe import FLOAT32_MAX, HADAMARD_SIGNS, Recipe, size
 from mixkern.ops.quant.tensor import QuantizedTensor
 
@@ -94,7 +94,7 @@ class Quantizer:
         scale_inv = x.new_empty(size(scale_shape), dtype=recipe.scale_dtype)
         amax = x.new_zeros(1, dtype=torch.float32) if recipe.has_amax else None
         seed = self.draw_seed(x.device)
-        dispatch.quantize([x], recipe, self.backend, data, scale_inv, amax, scale, seed)
+        op.quantize([x], recipe, self.backend, data, scale_inv, amax, scale, seed)
         return QuantizedTensor(
             data.view(data_shape), scale_inv.view(scale_shape), amax, recipe, self.backend
         )

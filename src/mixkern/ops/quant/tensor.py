@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import FLOATS, DtypeError
-from mixkern.ops.quant import dispatch, portable
+from mixkern.ops.quant import op, portable
 from mixkern.ops.quant.recipe import FLOAT32_MAX, Recipe
 
 
@@ -64,7 +64,7 @@ class QuantizedTensor:
             limit = min(torch.finfo(dtype).max, FLOAT32_MAX)
             return values.clamp(-limit, limit).T.to(dtype).contiguous()
         buffers = self.data.reshape(-1), self.scale_inv.reshape(-1), self.amax
-        return dispatch.dequantize([self.shape], self.recipe, self.backend, *buffers, dtype)[0]
+        return op.dequantize([self.shape], self.recipe, self.backend, *buffers, dtype)[0]
 
     def swizzled_scale_inv(self) -> Tensor:
         """A copy of MX or NVFP4 scales as cuBLAS and `torch._scaled_mm` read them: flat uint8."""

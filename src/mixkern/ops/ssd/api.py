@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float
-from mixkern.ops.ssd import dispatch, packing
+from mixkern._core.pools import check_states
+from mixkern._core.sequences import check_packing
+from mixkern.ops.ssd import op
 from mixkern.ops.ssd.inputs import Scan
 
 
@@ -57,12 +59,12 @@ def ssd(
     check_flag("return_final_states", return_final_states)
     args = Arguments()
     x, B, C, z = check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
-    packing.check_packing(args, cu_seqlens, seq_idx)
+    check_packing(args, cu_seqlens, seq_idx)
     pooled = state_indices is not None
-    packing.check_states(args, "initial_states", initial_states, "H P N", state_indices, pooled)
+    check_states(args, "initial_states", initial_states, "H P N", state_indices, pooled)
     options = _check_options(dt_softplus, dt_limit, backend)
     call = Scan(x, dt, A, B, C, D, z, dt_bias, initial_states, cu_seqlens, seq_idx, *options)
-    return dispatch.scan(call, state_indices, return_final_states, backend)
+    return op.scan(call, state_indices, return_final_states, backend)
 
 
 def ssd_step(
@@ -93,11 +95,11 @@ def ssd_step(
     args = Arguments()
     x, B, C, z = check_tensors(args, "b", x, dt, A, B, C, D, z, dt_bias)
     args.sizes["sequences"] = args.sizes["b"]
-    packing.check_states(args, "state", state, "H P N", state_indices, in_place=True)
+    check_states(args, "state", state, "H P N", state_indices, in_place=True)
     options = _check_options(dt_softplus, dt_limit, backend)
     call = Scan(x, dt, A, B, C, D, z, dt_bias, state, None, None, *options)
     with torch.no_grad():
-        return dispatch.step(*call, state_indices, backend)
+        return op.step(*call, state_indices, backend)
 
 
 def check_tensors(

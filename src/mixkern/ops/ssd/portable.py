@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, einsum
 
 from mixkern._core.checks import wide
-from mixkern.ops.ssd.inputs import Gradients, Scan
-from mixkern.ops.ssd.packing import Run, runs_of, state_count
+from mixkern._core.ops import Gradients
+from mixkern._core.portable import silu_slope
+from mixkern._core.sequences import Run, runs_of, state_count
+from mixkern.ops.ssd.inputs import Scan
 
 CHUNK = 64
 # Narrow layers take several chunks at once, up to this many heads' worth, or dispatching would
@@ -130,11 +132,6 @@ def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
             dinitial[run.initial] = dstate.flatten(1, 2)
     dD = dD if call.D is not None and call.D.ndim == 2 else dD.sum(1)
     return dx, ddt, dA.flatten(), dB, dC, dD, dz, ddt.sum((0, 1)), dinitial
-
-
-def silu_slope(x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return sigmoid * (1 + x * (1 - sigmoid))
 
 
 def _chunks_backward(

@@ -13,8 +13,8 @@ from mixkern.hf.adapters.deepseek.compressor import Groups, compress, group_toke
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, row_starts, split_heads
 from mixkern.hf.adapters.deepseek.rotary import Rotation
 from mixkern.hf.inputs.batch import Batch
-from mixkern.ops.sparse.api.attention import MAX_DIM
-from mixkern.ops.sparse.api.indexer import MAX_DIM as MAX_INDEX_DIM
+from mixkern.ops.indexer.api import MAX_DIM as MAX_INDEX_DIM
+from mixkern.ops.sparse_attention.api import MAX_DIM
 
 
 def attend(

@@ -14,8 +14,8 @@ from mixkern import indexer_topk, sparse_attention
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
 from mixkern.hf.inputs.batch import Batch
-from mixkern.ops.sparse.api.attention import MAX_DIM
-from mixkern.ops.sparse.api.indexer import MAX_DIM as MAX_INDEX_DIM
+from mixkern.ops.indexer.api import MAX_DIM as MAX_INDEX_DIM
+from mixkern.ops.sparse_attention.api import MAX_DIM
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, (B, T, pairs)
 

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.jit import LOG2E, dot, narrow
-from mixkern._core.plans import allocate_like, launch
+from mixkern._device.arithmetic import LOG2E, dot, narrow
+from mixkern._device.plans import allocate_like, launch
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
@@ -25,7 +26,6 @@ from mixkern.ops.attention.kernels.sequences import (
     turned,
 )
 from mixkern.ops.attention.kernels.shared import View, first_key, key_stop, tanh
-from mixkern.ops.attention.rule import Packing, Rule
 
 
 class Saved(NamedTuple):

@@ -4,15 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.jit import dot
-from mixkern._core.plans import allocate, launch
+from mixkern._device.arithmetic import dot
+from mixkern._device.gpu import cdiv
+from mixkern._device.plans import allocate, launch
+from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.kernels.backward import Saved, reweigh, shared_arguments
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows
 from mixkern.ops.attention.kernels.sequences import reach
 from mixkern.ops.attention.kernels.shared import dense_view, first_key, key_stop
-from mixkern.ops.attention.rule import Rule
 
 
 @triton.jit(

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, power_of_2
-from mixkern._core.plans import allocate, launch
+from mixkern._device.gpu import cdiv, power_of_2
+from mixkern._device.plans import allocate, launch
 
 ELEMENTS = 8192  # of the output, in one program
 MARGIN = tl.constexpr(64)  # spare rows before dq's sums: a step may start before its sequence

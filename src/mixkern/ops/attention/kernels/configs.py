@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from mixkern._core.gpu import Gpu, power_of_2
+from mixkern._device.gpu import Gpu, power_of_2
 
 NARROW = 512  # a window of at most this many keys is mostly edges
 # With fewer logits a call is over before the host has built the Hopper kernel's descriptors.

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.jit import LN2, LOG2E, dot, narrow
-from mixkern._core.plans import launch
+from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
+from mixkern._device.plans import launch
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import Tiles
 from mixkern.ops.attention.kernels.sequences import (
     LENGTHS,
@@ -25,7 +26,6 @@ from mixkern.ops.attention.kernels.shared import (
     key_stop,
     tanh,
 )
-from mixkern.ops.attention.rule import Packing, Rule
 
 
 @triton.jit

@@ -19,7 +19,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._core.hopper import (
+from mixkern._device.arithmetic import LOG2E
+from mixkern._device.hopper import (
     acquire,
     describe,
     fill,
@@ -30,8 +31,8 @@ from mixkern._core.hopper import (
     sync_partition,
     tma_load,
 )
-from mixkern._core.jit import LOG2E
-from mixkern._core.plans import launch
+from mixkern._device.plans import launch
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved
 from mixkern.ops.attention.kernels.configs import HopperBackwardTiles
@@ -57,7 +58,6 @@ from mixkern.ops.attention.kernels.sequences import (
     turned,
 )
 from mixkern.ops.attention.kernels.shared import View, tanh
-from mixkern.ops.attention.rule import Packing, Rule
 
 GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
 

@@ -13,7 +13,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from mixkern._core.hopper import (
+from mixkern._device.arithmetic import LN2, LOG2E
+from mixkern._device.hopper import (
     acquire,
     await_turn,
     describe,
@@ -25,8 +26,8 @@ from mixkern._core.hopper import (
     sync_partition,
     tma_store,
 )
-from mixkern._core.jit import LN2, LOG2E
-from mixkern._core.plans import launch
+from mixkern._device.plans import launch
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import HopperTiles
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
@@ -57,7 +58,6 @@ from mixkern.ops.attention.kernels.sequences import (
     reach,
 )
 from mixkern.ops.attention.kernels.shared import LOWEST, finish, tanh
-from mixkern.ops.attention.rule import Packing, Rule
 
 HIDDEN = gl.constexpr(-float("inf"))
 # A row's peak moves only when a weight would pass 2⁸, so that most steps rescale nothing.

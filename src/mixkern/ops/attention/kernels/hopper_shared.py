@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from mixkern._core.hopper import describe
+from mixkern._device.hopper import describe
 from mixkern.ops.attention.kernels.sequences import LENGTHS, Call
 from mixkern.ops.attention.kernels.shared import View, first_key, key_stop
 

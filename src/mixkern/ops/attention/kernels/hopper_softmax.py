@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mixkern._core.hopper import mma_layout
+from mixkern._device.hopper import mma_layout
 from mixkern.ops.attention.kernels.hopper_shared import ROWS, per_row
 
 

@@ -18,8 +18,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.hopper import (
+from mixkern._device.gpu import cdiv
+from mixkern._device.hopper import (
     Ring,
     make_barriers,
     mma_layout,
@@ -27,7 +27,7 @@ from mixkern._core.hopper import (
     sync_partition,
     tma_add,
 )
-from mixkern._core.plans import launch
+from mixkern._device.plans import launch
 from mixkern.ops.attention.kernels.backward_rows import ELEMENTS, MARGIN
 from mixkern.ops.attention.kernels.hopper_shared import ROWS
 

@@ -5,21 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._core.gpu import Gpu, cdiv, gpu_of, tma_ready
-from mixkern._core.plans import allocate, allocate_like, planned, rehearsed
+from mixkern._device.gpu import Gpu, cdiv, gpu_of, tma_ready
+from mixkern._device.plans import allocate, allocate_like, planned, rehearsed
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels import backward as triton_backward
-from mixkern.ops.attention.kernels import (
-    configs,
-    decode,
-    decode_configs,
-    hopper_backward,
-    hopper_forward,
-)
+from mixkern.ops.attention.kernels import configs, hopper_backward, hopper_forward
 from mixkern.ops.attention.kernels import forward as triton_forward
 from mixkern.ops.attention.kernels.backward_bias import bias_gradient
 from mixkern.ops.attention.kernels.backward_rows import prepare
-from mixkern.ops.attention.paged_cache import Cache
-from mixkern.ops.attention.rule import Packing, Rule
+from mixkern.ops.attention.paged.inputs import Cache
+from mixkern.ops.attention.paged.kernels import configs as decode_configs
+from mixkern.ops.attention.paged.kernels import decode
 
 
 @planned

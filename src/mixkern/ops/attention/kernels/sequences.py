@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern._core.gpu import cdiv
+from mixkern._device.gpu import cdiv
+from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.shared import View, dense_view
-from mixkern.ops.attention.rule import Packing, Rule
 
 # The kernels' arguments that change with the lengths, and so must not cause a new build.
 LENGTHS = ("kv_start", "kv_end", "q_offset", "left", "right", "count", "Tq", "Tk", "slots")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern._core.jit import INTERPRETED, LN2, LOG2E
-from mixkern.ops.attention import rule
+from mixkern._device.arithmetic import INTERPRETED, LN2, LOG2E
+from mixkern.ops.attention import inputs
 
-FAR = tl.constexpr(rule.FAR)
+FAR = tl.constexpr(inputs.FAR)
 # Where a row's running maximum starts. It is finite, so a hidden key's weight is 0 and not NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 

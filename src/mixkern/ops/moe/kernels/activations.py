@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.jit import narrow
-from mixkern._core.plans import launch
-from mixkern.ops.moe import operand
+from mixkern._device.arithmetic import narrow
+from mixkern._device.plans import launch
+from mixkern.ops.moe import inputs
+from mixkern.ops.moe.inputs import Activation
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
-from mixkern.ops.moe.operand import Activation
 
-GPT_OSS_SLOPE = tl.constexpr(operand.GPT_OSS_SLOPE)
+GPT_OSS_SLOPE = tl.constexpr(inputs.GPT_OSS_SLOPE)
 # Four columns a thread, so that their gates and ups are one 16-byte load in the same thread.
 ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(256)
 

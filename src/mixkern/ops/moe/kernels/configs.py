@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mixkern._core.gpu import Gpu
+from mixkern._device.gpu import Gpu
 
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
 # With fewer multiplications a call is over before the host has built Hopper's descriptors.

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of, tma_ready
-from mixkern._core.jit import dot, narrow
-from mixkern._core.plans import launch
+from mixkern._device.arithmetic import dot, narrow
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
+from mixkern._device.plans import launch
+from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels import configs, hopper_gradient
 from mixkern.ops.moe.kernels.groups import (
     find_tile,
@@ -26,7 +27,6 @@ from mixkern.ops.moe.kernels.values import (
     member_scale,
     weight_rows,
 )
-from mixkern.ops.moe.operand import Operand
 
 SUMMED = tl.constexpr(64)  # the side of a tile of the bias's gradient
 

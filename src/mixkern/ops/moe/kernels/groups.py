@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern._core.gpu import cdiv, power_of_2
+from mixkern._device.gpu import cdiv, power_of_2
 
 BAND = tl.constexpr(16)  # row tiles that take the columns together, and so share weights in L2
 

@@ -11,14 +11,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from mixkern._core.gpu import cdiv, tma_ready
-from mixkern._core.hopper import copy_to_shared, reinterpret, sync_partition
-from mixkern._core.plans import launch
+from mixkern._device.gpu import cdiv, tma_ready
+from mixkern._device.hopper import copy_to_shared, reinterpret, sync_partition
+from mixkern._device.plans import launch
+from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.values import shuffled
-from mixkern.ops.moe.operand import Activation, Operand
 
 NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
 _MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")

@@ -5,9 +5,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from mixkern._core.gpu import Gpu, cdiv
-from mixkern._core.hopper import Ring, describe, mma_layout, tma_load
-from mixkern._core.plans import launch
+from mixkern._device.gpu import Gpu, cdiv
+from mixkern._device.hopper import Ring, describe, mma_layout, tma_load
+from mixkern._device.plans import launch
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
     PIECE,

@@ -13,8 +13,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-from mixkern._core.gpu import Gpu, tma_ready
-from mixkern._core.hopper import (
+from mixkern._device.gpu import Gpu, tma_ready
+from mixkern._device.hopper import (
     Ring,
     acquire,
     copy_to_shared,
@@ -24,7 +24,8 @@ from mixkern._core.hopper import (
     release,
     tma_load,
 )
-from mixkern._core.plans import launch
+from mixkern._device.plans import launch
+from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
@@ -48,7 +49,6 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
     store_piece,
 )
 from mixkern.ops.moe.kernels.values import format_of
-from mixkern.ops.moe.operand import Activation, Operand
 
 HALF = gl.constexpr(128)
 FAR = gl.constexpr(2**30)  # no row's number reaches it

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._core.hopper import (
+from mixkern._device.hopper import (
     Ring,
     acquire,
     make_barriers,

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of
-from mixkern._core.jit import dot, narrow
-from mixkern._core.plans import allocate, launch, planned
+from mixkern._device.arithmetic import dot, narrow
+from mixkern._device.gpu import cdiv, gpu_of
+from mixkern._device.plans import allocate, launch, planned
+from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
@@ -26,7 +27,6 @@ from mixkern.ops.moe.kernels.values import (
     member_scale,
     weight_rows,
 )
-from mixkern.ops.moe.operand import Activation, Operand
 
 PLAIN = Activation("", None)
 

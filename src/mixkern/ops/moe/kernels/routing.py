@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.jit import narrow
-from mixkern._core.plans import allocate, launch
-from mixkern.ops.moe.operand import Routes
+from mixkern._device.arithmetic import narrow
+from mixkern._device.gpu import cdiv
+from mixkern._device.plans import allocate, launch
+from mixkern.ops.moe.inputs import Routes
 
 SLOTS, COLUMNS, CHOICES = tl.constexpr(4096), tl.constexpr(1024), tl.constexpr(4)
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.codes import decode_e8m0, decode_fp4, decode_fp8
-from mixkern._core.jit import narrow
-from mixkern._core.plans import launch
+from mixkern._device.arithmetic import narrow
+from mixkern._device.codes import decode_e8m0, decode_fp4, decode_fp8
+from mixkern._device.plans import launch
 from mixkern.ops.quant.kernels import tables
 from mixkern.ops.quant.kernels.members import (
     find_tile,

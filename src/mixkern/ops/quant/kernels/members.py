@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern._core.codes import widen
+from mixkern._device.codes import widen
 
 # A record's int64 fields. Offsets and strides count elements.
 FIRST_TILE = tl.constexpr(0)

@@ -12,10 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of
-from mixkern._core.jit import LOG2E
-from mixkern._core.plans import allocate_like, launch, planned, rehearsed
-from mixkern.ops.ssd.inputs import Gradients, Scan
+from mixkern._core.ops import Gradients
+from mixkern._device.addressing import at, read, strided, write
+from mixkern._device.arithmetic import LOG2E
+from mixkern._device.gpu import cdiv, gpu_of
+from mixkern._device.partials import add_up, partials_for
+from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.plans import allocate_like, launch, planned, rehearsed
+from mixkern._device.pools import clear_padding
+from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import (
     backward_inputs,
     backward_projections,
@@ -31,10 +36,6 @@ from mixkern.ops.ssd.kernels.decay import (
     step_size,
     tabulate,
 )
-from mixkern.ops.ssd.kernels.partials import add_up, partials_for
-from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
-from mixkern.ops.ssd.kernels.pools import clear_padding
-from mixkern.ops.ssd.kernels.tensors import at, read, strided, write
 
 
 @triton.jit

@@ -4,15 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of
-from mixkern._core.jit import INTERPRETED
-from mixkern._core.plans import allocate, launch
+from mixkern._device.addressing import at, load, read, strided, write
+from mixkern._device.arithmetic import INTERPRETED, product
+from mixkern._device.gpu import cdiv, gpu_of
+from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays
-from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
+from mixkern.ops.ssd.kernels.slabs import scores, slab_at
 from mixkern.ops.ssd.kernels.states import Saved, slot_at
-from mixkern.ops.ssd.kernels.tensors import at, load, product, read, scores, slab_at, strided, write
 
 
 @triton.jit

@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.plans import allocate, launch
+from mixkern._device.addressing import read, strided, write
+from mixkern._device.arithmetic import operand_dtype, silu, silu_slope
+from mixkern._device.gpu import cdiv
+from mixkern._device.partials import add_up, partials_for
+from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.plans import allocate, launch
+from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels.forward import forward
-from mixkern.ops.ssd.kernels.partials import add_up, partials_for
-from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
-from mixkern.ops.ssd.kernels.pools import clear_padding
-from mixkern.ops.ssd.kernels.tensors import operand_dtype, read, silu, silu_slope, strided, write
 
 TOKENS, COLUMNS = 16, 256
 MAX_PARTIALS = 128

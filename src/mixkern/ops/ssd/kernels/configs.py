@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixkern._core.gpu import Gpu, cdiv, power_of_2
+from mixkern._device.gpu import Gpu, cdiv, power_of_2
 
 LONGEST_CHUNK = 128
 MIN_SPAN = 2048  # a shorter piece of a row does not repay its summary
@@ -30,15 +30,6 @@ class Backward(NamedTuple):
     pairs: Tiles
     projections: Tiles
     inputs: Tiles
-
-
-class Walk(NamedTuple):
-    """A convolution program's channels, tokens, and tokens in flight."""
-
-    channels: int
-    span: int
-    unroll: int
-    warps: int
 
 
 class Rows(NamedTuple):
@@ -88,35 +79,6 @@ def heads_a_program(heads: int, programs: int, gpu: Gpu) -> int:
 
 def step(N: int) -> Rows:
     return Rows(32, min(power_of_2(N, 32), 256), 4)
-
-
-def conv(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(128, _conv_span(length, cdiv(channels, 128), 64, gpu), 8, 1)
-
-
-def conv_backward(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(256, _conv_span(length, cdiv(channels, 256), 128, gpu), 4, 2)
-
-
-def norm(size: int) -> Rows:
-    columns = power_of_2(size, 128)
-    return Rows(max(2048 // columns, 1), columns, max(columns // 2048, 4))
-
-
-def norm_backward(size: int, gpu: Gpu) -> Rows:
-    rows, columns, *_ = norm(size)
-    # The stages hold x, z and dy, which may be float32.
-    stages = min(gpu.shared_bytes // (rows * columns * 12 + 1024) + 1, 3)
-    return Rows(rows, columns, min(max(columns // 512, 4), 16), stages)
-
-
-def norm_programs(tiles: Rows, gpu: Gpu) -> int:
-    """Each program of the backward writes a partial gradient of the weight, so there are few."""
-    return gpu.multiprocessors * 16 // tiles.warps
-
-
-def _conv_span(length: int, programs: int, longest: int, gpu: Gpu) -> int:
-    return min(power_of_2(length * programs // (32 * gpu.multiprocessors), 16), longest)
 
 
 def _roomy(gpu: Gpu) -> bool:

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.jit import LOG2E
-from mixkern._core.plans import allocate, launch
+from mixkern._device.addressing import at, read, strided
+from mixkern._device.arithmetic import LOG2E, sigmoid
+from mixkern._device.gpu import cdiv
+from mixkern._device.pieces import Layout, disguised, piece_at, piece_count, revealed
+from mixkern._device.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
-from mixkern.ops.ssd.kernels.pieces import Layout, disguised, piece_at, piece_count, revealed
-from mixkern.ops.ssd.kernels.tensors import at, read, sigmoid, strided
 
 # 2 to this power is 0 in float32. Anything lower would only swamp the running sum after it.
 FORGOTTEN = tl.constexpr(-150.0)

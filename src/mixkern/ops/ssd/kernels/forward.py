@@ -8,16 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv, gpu_of, tma_ready
-from mixkern._core.jit import dot
-from mixkern._core.plans import allocate, launch, planned
+from mixkern._device.addressing import load, read, strided, write
+from mixkern._device.arithmetic import dot, product, silu
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
+from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.plans import allocate, launch, planned
+from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import decay, rates_of, steps, total
-from mixkern.ops.ssd.kernels.pieces import Layout, piece_at, piece_count
-from mixkern.ops.ssd.kernels.pools import clear_padding
+from mixkern.ops.ssd.kernels.slabs import skip_of
 from mixkern.ops.ssd.kernels.states import entering, summarise
-from mixkern.ops.ssd.kernels.tensors import load, product, read, silu, skip_of, strided, write
 
 
 @triton.jit

@@ -13,8 +13,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._core.gpu import cdiv, power_of_2
-from mixkern._core.hopper import (
+from mixkern._device.addressing import at, load, read, strided, write
+from mixkern._device.arithmetic import silu
+from mixkern._device.gpu import cdiv, power_of_2
+from mixkern._device.hopper import (
     describe,
     make_barriers,
     mma_layout,
@@ -23,13 +25,12 @@ from mixkern._core.hopper import (
     tma_load,
     tma_store,
 )
-from mixkern._core.plans import launch
+from mixkern._device.pieces import piece_at, piece_count
+from mixkern._device.plans import launch
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import steps
 from mixkern.ops.ssd.kernels.forward import quarantine
-from mixkern.ops.ssd.kernels.pieces import piece_at, piece_count
 from mixkern.ops.ssd.kernels.states import entering
-from mixkern.ops.ssd.kernels.tensors import at, load, read, silu, strided, write
 
 SIDE = gl.constexpr(64)  # a chunk's tokens, and the rows of a state: one warpgroup's MMA height
 BATCH = gl.constexpr(4)  # chunks whose decays are worked out together, to hide dt's latency

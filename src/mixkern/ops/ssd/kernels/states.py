@@ -7,12 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import Gpu, cdiv
-from mixkern._core.plans import allocate, allocate_like, launch
-from mixkern.ops.ssd.inputs import Scan
-from mixkern.ops.ssd.kernels import configs
-from mixkern.ops.ssd.kernels.decay import Decays, tabulate
-from mixkern.ops.ssd.kernels.pieces import (
+from mixkern._device.addressing import at, load, read, strided, write
+from mixkern._device.arithmetic import operand_dtype, product
+from mixkern._device.gpu import Gpu, cdiv
+from mixkern._device.pieces import (
     Layout,
     disguised,
     piece_at,
@@ -21,7 +19,10 @@ from mixkern.ops.ssd.kernels.pieces import (
     window_count,
     window_of,
 )
-from mixkern.ops.ssd.kernels.tensors import at, load, operand_dtype, product, read, strided, write
+from mixkern._device.plans import allocate, allocate_like, launch
+from mixkern.ops.ssd.inputs import Scan
+from mixkern.ops.ssd.kernels import configs
+from mixkern.ops.ssd.kernels.decay import Decays, tabulate
 
 
 class Saved(NamedTuple):

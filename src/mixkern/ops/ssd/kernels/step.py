@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.gpu import cdiv
-from mixkern._core.plans import allocate, launch, planned
+from mixkern._device.addressing import at, read, strided, write
+from mixkern._device.arithmetic import silu
+from mixkern._device.gpu import cdiv
+from mixkern._device.plans import allocate, launch, planned
+from mixkern._device.pools import pool_row
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import rates_of, step_size
-from mixkern.ops.ssd.kernels.pools import pool_row
-from mixkern.ops.ssd.kernels.tensors import at, read, silu, skip_of, strided, write
+from mixkern.ops.ssd.kernels.slabs import skip_of
 
 
 @triton.jit(do_not_specialize=["size", "H", "group_heads"])

@@ -1,0 +1,38 @@
+"""What the torch backends share. They work a block at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def block_elements(x: Tensor) -> int:
+    """The size of a temporary: a CPU wants it in cache, a GPU wants few launches."""
+    return 1 << 21 if x.is_cpu else 1 << 24
+
+
+def runs(start: int, end: int, step: int) -> Iterator[slice]:
+    """Cut start..end into slices of `step`, or of one where that is 0."""
+    step = max(step, 1)
+    return (slice(i, min(i + step, end)) for i in range(start, end, step))
+
+
+def in_window(start: Tensor | None, end: Tensor | None, rows: slice, keys: Tensor) -> Tensor:
+    """Which of the positions `keys` each of these rows sees."""
+    seen = torch.ones(rows.stop - rows.start, len(keys), dtype=torch.bool, device=keys.device)
+    if start is not None:
+        seen &= keys >= start[rows, None]
+    if end is not None:
+        seen &= keys < end[rows, None]
+    return seen
+
+
+def span(start: Tensor | None, end: Tensor | None, rows: slice, length: int) -> tuple[int, int]:
+    """The shortest run of keys that holds the windows of all these rows."""
+    first = 0 if start is None else max(int(start[rows].min()), 0)
+    return first, length if end is None else min(int(end[rows].max()), length)
+
+
+def silu_slope(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 + x * (1 - sigmoid))

@@ -1,0 +1,75 @@
+"""Products, roundings and activations that are right on a GPU and in the interpreter."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2E = tl.constexpr(math.log2(math.e))
+LN2 = tl.constexpr(math.log(2))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """acc + a @ b in float32, never in plain TF32."""
+    if INTERPRETED:  # its bfloat16 product is garbage
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    elif a.dtype == tl.float32:
+        return tl.dot(a, b, acc, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, acc)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to `dtype`, to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:  # its cast truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+def operand_dtype(main: torch.dtype) -> torch.dtype:
+    """The dtype that `operand` gives."""
+    return torch.float32 if main == torch.float32 else torch.bfloat16
+
+
+@triton.jit
+def operand(x: tl.tensor, main: tl.constexpr) -> tl.tensor:
+    """x as a factor of a product. States and their sums outgrow float16, so it uses bfloat16."""
+    if main == tl.float32 or x.dtype == tl.bfloat16:
+        return x
+    else:
+        return narrow(x.to(tl.float32), tl.bfloat16)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, main: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
+    """acc + a @ b, where a factor is computed. `main` is the dtype of the main inputs."""
+    return dot(operand(a, main), operand(b, main), acc)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    divisor = 1.0 + tl.exp2(x * -LOG2E)
+    if INTERPRETED:
+        return 1.0 / divisor
+    else:  # one instruction, good to one ulp
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid(x)
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    s = sigmoid(x)
+    return s + x * s * (1.0 - s)

@@ -1,0 +1,64 @@
+"""What a launcher needs to know of the GPU to choose its tiles."""
+
+import functools
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+
+from mixkern._device.arithmetic import INTERPRETED
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def hopper(self) -> bool:
+        """Whether the Gluon kernels run here. The interpreter has no Gluon."""
+        return self.capability == 90 and not INTERPRETED
+
+    @property
+    def fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def roomy(self) -> bool:
+        """Whether it has a data-centre card's shared memory, not a consumer card's."""
+        return self.shared_bytes >= 160 * 1024
+
+
+# Few multiprocessors, so that small inputs reach the same paths as large ones on a real card.
+INTERPRETER = Gpu(capability=90, multiprocessors=4, shared_bytes=232448)
+
+
+def gpu_of(x: Tensor) -> Gpu:
+    """The GPU that holds x. Inside a registered op that is the current one."""
+    return INTERPRETER if INTERPRETED else _describe(x.get_device())
+
+
+@functools.cache
+def _describe(index: int) -> Gpu:
+    driver = triton.runtime.driver.active
+    facts = driver.utils.get_device_properties(index)
+    capability = driver.get_current_target().arch
+    return Gpu(capability, facts["multiprocessor_count"], facts["max_shared_mem"])
+
+
+def tma_ready(x: Tensor) -> bool:
+    """Whether a tensor descriptor can address x: 16-byte aligned rows, contiguous within."""
+    *outer, inner = x.stride()
+    step = 16 // x.element_size()
+    aligned = x.data_ptr() % 16 == 0 and all(s > 0 and s % step == 0 for s in outer)
+    return inner == 1 and aligned and x.numel() > 0
+
+
+# Triton's own versions of these two are constexpr functions, which cost microseconds a call.
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2(n: int, least: int = 1) -> int:
+    """The smallest power of two that is at least n and `least`."""
+    return 1 << (max(n, least) - 1).bit_length()

@@ -1,0 +1,1 @@
+"""Every private API and version test, one file for each dependency."""

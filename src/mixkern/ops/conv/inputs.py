@@ -1,0 +1,15 @@
+"""A convolution's arguments, as every backend takes them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Convolution(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    initial: Tensor | None
+    cu_seqlens: Tensor | None
+    seq_idx: Tensor | None
+    silu: bool

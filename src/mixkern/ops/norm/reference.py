@@ -1,0 +1,14 @@
+"""The norm's definition, in float64."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def gated_rms_norm(
+    x: Tensor, weight: Tensor, z: Tensor | None, eps: float, size: int, norm_before_gate: bool
+) -> Tensor:
+    gate = 1.0 if z is None else F.silu(z.double())
+    before, after = (1.0, gate) if norm_before_gate else (gate, 1.0)
+    groups = (x.double() * before).unflatten(-1, (x.shape[-1] // size, size))
+    normed = groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()
+    return normed.flatten(-2) * weight.double() * after

@@ -1,1 +1,0 @@
-"""Validation, dispatch and autograd."""

@@ -1,1 +1,0 @@
-"""Triton kernels. Importing one of these modules imports Triton."""
