@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._device.addressing import read, strided, write
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import disguised, revealed
+from mixkern._device.pieces import unspecialized, value_of
 from mixkern._device.plans import allocate, launch
 
 SHARES, COLUMNS = 128, 32
@@ -30,10 +30,10 @@ def sum_kernel(
         if outs[i] is not None:
             if tl.program_id(1) == i:
                 summed = tl.zeros((SHARES, COLUMNS), tl.float32)
-                for first in range(0, revealed(count), SHARES):
+                for first in range(0, value_of(count), SHARES):
                     shares, c = first + tl.arange(0, SHARES)[:, None], columns[None, :]
                     summed += read(
-                        partials, (shares, i, c), (shares < revealed(count)) & (c < width)
+                        partials, (shares, i, c), (shares < value_of(count)) & (c < width)
                     )
                 write(outs[i], (columns,), tl.sum(summed, 0), columns < width)
 
@@ -45,5 +45,5 @@ def partials_for(like: Tensor, programs: int, sums: int, width: int) -> Tensor:
 def add_up(partials: Tensor, outs: Sequence[Tensor | None]) -> None:
     """outs[i] = the sum of partials[:, i], for those that are given."""
     count, _, width = partials.shape
-    args = strided(partials), tuple(map(strided, outs)), disguised(count), width
+    args = strided(partials), tuple(map(strided, outs)), unspecialized(count), width
     launch(sum_kernel, (cdiv(width, COLUMNS), len(outs)), *args, len(outs), SHARES, COLUMNS)

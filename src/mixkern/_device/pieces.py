@@ -22,7 +22,7 @@ MAX_PROGRAMS = 65535  # on a grid's second axis; a program takes every such-many
 class Sequences(NamedTuple):
     offsets: Tensor | None  # into the flattened rows
     runs: Tensor | None  # with seq_idx, the number of sequences, which only the device knows
-    sizes: tuple[int, int, int]  # rows, tokens a row and sequences, each as `disguised`
+    sizes: tuple[int, int, int]  # rows, tokens a row and sequences, each as `unspecialized`
 
 
 class Piece(NamedTuple):
@@ -35,12 +35,12 @@ class Piece(NamedTuple):
     final: Any  # and of the final states
 
 
-def disguised(n: int) -> int:
+def unspecialized(n: int) -> int:
     """Triton compiles anew for a tuple's ints that are 1 or a multiple of 16. These are neither."""
     return 2 * n + 3
 
 
-class Layout:
+class RaggedBatch:
     """The host's view of a batch's sequences."""
 
     def __init__(self, x: Tensor, cu_seqlens: Tensor | None, seq_idx: Tensor | None) -> None:
@@ -56,7 +56,7 @@ class Layout:
             wanted = torch.arange(1, len(numbers) + 2, device=x.device)
             offsets, runs = torch.searchsorted(numbers, wanted), numbers[-1:].clone()
             self.count = self.rows * cdiv(self.length, 1024)  # a guess, which only sizes grids
-        sizes = disguised(self.rows), disguised(self.length), disguised(self.count)
+        sizes = unspecialized(self.rows), unspecialized(self.length), unspecialized(self.count)
         self.sequences = Sequences(offsets, runs, sizes)
 
     def windows(self, size: int) -> int:
@@ -68,20 +68,20 @@ class Layout:
 
 
 @triton.jit
-def revealed(n: tl.tensor) -> tl.tensor:
+def value_of(n: tl.tensor) -> tl.tensor:
     return (n - 3) >> 1
 
 
 @triton.jit
 def window_count(sequences: tl.tuple, size: tl.tensor) -> tl.tensor:
-    return revealed(sequences.sizes[0]) * ((revealed(sequences.sizes[1]) + size - 1) // size)
+    return value_of(sequences.sizes[0]) * ((value_of(sequences.sizes[1]) + size - 1) // size)
 
 
 @triton.jit
 def sequence_count(sequences: tl.tuple) -> tl.tensor:
     """0 for an unpacked batch."""
     if sequences.runs is None:
-        return revealed(sequences.sizes[2])
+        return value_of(sequences.sizes[2])
     else:
         return tl.load(sequences.runs).to(tl.int32)
 
@@ -106,7 +106,7 @@ def sequence_at(sequences: tl.tuple, position: tl.tensor) -> tl.tensor:
 @triton.jit
 def piece_at(sequences: tl.tuple, index: tl.tensor, size: tl.tensor) -> tl.tuple:
     """A window in which no piece starts gives an empty piece without states."""
-    length = revealed(sequences.sizes[1])
+    length = value_of(sequences.sizes[1])
     per_row = (length + size - 1) // size
     row, mark = index // per_row, index % per_row * size
     if sequences.offsets is None:
@@ -137,4 +137,4 @@ def piece_at(sequences: tl.tuple, index: tl.tensor, size: tl.tensor) -> tl.tuple
 
 @triton.jit
 def window_of(sequences: tl.tuple, row: tl.tensor, token: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return row * ((revealed(sequences.sizes[1]) + size - 1) // size) + token // size
+    return row * ((value_of(sequences.sizes[1]) + size - 1) // size) + token // size

@@ -7,7 +7,7 @@ from torch import Tensor
 from mixkern._core.pools import Call, Forward
 from mixkern._device.addressing import at, read, strided, write
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import Layout, revealed, sequence_count
+from mixkern._device.pieces import RaggedBatch, sequence_count, value_of
 from mixkern._device.plans import launch
 
 BLOCK = 1024
@@ -58,7 +58,7 @@ def clear_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Zero the tokens past the last offset or, given `indices`, the sequences outside the pool."""
-    length, sequence = revealed(sequences.sizes[1]).to(tl.int64), tl.program_id(0)
+    length, sequence = value_of(sequences.sizes[1]).to(tl.int64), tl.program_id(0)
     if indices is None:
         start, stop = tl.load(sequences.offsets + sequence_count(sequences)), length
     elif sequences.offsets is None:
@@ -76,10 +76,10 @@ def clear_kernel(
         tl.store(y + entries, 0.0, entries < stop * width)
 
 
-def clear_padding(y: Tensor, layout: Layout) -> None:
+def clear_padding(y: Tensor, batch: RaggedBatch) -> None:
     """y is contiguous, and starts with the axes (b, T)."""
-    if layout.padded:
-        launch(clear_kernel, (1, 4 * SHARES), y, y[0, 0].numel(), layout.sequences, None, 0, BLOCK)
+    if batch.padded:
+        launch(clear_kernel, (1, 4 * SHARES), y, y[0, 0].numel(), batch.sequences, None, 0, BLOCK)
 
 
 def through_pool(forward: Forward[Call], call: Call, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +93,7 @@ def through_pool(forward: Forward[Call], call: Call, indices: Tensor) -> tuple[T
     _move(pool, initial, indices, put=False)
     y, final = forward(call._replace(initial=initial), True)
     _move(pool, final, indices, put=True)
-    sequences = Layout(y, call.cu_seqlens, None).sequences
+    sequences = RaggedBatch(y, call.cu_seqlens, None).sequences
     launch(
         clear_kernel,
         (len(indices), SHARES),

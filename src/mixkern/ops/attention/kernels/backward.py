@@ -50,10 +50,10 @@ def reweigh(
     scores: tl.tensor, bias: tl.tensor, lse: tl.tensor, logits: tl.tuple, EXACT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The softmax's weights before masking, and the softcap's slope."""
-    squeeze, gain = logits
+    tanh_scale, gain = logits
     slope = 1.0
-    if squeeze is not None:
-        scores = tanh(scores * squeeze, EXACT)
+    if tanh_scale is not None:
+        scores = tanh(scores * tanh_scale, EXACT)
         slope = 1 - scores * scores
     if bias is None:
         return tl.exp2(scores * (gain * LOG2E) - lse * LOG2E), slope

@@ -64,7 +64,7 @@ def absorb(
     """Take one step of keys into the running softmax. `mask` is None if every row sees them all."""
     acc, peak, total = state
     K, k_strides, V, v_strides = kv
-    squeeze, gain, Bias, bias_stride = logits
+    tanh_scale, gain, Bias, bias_stride = logits
     if mask is None:
         present = None
     else:
@@ -73,8 +73,8 @@ def absorb(
     far = keys.to(tl.int64)
     k = load_rows(K + far * k_strides[1], k_strides[3], present, D, q.shape[1])
     scores = dot(q, k.T)
-    if squeeze is not None:
-        scores = tanh(scores * squeeze, q.dtype == tl.float32)
+    if tanh_scale is not None:
+        scores = tanh(scores * tanh_scale, q.dtype == tl.float32)
     if mask is not None:
         visible = (keys[None, :] >= firsts[:, None]) & (keys[None, :] < stops[:, None])
         if Bias is not None:
@@ -107,7 +107,7 @@ def forward_kernel(
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     bias_strides: tl.tuple,
-    squeeze: tl.tensor,
+    tanh_scale: tl.tensor,
     gain: tl.tensor,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
@@ -148,11 +148,11 @@ def forward_kernel(
     V += batch * v_strides[0] + k_first * v_strides[1] + kv_head * v_strides[2]
     kv = K, k_strides, V, v_strides
     if Bias is None:
-        logits = squeeze, gain * LOG2E, None, None
+        logits = tanh_scale, gain * LOG2E, None, None
     else:
         Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
         Bias += k_first * bias_strides[3]
-        logits = squeeze, gain, Bias, bias_strides[3]
+        logits = tanh_scale, gain, Bias, bias_strides[3]
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, top = first_key(view, first), key_stop(view, last)

@@ -183,7 +183,7 @@ def differentiate(
     Sums, exchange = sums
     Grad1, Grad2, SIZE1, SIZE2, Lse, Delta = tensors
     held1, held2, ring, walked2, shifts, deltas = buffers
-    squeeze, gain, scale = logits
+    tanh_scale, gain, scale = logits
     COLUMNS: gl.constexpr = ring.tiles.shape[4]
     DIM1: gl.constexpr = ring.tiles.shape[5]
     DIM2: gl.constexpr = walked2.shape[5]
@@ -234,8 +234,8 @@ def differentiate(
                     x2, y2.permute((1, 0)), unused, use_acc=False, is_async=True
                 )
             scores = hopper.warpgroup_mma_wait(1 if FIRST else 0, deps=(s,))
-            if squeeze is not None:
-                scores = tanh(scores * squeeze, False)
+            if tanh_scale is not None:
+                scores = tanh(scores * tanh_scale, False)
             shift = per_column(shifts, slot) if OF_KEYS else row_shift
             weights = gl.exp2(scores * gain - shift)
             if SUMS:  # a dead row's weights would reach dq
@@ -248,7 +248,7 @@ def differentiate(
                 d_scores = weights * (
                     d_weights - (per_column(deltas, slot) if OF_KEYS else row_delta)
                 )
-                if squeeze is not None:
+                if tanh_scale is not None:
                     d_scores *= 1 - scores * scores
                 ds = operand(d_scores, y1, grad1)
             if SECOND:  # any earlier, and its operand would not fit beside the scores
@@ -303,7 +303,7 @@ def hopper_backward_kernel(
     Grad2: gl.tensor,
     Lse: gl.tensor,
     Delta: gl.tensor,
-    squeeze: gl.tensor,
+    tanh_scale: gl.tensor,
     gain: gl.tensor,
     scale: gl.tensor,
     kv_start: gl.tensor,
@@ -346,7 +346,7 @@ def hopper_backward_kernel(
         gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
     )
     sources = Held1, Held2, Walked1, Walked2, Lse, Delta
-    tensors, logits = (Grad1, Grad2, SIZE1, SIZE2, Lse, Delta), (squeeze, gain, scale)
+    tensors, logits = (Grad1, Grad2, SIZE1, SIZE2, Lse, Delta), (tanh_scale, gain, scale)
     sums = Sums, exchange
     gl.warp_specialize(
         [

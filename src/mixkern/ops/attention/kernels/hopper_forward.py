@@ -141,7 +141,7 @@ def attend(
 ) -> None:
     Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
-    Sinks, squeeze, gain = logits
+    Sinks, tanh_scale, gain = logits
     TOKENS: gl.constexpr = Out.block_shape[1]
     PACK: gl.constexpr = Out.block_shape[2]
     DV: gl.constexpr = Out.block_shape[3]
@@ -173,8 +173,8 @@ def attend(
                 release(q_ring, (wave - 1) * GROUPS + ME)
         scores = hopper.warpgroup_mma_wait(0, deps=(qk,))
         release(k_ring, step)
-        if squeeze is not None:
-            scores = tanh(scores * squeeze, False)
+        if tanh_scale is not None:
+            scores = tanh(scores * tanh_scale, False)
         scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
         peak = gl.maximum(gl.max(scores, 1) * gain, LOWEST)
         weights = gl.exp2(scores * gain - peak[:, None])
@@ -194,8 +194,8 @@ def attend(
                 give_turn((ME + 1) % GROUPS)
             scores = hopper.warpgroup_mma_wait(1, deps=(qk,))
             release(k_ring, step + 1)
-            if squeeze is not None:
-                scores = tanh(scores * squeeze, False)
+            if tanh_scale is not None:
+                scores = tanh(scores * tanh_scale, False)
             scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
             if LAZY:
                 highest = gl.max(scores, 1) * gain
@@ -250,7 +250,7 @@ def hopper_forward_kernel(
     SIZE: gl.constexpr,
     Lse: gl.tensor,
     Sinks: gl.tensor,
-    squeeze: gl.tensor,
+    tanh_scale: gl.tensor,
     gain: gl.tensor,
     kv_start: gl.tensor,
     kv_end: gl.tensor,
@@ -283,7 +283,7 @@ def hopper_forward_kernel(
         make_ring(K, STAGES, GROUPS),
         make_ring(V, STAGES, GROUPS),
     )
-    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, squeeze, gain)
+    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, tanh_scale, gain)
     if GROUPS == 2:
         gl.warp_specialize(
             [

@@ -9,7 +9,7 @@ from mixkern._device.addressing import read, strided, write
 from mixkern._device.arithmetic import silu_slope
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.partials import add_up, partials_for
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate_like, launch, planned
 from mixkern._device.pools import clear_padding
 from mixkern.ops.conv.inputs import Convolution
@@ -85,18 +85,18 @@ def conv_backward_kernel(
 @planned
 def backward(call: Convolution, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, initial, (b, T, C), W = call.x, call.initial, call.x.shape, call.weight.shape[1]
-    layout = Layout(x, call.cu_seqlens, call.seq_idx)
+    batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
     walk = configs.conv_backward(b * T, C, gpu_of(x))
-    programs = min(layout.programs(walk.span), MAX_PARTIALS)
+    programs = min(batch.programs(walk.span), MAX_PARTIALS)
     dx, dweight, dbias, dinitial = map(allocate_like, (x, call.weight, call.bias, initial))
     partials = partials_for(x, programs, W + 1, C)
     launch(
         conv_backward_kernel,
         (cdiv(C, walk.channels), programs),
         *map(strided, (x, call.weight, call.bias, initial, dy, dfinal, dx, dinitial, partials)),
-        *(layout.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
+        *(batch.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
         num_warps=walk.warps,
     )
-    clear_padding(dx, layout)
+    clear_padding(dx, batch)
     add_up(partials, (*dweight.unbind(1), dbias))
     return dx, dweight, dbias, dinitial

@@ -7,7 +7,7 @@ from torch import Tensor
 from mixkern._device.addressing import load, read, strided, write
 from mixkern._device.arithmetic import silu
 from mixkern._device.gpu import cdiv, gpu_of
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.pools import clear_padding, pool_row
 from mixkern.ops.conv.inputs import Convolution
@@ -148,16 +148,16 @@ def conv_step_kernel(
 @planned
 def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, (b, T, C), W = call.x, call.x.shape, call.weight.shape[1]
-    layout, walk = Layout(x, call.cu_seqlens, call.seq_idx), configs.conv(b * T, C, gpu_of(x))
-    y, final = allocate(x, *x.shape), allocate(x, layout.states if keep_final else 0, W - 1, C)
+    batch, walk = RaggedBatch(x, call.cu_seqlens, call.seq_idx), configs.conv(b * T, C, gpu_of(x))
+    y, final = allocate(x, *x.shape), allocate(x, batch.states if keep_final else 0, W - 1, C)
     launch(
         conv_kernel,
-        (cdiv(C, walk.channels), layout.programs(walk.span)),
+        (cdiv(C, walk.channels), batch.programs(walk.span)),
         *map(strided, (x, call.weight, call.bias, call.initial, y, final if keep_final else None)),
-        *(layout.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
+        *(batch.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
         num_warps=walk.warps,
     )
-    clear_padding(y, layout)
+    clear_padding(y, batch)
     return y, final
 
 

@@ -17,7 +17,7 @@ from mixkern._device.addressing import at, read, strided, write
 from mixkern._device.arithmetic import LOG2E
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.partials import add_up, partials_for
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate_like, launch, planned, rehearsed
 from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
@@ -105,35 +105,35 @@ def rates_kernel(
 @rehearsed
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, gpu, (b, _, H, P), N = call.x, gpu_of(call.x), call.x.shape, call.B.shape[3]
-    layout, tiles = Layout(x, call.cu_seqlens, call.seq_idx), configs.backward(N, x.dtype, gpu)
-    dy, dz = (dy, None) if call.z is None else backward_skips.through_gate(call, dy, layout)
+    batch, tiles = RaggedBatch(x, call.cu_seqlens, call.seq_idx), configs.backward(N, x.dtype, gpu)
+    dy, dz = (dy, None) if call.z is None else backward_skips.through_gate(call, dy, batch)
     chunk, slabs = tiles.states.tokens, cdiv(P, tiles.inputs.rows)
-    decays = tabulate(call, layout, chunk)
-    before, after, dinitial = states.save(call, dy, dfinal, decays, layout, tiles.states)
+    decays = tabulate(call, batch, chunk)
+    before, after, dinitial = states.save(call, dy, dfinal, decays, batch, tiles.states)
 
     # Everything is linear in a slab of a head's P channels, so each slab writes its own terms.
     across, paired = cdiv(N, tiles.projections.columns), 1 + chunk // tiles.pairs.tokens
     planes = [2 if call.D is not None and call.D.ndim == 1 else 1, across, across + paired]
     direct, leaves, ends = head_major(x, sum(planes), b, H * slabs).split(planes)
     dB, dC = backward_projections.backward(
-        call, dy, decays, (before, after), (ends, leaves), layout, tiles
+        call, dy, decays, (before, after), (ends, leaves), batch, tiles
     )
     del before  # dx takes its memory
-    dx = backward_inputs.backward(call, dy, decays, after, direct, layout, tiles.inputs)
+    dx = backward_inputs.backward(call, dy, decays, after, direct, batch, tiles.inputs)
 
-    ddt, programs = allocate_like(call.dt), layout.programs(chunk)
+    ddt, programs = allocate_like(call.dt), batch.programs(chunk)
     sums = partials_for(x, programs, 3, H)
     launch(
         rates_kernel,
         (cdiv(H, HEADS), programs),
         rates_of(call),
         *map(strided, (direct, ends, leaves, ddt)),
-        *(sums, layout.sequences, H, len(direct), len(ends), len(leaves), slabs, chunk, HEADS),
+        *(sums, batch.sequences, H, len(direct), len(ends), len(leaves), slabs, chunk, HEADS),
     )
     for gradient in (dx, ddt, dB, dC):
-        clear_padding(gradient, layout)
+        clear_padding(gradient, batch)
     dA, dbias, dD = map(allocate_like, (call.A, call.dt_bias, call.D))
     add_up(sums, (dA, dbias, dD if len(direct) == 2 else None))
     if dD is not None and dD.ndim == 2:
-        backward_skips.channel_gradient(x, dy, dD, layout)
+        backward_skips.channel_gradient(x, dy, dD, batch)
     return dx, ddt, dA, dB, dC, dD, dz, dbias, dinitial

@@ -7,7 +7,7 @@ from torch import Tensor
 from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.arithmetic import INTERPRETED, product
 from mixkern._device.gpu import cdiv, gpu_of
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
@@ -96,18 +96,18 @@ def backward(
     decays: Decays,
     after: Saved,
     direct: Tensor,
-    layout: Layout,
+    batch: RaggedBatch,
     tiles: configs.Tiles,
 ) -> Tensor:
     x, (H, P), (G, N) = call.x, dy.shape[2:], call.B.shape[2:]
-    slabs, programs = H // G * cdiv(P, tiles.rows), layout.programs(tiles.tokens)
+    slabs, programs = H // G * cdiv(P, tiles.rows), batch.programs(tiles.tokens)
     share = configs.heads_a_program(slabs, G * programs, gpu_of(x))
     dx = allocate(x, *x.shape)
     launch(
         inputs_kernel,
         (G * cdiv(slabs, share), programs),
         *map(strided, (x, dy, call.B, call.C, dx, direct, call.D)),
-        *(decays, after, layout.sequences, slabs, share, P, N, *tiles.sizes),
+        *(decays, after, batch.sequences, slabs, share, P, N, *tiles.sizes),
         num_warps=tiles.warps,
     )
     return dx

@@ -7,7 +7,7 @@ from torch import Tensor
 from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.arithmetic import product
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
@@ -150,7 +150,7 @@ def backward(
     decays: Decays,
     saved: tuple[Saved, Saved],
     terms: tuple[Tensor, Tensor],
-    layout: Layout,
+    batch: RaggedBatch,
     plan: configs.Backward,
 ) -> tuple[Tensor, Tensor]:
     """dB and dC. Fills the planes of `terms`: the paths that end at a token, and that leave it."""
@@ -158,7 +158,7 @@ def backward(
     (before, after), (ends, leaves), chunk = saved, terms, tiles.tokens
     x, grads, B, C = map(strided, (call.x, dy, call.B, call.C))
     dscores = strided(allocate(dy, b, G, T, chunk, dtype=after.states.pointer.dtype))
-    sizes, programs = (layout.sequences, H // G * cdiv(P, tiles.rows), P, N), layout.programs(chunk)
+    sizes, programs = (batch.sequences, H // G * cdiv(P, tiles.rows), P, N), batch.programs(chunk)
     launch(
         pairs_kernel,
         (G * (2 * chunk // plan.pairs.tokens - 1), programs),

@@ -8,7 +8,7 @@ from mixkern._device.addressing import read, strided, write
 from mixkern._device.arithmetic import operand_dtype, silu, silu_slope
 from mixkern._device.gpu import cdiv
 from mixkern._device.partials import add_up, partials_for
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch
 from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
@@ -66,19 +66,19 @@ def skip_kernel(
     write(partials, (tl.program_id(1), column), tl.sum(summed, 0, keep_dims=True), column < WIDTH)
 
 
-def through_gate(call: Scan, dy: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+def through_gate(call: Scan, dy: Tensor, batch: RaggedBatch) -> tuple[Tensor, Tensor]:
     """The gradients of y before its gate and of z."""
     (H, P), dtype = dy.shape[2:], operand_dtype(dy.dtype)
     y, dz = forward(call._replace(z=None), False, dtype)[0], allocate(dy, *dy.shape)
-    args = *map(strided, (y, call.z, dy, dz)), layout.sequences, H * P, P
-    launch(gate_kernel, (cdiv(H * P, COLUMNS), layout.programs(TOKENS)), *args, TOKENS, COLUMNS)
-    clear_padding(dz, layout)
+    args = *map(strided, (y, call.z, dy, dz)), batch.sequences, H * P, P
+    launch(gate_kernel, (cdiv(H * P, COLUMNS), batch.programs(TOKENS)), *args, TOKENS, COLUMNS)
+    clear_padding(dz, batch)
     return y, dz
 
 
-def channel_gradient(x: Tensor, dy: Tensor, dD: Tensor, layout: Layout) -> None:
-    (H, P), programs = x.shape[2:], min(layout.programs(TOKENS), MAX_PARTIALS)
+def channel_gradient(x: Tensor, dy: Tensor, dD: Tensor, batch: RaggedBatch) -> None:
+    (H, P), programs = x.shape[2:], min(batch.programs(TOKENS), MAX_PARTIALS)
     partials = partials_for(x, programs, 1, H * P)
-    args = *map(strided, (x, dy, partials[:, 0])), layout.sequences, H * P, P
+    args = *map(strided, (x, dy, partials[:, 0])), batch.sequences, H * P, P
     launch(skip_kernel, (cdiv(H * P, COLUMNS), programs), *args, TOKENS, COLUMNS)
     add_up(partials, [dD.view(-1)])

@@ -10,7 +10,7 @@ from torch import Tensor
 from mixkern._device.addressing import at, read, strided
 from mixkern._device.arithmetic import LOG2E, sigmoid
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import Layout, disguised, piece_at, piece_count, revealed
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count, unspecialized, value_of
 from mixkern._device.plans import allocate, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
@@ -24,7 +24,7 @@ class Rates(NamedTuple):
     dt: Any
     A: Any
     bias: Any
-    softplus: int  # a disguised flag
+    softplus: int  # an unspecialized flag
     low: float
     high: float
 
@@ -40,7 +40,7 @@ class Decays(NamedTuple):
 
 def rates_of(call: Scan) -> Rates:
     tensors = strided(call.dt), strided(call.A), strided(call.dt_bias)
-    return Rates(*tensors, disguised(call.softplus), call.low, call.high)
+    return Rates(*tensors, unspecialized(call.softplus), call.low, call.high)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def step_size(rates: tl.tuple, dt: tl.tensor, head: tl.tensor) -> tuple[tl.tenso
     if rates.bias is not None:
         dt += tl.load(at(rates.bias, (head,))).to(tl.float32)
     # log(1 + small), corrected for the rounding of that sum.
-    softplus, small = revealed(rates.softplus) != 0, tl.exp(-tl.abs(dt))
+    softplus, small = value_of(rates.softplus) != 0, tl.exp(-tl.abs(dt))
     near_one = 1.0 + small
     rest = tl.where(near_one == 1.0, small, tl.log(near_one) * small / (near_one - 1.0))
     soft = tl.where(softplus, tl.where(dt < 0.0, 0.0, dt) + rest, dt)
@@ -111,7 +111,7 @@ def head_major(x: Tensor, *leading: int, dtype: torch.dtype = torch.float32) -> 
     return allocate(x, *leading, cdiv(x.shape[1], 16) * 16 + configs.LONGEST_CHUNK, dtype=dtype)
 
 
-def tabulate(call: Scan, layout: Layout, chunk: int) -> Decays:
+def tabulate(call: Scan, batch: RaggedBatch, chunk: int) -> Decays:
     x, (b, _, H) = call.x, call.dt.shape
     exact = x.dtype == torch.float32
     logs = head_major(x, b, H, dtype=torch.float64 if exact else torch.float32)
@@ -119,10 +119,10 @@ def tabulate(call: Scan, layout: Layout, chunk: int) -> Decays:
     decays = Decays(*map(strided, (delta, logs, from_start, to_end)))
     launch(
         decays_kernel,
-        (cdiv(H, HEADS), layout.programs(chunk)),
+        (cdiv(H, HEADS), batch.programs(chunk)),
         rates_of(call),
         decays,
-        layout.sequences,
+        batch.sequences,
         H,
         tl.float32 if exact else tl.bfloat16,
         chunk,

@@ -11,7 +11,7 @@ from torch import Tensor
 from mixkern._device.addressing import load, read, strided, write
 from mixkern._device.arithmetic import dot, product, silu
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
-from mixkern._device.pieces import Layout, piece_at, piece_count
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
@@ -104,15 +104,15 @@ def forward(
     call: Scan, keep_final: bool, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     x, gpu, (b, T, H, P), (G, N) = call.x, gpu_of(call.x), call.x.shape, call.B.shape[2:]
-    layout = Layout(x, call.cu_seqlens, call.seq_idx)
+    batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
     y = allocate(x, *x.shape, dtype=dtype)
-    final = allocate(x, layout.states if keep_final else 0, H, P, N, dtype=torch.float32)
+    final = allocate(x, batch.states if keep_final else 0, H, P, N, dtype=torch.float32)
     span = configs.span(T, b * H * cdiv(P, 64), gpu)
     rest = (
         *(rates_of(call), skip_of(call.D), strided(call.initial)),
         strided(final) if keep_final else None,
-        summarise(call, layout, span, gpu) if span < T else None,
-        *(layout.sequences, span, H // G, P, N),
+        summarise(call, batch, span, gpu) if span < T else None,
+        *(batch.sequences, span, H // G, P, N),
     )
     tiled = (x, call.B, call.C, call.z, y)
     if (
@@ -123,16 +123,16 @@ def forward(
     ):
         from mixkern.ops.ssd.kernels import hopper_forward
 
-        hopper_forward.scan(tiled, rest, layout.programs(span))
+        hopper_forward.scan(tiled, rest, batch.programs(span))
     else:
         tiles = configs.scan(N, x.dtype)
         launch(
             scan_kernel,
-            (H * cdiv(P, tiles.rows), layout.programs(span)),
+            (H * cdiv(P, tiles.rows), batch.programs(span)),
             *map(strided, tiled),
             *rest,
             *tiles.sizes,
             num_warps=tiles.warps,
         )
-    clear_padding(y, layout)
+    clear_padding(y, batch)
     return y, final

@@ -11,11 +11,11 @@ from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.arithmetic import operand_dtype, product
 from mixkern._device.gpu import Gpu, cdiv
 from mixkern._device.pieces import (
-    Layout,
-    disguised,
+    RaggedBatch,
     piece_at,
     piece_count,
-    revealed,
+    unspecialized,
+    value_of,
     window_count,
     window_of,
 )
@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     """
 
     states: Any
-    edges: int  # a disguised flag
+    edges: int  # an unspecialized flag
 
 
 class Summaries(NamedTuple):
@@ -55,7 +55,7 @@ def slot_at(
     """The slot of the state before `token`, or −1 for zeros. `edge` is its row at an edge."""
     inside = (token > piece.first) & (token < piece.end)
     outer = tl.where(
-        (revealed(saved.edges) != 0) & (edge >= 0), window_count(sequences, CHUNK) + edge, -1
+        (value_of(saved.edges) != 0) & (edge >= 0), window_count(sequences, CHUNK) + edge, -1
     )
     return tl.where(inside, window_of(sequences, piece.row, token, CHUNK), outer)
 
@@ -210,7 +210,7 @@ def save(
     dy: Tensor,
     dfinal: Tensor | None,
     decays: Decays,
-    layout: Layout,
+    batch: RaggedBatch,
     tiles: configs.Tiles,
 ) -> tuple[Saved, Saved, Tensor | None]:
     """The state before each chunk, the gradient of the state after it, and that of the first."""
@@ -218,35 +218,35 @@ def save(
     dtype = operand_dtype(x.dtype)
 
     def room(edges: Tensor | None) -> Saved:
-        slots = layout.windows(tiles.tokens) + (0 if edges is None else len(edges))
+        slots = batch.windows(tiles.tokens) + (0 if edges is None else len(edges))
         return Saved(
-            strided(allocate(x, slots, H, P, N, dtype=dtype)), disguised(edges is not None)
+            strided(allocate(x, slots, H, P, N, dtype=dtype)), unspecialized(edges is not None)
         )
 
     states, dstates = room(call.initial), room(dfinal)
     dinitial = allocate_like(call.initial)
     launch(
         states_kernel,
-        (_parts(call, tiles), layout.programs(T), 2),
+        (_parts(call, tiles), batch.programs(T), 2),
         *map(strided, (x, dy, call.B, call.C)),
         decays,
         *map(strided, (call.initial, dinitial, dfinal)),
-        *(states, dstates, layout.sequences, T, H // G, P, N, *tiles.sizes),
+        *(states, dstates, batch.sequences, T, H // G, P, N, *tiles.sizes),
         num_warps=tiles.warps,
     )
     return states, dstates, dinitial
 
 
-def summarise(call: Scan, layout: Layout, span: int, gpu: Gpu) -> Summaries:
+def summarise(call: Scan, batch: RaggedBatch, span: int, gpu: Gpu) -> Summaries:
     x, (_, _, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
     tiles = configs.backward(N, x.dtype, gpu).states
-    shapes = (layout.windows(span), H, P, N), (layout.windows(span), H)
+    shapes = (batch.windows(span), H, P, N), (batch.windows(span), H)
     out = Summaries(*(strided(allocate(x, *shape, dtype=torch.float32)) for shape in shapes))
     launch(
         summaries_kernel,
-        (_parts(call, tiles), layout.programs(span)),
-        *(strided(x), strided(call.B), tabulate(call, layout, tiles.tokens), out),
-        *(layout.sequences, span, H // G, P, N, *tiles.sizes),
+        (_parts(call, tiles), batch.programs(span)),
+        *(strided(x), strided(call.B), tabulate(call, batch, tiles.tokens), out),
+        *(batch.sequences, span, H // G, P, N, *tiles.sizes),
         num_warps=tiles.warps,
     )
     return out
