@@ -1,12 +1,20 @@
-"""What a launcher needs to know of the GPU to choose its tiles."""
+"""What a launcher needs to know of the GPU to choose its kernel and tiles."""
 
 import functools
-from typing import NamedTuple
+import inspect
+import logging
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import triton
 from torch import Tensor
 
 from mixkern._device.arithmetic import INTERPRETED
+
+Problem = ParamSpec("Problem")
+Choice = TypeVar("Choice")
+
+_log = logging.getLogger("mixkern")
 
 
 class Gpu(NamedTuple):
@@ -44,6 +52,25 @@ def _describe(index: int) -> Gpu:
     facts = driver.utils.get_device_properties(index)
     capability = driver.get_current_target().arch
     return Gpu(capability, facts["multiprocessor_count"], facts["max_shared_mem"])
+
+
+def chooser(choose: Callable[Problem, Choice]) -> Callable[Problem, Choice]:
+    """Mark an op's `choose`, so that the logger "mixkern" shows its choices at the level DEBUG.
+
+    Describe the problem by sizes, dtypes and flags: printing a tensor would wait for the GPU.
+    """
+    op = choose.__module__.removeprefix("mixkern.ops.").removesuffix(".kernels.configs")
+
+    @functools.wraps(choose)
+    def logged(*args: Problem.args, **kwargs: Problem.kwargs) -> Choice:
+        choice = choose(*args, **kwargs)
+        if _log.isEnabledFor(logging.DEBUG):
+            given = inspect.signature(choose).bind(*args, **kwargs).arguments
+            problem = ", ".join(f"{name}={value!r}" for name, value in given.items())
+            _log.debug("%s: %s -> %r", op, problem, choice)
+        return choice
+
+    return logged
 
 
 def tma_ready(x: Tensor) -> bool:
