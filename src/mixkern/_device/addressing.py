@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import INTERPRETED, narrow
+from mixkern._device.arithmetic import narrow
+from mixkern._versions.triton import INTERPRETED
 
 
 class Strided(NamedTuple):

@@ -6,10 +6,9 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
-import triton
 from torch import Tensor
 
-from mixkern._device.arithmetic import INTERPRETED
+from mixkern._versions.triton import INTERPRETED, device_facts
 
 Problem = ParamSpec("Problem")
 Choice = TypeVar("Choice")
@@ -48,10 +47,7 @@ def gpu_of(x: Tensor) -> Gpu:
 
 @functools.cache
 def _describe(index: int) -> Gpu:
-    driver = triton.runtime.driver.active
-    facts = driver.utils.get_device_properties(index)
-    capability = driver.get_current_target().arch
-    return Gpu(capability, facts["multiprocessor_count"], facts["max_shared_mem"])
+    return Gpu(*device_facts(index))
 
 
 def chooser(choose: Callable[Problem, Choice]) -> Callable[Problem, Choice]:

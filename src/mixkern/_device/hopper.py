@@ -1,4 +1,4 @@
-"""What the Gluon kernels for Hopper share: descriptors, rings of tiles and Gluon's renamed calls.
+"""What the Gluon kernels for Hopper share: descriptors, rings of tiles and turns.
 
 A ring carries tiles from a loading partition to the partitions that use them. Both sides number
 the tiles 0, 1, 2, ... over the whole kernel; that `step` picks the slot and the barriers' phase.
@@ -6,29 +6,15 @@ the tiles 0, 1, 2, ... over the whole kernel; that `step` picks the slot and the
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-# Triton 3.6 has only the second name of each pair. Later versions keep some of those, to raise.
-tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier
-copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-_shared = gl.shared_memory_descriptor
-reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
-
-
-@gl._core.builtin
-def tma_add(target: Any, at: Any, tile: Any, _semantic: Any = None) -> None:
-    """`tma_store` that adds atomically. Triton 3.6 has the instruction, but no call for it."""
-    place = _semantic._convert_to_ir_values(at, require_i64=False)
-    add = gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD
-    _semantic.builder.create_async_tma_reduce(add, target.handle, place, tile.handle)
+from mixkern._versions.triton import sync_partition, tma_load, unchecked_descriptor
 
 
 def describe(
@@ -41,12 +27,8 @@ def describe(
 
     x must be `tma_ready`, and a block must have at least 8 rows of at least 32 bytes.
     """
-    # The constructor would only check that again, at several microseconds a descriptor.
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.base, descriptor.block_shape = x, list(block)
-    descriptor.shape, descriptor.strides = shape or x.shape, strides or x.stride()
-    descriptor.layout = _swizzled(block[-1], x.element_size(), len(block))
-    return descriptor
+    layout = _swizzled(block[-1], x.element_size(), len(block))
+    return unchecked_descriptor(x, shape or x.shape, strides or x.stride(), list(block), layout)
 
 
 @functools.cache

@@ -20,18 +20,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.arithmetic import LOG2E
-from mixkern._device.hopper import (
-    acquire,
-    describe,
-    fill,
-    make_ring,
-    mma_layout,
-    place,
-    release,
-    sync_partition,
-    tma_load,
-)
+from mixkern._device.hopper import acquire, describe, fill, make_ring, mma_layout, place, release
 from mixkern._device.plans import launch
+from mixkern._versions.triton import sync_partition, tma_load
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved

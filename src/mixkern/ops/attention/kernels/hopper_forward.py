@@ -23,10 +23,9 @@ from mixkern._device.hopper import (
     make_ring,
     mma_layout,
     release,
-    sync_partition,
-    tma_store,
 )
 from mixkern._device.plans import launch
+from mixkern._versions.triton import sync_partition, tma_store
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import HopperTiles
 from mixkern.ops.attention.kernels.hopper_shared import (

@@ -19,15 +19,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.gpu import cdiv
-from mixkern._device.hopper import (
-    Ring,
-    make_barriers,
-    mma_layout,
-    reinterpret,
-    sync_partition,
-    tma_add,
-)
+from mixkern._device.hopper import Ring, make_barriers, mma_layout
 from mixkern._device.plans import launch
+from mixkern._versions.triton import reinterpret, sync_partition, tma_add
 from mixkern.ops.attention.kernels.backward_rows import ELEMENTS, MARGIN
 from mixkern.ops.attention.kernels.hopper_shared import ROWS
 

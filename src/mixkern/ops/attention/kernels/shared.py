@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern._device.arithmetic import INTERPRETED, LN2, LOG2E
+from mixkern._device.arithmetic import LN2, LOG2E
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.attention import inputs
 
 FAR = tl.constexpr(inputs.FAR)

@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._device.gpu import cdiv, tma_ready
-from mixkern._device.hopper import copy_to_shared, reinterpret, sync_partition
 from mixkern._device.plans import launch
+from mixkern._versions.triton import copy_to_shared, reinterpret, sync_partition
 from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.configs import Tiles

@@ -6,8 +6,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from mixkern._device.gpu import Gpu, cdiv
-from mixkern._device.hopper import Ring, describe, mma_layout, tma_load
+from mixkern._device.hopper import Ring, describe, mma_layout
 from mixkern._device.plans import launch
+from mixkern._versions.triton import tma_load
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
     PIECE,

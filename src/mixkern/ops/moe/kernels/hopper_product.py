@@ -14,17 +14,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from mixkern._device.gpu import Gpu, tma_ready
-from mixkern._device.hopper import (
-    Ring,
-    acquire,
-    copy_to_shared,
-    describe,
-    mma_layout,
-    reinterpret,
-    release,
-    tma_load,
-)
+from mixkern._device.hopper import Ring, acquire, describe, mma_layout, release
 from mixkern._device.plans import launch
+from mixkern._versions.triton import copy_to_shared, reinterpret, tma_load
 from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
 from mixkern.ops.moe.kernels.hopper_tiles import (

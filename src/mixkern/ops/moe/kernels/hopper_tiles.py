@@ -12,15 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._device.hopper import (
-    Ring,
-    acquire,
-    make_barriers,
-    reinterpret,
-    release,
-    sync_partition,
-    tma_store,
-)
+from mixkern._device.hopper import Ring, acquire, make_barriers, release
+from mixkern._versions.triton import reinterpret, sync_partition, tma_store
 from mixkern.ops.moe.kernels.groups import in_bands
 
 ROWS, COLUMNS = gl.constexpr(128), gl.constexpr(256)

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import INTERPRETED, narrow
+from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import decode_e8m0, decode_fp4, decode_fp8
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import allocate, launch
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels.groups import blocks_before, find_tile, group_lanes, most_row_tiles
 

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import INTERPRETED, narrow
+from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import as_bits, draw_fp4, encode_fp4, encode_fp8, widen
 from mixkern._device.gpu import gpu_of
 from mixkern._device.plans import launch, planned
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant.kernels.members import (
     Tile,
     find_tile,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from mixkern._device.arithmetic import INTERPRETED
 from mixkern._device.codes import INFINITY, as_bits, as_float, decode_fp8, encode_fp8
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant import recipe
 
 FLOAT32_MAX = tl.constexpr(recipe.FLOAT32_MAX)

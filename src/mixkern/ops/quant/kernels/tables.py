@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import INTERPRETED
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import launch, planned
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant.kernels import configs
 from mixkern.ops.quant.kernels.configs import Tiles
 from mixkern.ops.quant.kernels.members import (

@@ -18,9 +18,9 @@ from mixkern._device import gather
 from mixkern._device.arithmetic import LOG2E
 from mixkern._device.gather import indexed_rows
 from mixkern._device.gpu import cdiv
-from mixkern._device.hopper import copy_to_shared, sync_partition
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows
+from mixkern._versions.triton import copy_to_shared, keep_alive, sync_partition
 from mixkern.ops.sparse_attention.kernels import configs
 from mixkern.ops.sparse_attention.kernels.hopper_forward import SWIZZLED
 
@@ -165,9 +165,9 @@ def hopper_dq_kernel(
     async_copy.wait_group(0)
     sync_partition()
     # Until here, no scratch may take the place of what the products and copies use.
-    stack._keep_alive()
-    tiles._keep_alive()
-    dlogits._keep_alive()
+    keep_alive(stack)
+    keep_alive(tiles)
+    keep_alive(dlogits)
     gl.store(dq + offsets, gl.convert_layout(acc.to(dtype), PIECES))
 
 

@@ -16,17 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.arithmetic import silu
 from mixkern._device.gpu import cdiv, power_of_2
-from mixkern._device.hopper import (
-    describe,
-    make_barriers,
-    mma_layout,
-    reinterpret,
-    sync_partition,
-    tma_load,
-    tma_store,
-)
+from mixkern._device.hopper import describe, make_barriers, mma_layout
 from mixkern._device.pieces import piece_at, piece_count
 from mixkern._device.plans import launch
+from mixkern._versions.triton import reinterpret, sync_partition, tma_load, tma_store
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import steps
 from mixkern.ops.ssd.kernels.forward import quarantine

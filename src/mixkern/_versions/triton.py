@@ -1,0 +1,49 @@
+"""Triton's and Gluon's private API, and what differs between their versions.
+
+Importing this loads Triton, so code that must work without it imports it inside a function.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+# Triton 3.6 has only the second name of each pair. Later versions keep some of those, to raise.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+sync_partition = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_shared = gl.shared_memory_descriptor
+reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret
+keep_alive = _shared._keep_alive
+
+
+@gl._core.builtin
+def tma_add(target: Any, at: Any, tile: Any, _semantic: Any = None) -> None:
+    """`tma_store` that adds atomically. Triton 3.6 has the instruction, but no call for it."""
+    place = _semantic._convert_to_ir_values(at, require_i64=False)
+    add = gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, target.handle, place, tile.handle)
+
+
+def unchecked_descriptor(
+    base: Any, shape: Sequence[int], strides: Sequence[int], block: list[int], layout: Any
+) -> TensorDescriptor:
+    """Gluon's descriptor without its constructor, whose checks take several microseconds."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.base, descriptor.shape, descriptor.strides = base, shape, strides
+    descriptor.block_shape, descriptor.layout = block, layout
+    return descriptor
+
+
+def device_facts(index: int) -> tuple[int, int, int]:
+    """The current GPU's capability, its multiprocessors, and one program's shared bytes."""
+    driver = triton.runtime.driver.active
+    facts = driver.utils.get_device_properties(index)
+    return driver.get_current_target().arch, facts["multiprocessor_count"], facts["max_shared_mem"]
