@@ -1,7 +1,11 @@
 """Device functions between float32 and the codes of FP8, FP4 and E8M0."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from mixkern._device.gpu import Gpu
 
 NAN = tl.constexpr(0x7FFFFFFF)
 INFINITY = tl.constexpr(0x7F800000)
@@ -60,13 +64,32 @@ def encode_fp8(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.
 @triton.jit
 def decode_fp8(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """By way of float16, whose subnormals line up with those of both formats."""
-    bits = codes.to(tl.uint16)
     if ELEMENT == "e5m2":
-        return (bits << 8).to(tl.float16, bitcast=True).to(tl.float32)
+        return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        size = bits & 0x7F
-        half = tl.where(size == 0x7F, 0x7FFF, (bits & 0x80) << 8 | size << 7).to(tl.uint16)
-        return half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        return _e4m3_over_256(codes).to(tl.float32) * 256.0
+
+
+@triton.jit
+def _e4m3_over_256(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.uint16)
+    size = bits & 0x7F
+    half = tl.where(size == 0x7F, 0x7FFF, (bits & 0x80) << 8 | size << 7).to(tl.uint16)
+    return half.to(tl.float16, bitcast=True)
+
+
+def readable(x: Tensor, gpu: Gpu) -> Tensor:
+    """x, as bytes if it is E4M3 and the GPU has no such type. `decode_bytes` takes either."""
+    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn and not gpu.fp8 else x
+
+
+@triton.jit
+def decode_bytes(x: tl.tensor) -> tl.tensor:
+    """Turn E4M3's bytes into float16. Anything else passes through."""
+    if x.dtype == tl.uint8:
+        return (_e4m3_over_256(x) * 256).to(tl.float16)
+    else:
+        return x
 
 
 @triton.jit

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from mixkern._device import gather
 from mixkern._device.arithmetic import dot, narrow
-from mixkern._device.gather import decode, indexed_rows, load_columns, store_columns
+from mixkern._device.codes import decode_bytes, readable
+from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import cdiv, gpu_of, power_of_2
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows, add_up
@@ -25,10 +26,10 @@ def _operands(q: Tensor, k: Tensor, weights: Tensor) -> tuple[tuple[object, ...]
     """The first argument of each kernel here, and their shared constants."""
     (_, heads, dim), gpu = q.shape, gpu_of(q)
     tiles = configs.indexer_gradients(heads, dim, q.dtype)
-    inputs = (gather.readable(q, gpu), *q.stride(), weights, *weights.stride())
+    inputs = (readable(q, gpu), *q.stride(), weights, *weights.stride())
     shape = {"H": heads, "D": dim, "HEADS": tiles.heads, "KEYS": tiles.keys}
     shape |= {"WIDTH": power_of_2(dim, 32), "num_stages": tiles.stages}
-    return (*inputs, gather.readable(k, gpu), *k.stride()), shape
+    return (*inputs, readable(k, gpu), *k.stride()), shape
 
 
 def scores_at(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, scale: float) -> Tensor:
@@ -92,13 +93,15 @@ def _load_token(
     real, head = head < H, head.to(tl.int64)
     query = load_columns(q + token * token_stride + head * head_stride, stride, real, 0, WIDTH, D)
     gains = tl.load(weights + token * weight_row + head * weight_column, real, 0.0)
-    return decode(query), gains.to(tl.float32)
+    return decode_bytes(query), gains.to(tl.float32)
 
 
 @triton.jit
 def _load_keys(inputs: tl.tuple, row: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     k, row_stride, stride = inputs[7], inputs[8], inputs[9]
-    return decode(load_columns(k + row.to(tl.int64) * row_stride, stride, row >= 0, 0, WIDTH, D))
+    return decode_bytes(
+        load_columns(k + row.to(tl.int64) * row_stride, stride, row >= 0, 0, WIDTH, D)
+    )
 
 
 @triton.jit

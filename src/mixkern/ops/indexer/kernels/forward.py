@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mixkern._device.arithmetic import dot
-from mixkern._device.gather import decode, readable
+from mixkern._device.codes import decode_bytes, readable
 from mixkern._device.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import launch, planned
 from mixkern._device.windows import clip, dense
@@ -88,7 +88,7 @@ def scores_kernel(
     q += (owner * q_strides[0] + head * q_strides[1])[:, None] + d[None, :] * q_strides[2]
     weights += owner * weight_strides[0] + head * weight_strides[1]
     if first < last:
-        queries = decode(tl.load(q, (head < H)[:, None] & (d < D)[None, :], 0.0))
+        queries = decode_bytes(tl.load(q, (head < H)[:, None] & (d < D)[None, :], 0.0))
         gains = tl.load(weights, head < H, 0.0).to(tl.float32) * scale
         for base in tl.range(first, last, KEYS):
             key = base + tl.arange(0, KEYS)
@@ -99,7 +99,7 @@ def scores_kernel(
                 block = tl.load(k + at, (key < last)[:, None] & (d < D)[None, :], 0.0)
             if k_scale is not None:
                 factor = tl.load(k_scale + key, key < last, 0.0).to(tl.float32)
-            logits = dot(decode(block), queries.T)
+            logits = dot(decode_bytes(block), queries.T)
             terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * gains[None, :]
             if H % HEADS:  # an infinite key times a padding head's zeros is NaN
                 terms = tl.where((head < H)[None, :], terms, 0.0)

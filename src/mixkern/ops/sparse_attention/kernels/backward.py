@@ -15,18 +15,19 @@ from torch import Tensor
 
 from mixkern._device import gather
 from mixkern._device.arithmetic import LOG2E, dot, narrow
-from mixkern._device.gather import (
-    count_slots,
-    indexed_rows,
-    load_columns,
-    load_rows,
-    named_rows,
-    store_columns,
-)
+from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows, add_up
 from mixkern.ops.sparse_attention.kernels import configs, scaled
+from mixkern.ops.sparse_attention.kernels.rows import (
+    count_slots,
+    gatherable,
+    load_rows,
+    named_rows,
+    scaled_run,
+    source,
+)
 
 WINDOW = tl.constexpr(1024)
 
@@ -68,7 +69,7 @@ def _backward(
         return dq, delta
     gpu, dlse, rest = gpu_of(q), dlse.contiguous(), dq
     deepseek = heads % 64 == 0 and dim == out.shape[2] == 512 and kv.element_size() == 2
-    aligned = all(map(gather.gatherable, (q, dout, kv, out)))
+    aligned = all(map(gatherable, (q, dout, kv, out)))
     if gpu.hopper and deepseek and aligned and indices is not None and indices.shape[1]:
         from mixkern.ops.sparse_attention.kernels import hopper_backward
 
@@ -87,9 +88,9 @@ def _backward(
     )
     launch(
         backward_kernel, (programs,),
-        q, q.stride(), dout, dout.stride(), gather.source(kv, kv_scale, gpu),
+        q, q.stride(), dout, dout.stride(), source(kv, kv_scale, gpu),
         *gather.naming(indices, ranges, kv.shape[0]), out, lse, dlse, scratch, rest, dkv, delta,
-        scale, jobs, H=heads, D=dim, DV=out.shape[2], RUN=gather.scaled_run(kv, kv_scale),
+        scale, jobs, H=heads, D=dim, DV=out.shape[2], RUN=scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, DEPTH=tiles.depth, ROWS=tiles.rows,
         COLUMNS=tiles.columns, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -217,9 +218,9 @@ def target(
     if out.numel():
         launch(
             target_kernel, (tokens * cdiv(out.shape[1], tiles.keys),),
-            q, q.stride(), gather.source(kv, kv_scale, gpu),
+            q, q.stride(), source(kv, kv_scale, gpu),
             *gather.naming(indices, None, kv.shape[0]),
-            lse, out, scale, H=heads, D=dim, RUN=gather.scaled_run(kv, kv_scale), HEADS=tiles.heads,
+            lse, out, scale, H=heads, D=dim, RUN=scaled_run(kv, kv_scale), HEADS=tiles.heads,
             KEYS=tiles.keys, DEPTH=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     return out

@@ -12,11 +12,18 @@ from torch import Tensor
 
 from mixkern._device import gather
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
-from mixkern._device.gather import indexed_rows, load_columns, load_rows, run_of, store_columns
+from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.windows import dense
 from mixkern.ops.sparse_attention.kernels import configs, scaled
+from mixkern.ops.sparse_attention.kernels.rows import (
+    gatherable,
+    load_rows,
+    run_of,
+    scaled_run,
+    source,
+)
 from mixkern.ops.sparse_attention.kernels.softmax import LOWEST, finish
 
 _MAX_SPLITS = tl.constexpr(configs.MAX_SPLITS)
@@ -43,7 +50,7 @@ def forward(
     programs = tokens * cdiv(heads, tiles.heads)
     splits = configs.attention_splits(programs, count + runs * length, gpu)
     deepseek = dim in (512, 576) and v_dim == 512 and q.element_size() == kv.element_size() == 2
-    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and gather.gatherable(kv):
+    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and gatherable(kv):
         from mixkern.ops.sparse_attention.kernels import hopper_forward
 
         hopper_forward.forward(q, kv, named, sinks, scale, out, lse, gpu)
@@ -58,9 +65,9 @@ def forward(
     main = power_of_2(dim // 2 + 1, 16)
     launch(
         forward_kernel, (programs, splits),
-        q, q.stride(), halves, gather.source(kv, kv_scale, gpu), *named,
+        q, q.stride(), halves, source(kv, kv_scale, gpu), *named,
         None if splits > 1 else sinks, parts, part_lse, scale,
-        H=heads, D=dim, DV=v_dim, RUN=gather.scaled_run(kv, kv_scale),
+        H=heads, D=dim, DV=v_dim, RUN=scaled_run(kv, kv_scale),
         HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
         TAIL=power_of_2(dim - main, 16) if dim > main else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,

@@ -15,11 +15,14 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from mixkern._device import gather
 from mixkern._device.arithmetic import LOG2E
-from mixkern._device.gather import count_slots, named_rows
 from mixkern._device.gpu import Gpu, cdiv
 from mixkern._device.hopper import Ring, acquire, describe, make_barriers, mma_layout, release
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, sync_partition, tma_load, tma_store
+from mixkern.ops.sparse_attention.kernels.rows import (
+    count_slots,
+    named_rows,
+)
 from mixkern.ops.sparse_attention.kernels.softmax import LOWEST, finish
 
 TILE = gl.constexpr(64)  # heads of a job, rows of a tile, and columns of the tail

@@ -8,7 +8,11 @@ import triton
 import triton.language as tl
 
 from mixkern._device.arithmetic import dot, narrow
-from mixkern._device.gather import indexed_rows, load_columns, load_rows, run_of, store_columns
+from mixkern._device.gather import indexed_rows, load_columns, store_columns
+from mixkern.ops.sparse_attention.kernels.rows import (
+    load_rows,
+    run_of,
+)
 
 _SCALES = tl.constexpr(8192)
 
