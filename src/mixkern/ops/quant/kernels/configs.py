@@ -1,8 +1,11 @@
-"""Tile sizes. Every kernel here is bound by memory and needs almost no shared memory."""
+"""Choosing the tiles. Every kernel here is bound by memory and needs almost no shared memory."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from mixkern._device.gpu import chooser
 from mixkern.ops.quant.recipe import Recipe
+
+Pass = Literal["quantize", "dequantize"]
 
 
 class Tiles(NamedTuple):
@@ -11,8 +14,11 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def quantize_tiles(recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
-    """Both passes use these. A tile holds whole blocks."""
+@chooser
+def choose(pass_: Pass, recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
+    """To quantize, a tile holds whole blocks. The search for the amax takes the same tiles."""
+    if pass_ == "dequantize":
+        return Tiles(32 if aligned else 16, 128, 4)
     if recipe.block == (128, 128):
         return Tiles(128, 128, 8 if aligned else 16)
     if transposed:  # 64 rows of 16-bit values fill a line of memory
@@ -22,7 +28,3 @@ def quantize_tiles(recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
     if recipe.has_amax:  # each tile makes an atomic update, and they all queue on one line
         return Tiles(64, 128, 8 if recipe.element == "e2m1" else 4)
     return Tiles(32, 128, 4)
-
-
-def dequantize_tiles(recipe: Recipe, aligned: bool, transposed: bool) -> Tiles:
-    return Tiles(32 if aligned else 16, 128, 4)

@@ -2,7 +2,7 @@
 are known there, and by a kernel where they are not."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import launch, planned
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant.kernels import configs
-from mixkern.ops.quant.kernels.configs import Tiles
+from mixkern.ops.quant.kernels.configs import Pass, Tiles
 from mixkern.ops.quant.kernels.members import (
     COLUMN_STRIDE,
     DATA_AT,
@@ -32,7 +32,6 @@ KEPT_TABLES = 256
 
 # A member's values: bytes from the base, shape and strides.
 Place = tuple[int, Sequence[int], Sequence[int]]
-Choice = Callable[[Recipe, bool, bool], Tiles]
 
 
 class Tiling(NamedTuple):
@@ -47,7 +46,7 @@ class Tiling(NamedTuple):
 def tile_tensors(tensors: Sequence[Tensor], recipe: Recipe, compiled: bool) -> Tiling:
     start = tensors[0].data_ptr()
     places = tuple([(x.data_ptr() - start, x.shape, x.stride()) for x in tensors])
-    return _tiling(tensors[0], places, recipe, configs.quantize_tiles, compiled)
+    return _tiling(tensors[0], places, recipe, "quantize", compiled)
 
 
 def tile_output(out: Tensor, shapes: Sequence[Shape], recipe: Recipe, compiled: bool) -> Tiling:
@@ -56,14 +55,14 @@ def tile_output(out: Tensor, shapes: Sequence[Shape], recipe: Recipe, compiled: 
     for shape in shapes:
         places.append((offset, shape, (shape[1], 1)))
         offset += size(shape) * out.element_size()
-    return _tiling(out, tuple(places), recipe, configs.dequantize_tiles, compiled)
+    return _tiling(out, tuple(places), recipe, "dequantize", compiled)
 
 
 def _tiling(
-    base: Tensor, places: tuple[Place, ...], recipe: Recipe, choose: Choice, compiled: bool
+    base: Tensor, places: tuple[Place, ...], recipe: Recipe, pass_: Pass, compiled: bool
 ) -> Tiling:
     """The table on base's device. Recent ones are kept, which saves building and copying them."""
-    key = places, base.element_size(), base.data_ptr() % 16, recipe, choose
+    key = places, base.element_size(), base.data_ptr() % 16, recipe, pass_
     if not base.is_cuda:
         return _build(*key)
     if INTERPRETED:  # it would copy only the base tensor to the host
@@ -89,14 +88,14 @@ def _upload(key: tuple) -> Tiling:
 
 @functools.lru_cache(maxsize=KEPT_TABLES)
 def _build(
-    places: tuple[Place, ...], itemsize: int, misalignment: int, recipe: Recipe, choose: Choice
+    places: tuple[Place, ...], itemsize: int, misalignment: int, recipe: Recipe, pass_: Pass
 ) -> Tiling:
     filled = [place for place in places if size(place[1])]
     transposed = bool(filled) and all(
         _in_runs(at | misalignment, shape[::-1], strides[::-1], itemsize)
         for at, shape, strides in filled
     )
-    run = choose(recipe, True, False).columns
+    run = configs.choose(pass_, recipe, True, False).columns
     members, aligned, data_at, scales_at = [], True, 0, 0
     for at, given, given_strides in places:
         shape, strides = given, given_strides
@@ -112,7 +111,7 @@ def _build(
         data_at += size(recipe.data_shape(given))
         scales_at += size(recipe.scale_shape(given))
 
-    tiles, tile_count = choose(recipe, aligned, transposed), 0
+    tiles, tile_count = configs.choose(pass_, recipe, aligned, transposed), 0
     records: list[int] = []
     for member in members:
         records += (tile_count, *member)
@@ -147,7 +146,7 @@ def tile_runs(
     (height, width), strides, members = x.shape, x.stride(), len(group_sizes)
     in_runs = _in_runs(x.data_ptr(), x.shape, strides, x.element_size())
     aligned, in_columns = in_runs and not transposed, in_runs and transposed
-    tiles, fold = configs.quantize_tiles(recipe, aligned, in_columns), 1
+    tiles, fold = configs.choose("quantize", recipe, aligned, in_columns), 1
     if aligned and _can_recut(x.shape, strides, recipe) and width and width % tiles.columns == 0:
         fold, width, strides = width // tiles.columns, tiles.columns, (tiles.columns, 1)
     down, across = (tiles.columns, tiles.rows) if transposed else (tiles.rows, tiles.columns)
