@@ -49,7 +49,7 @@ def missing_kernels(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if device.type != "cuda":
-        from mixkern._device.arithmetic import INTERPRETED
+        from mixkern._versions.triton import INTERPRETED
 
         if device.type == "cpu" and INTERPRETED:
             return None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import autocasting
+from mixkern._versions.torch import pin_offset
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,7 +67,7 @@ def register(
 
         def trace(*args: Any) -> Any:
             for position in written:
-                _pin_offset(args[position])
+                pin_offset(args[position])
             return fake(*args)
 
         _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
@@ -75,14 +76,6 @@ def register(
         return cast(Callable[P, R], getattr(torch.ops.mixkern, name).default)
 
     return decorate
-
-
-def _pin_offset(view: Tensor | None) -> None:
-    """Guard on the sizes and indices in a written view's offset, which Inductor would take as 0."""
-    offset: Any = None if view is None else view.storage_offset()
-    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
-        for symbol in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(symbol)
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

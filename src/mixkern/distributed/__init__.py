@@ -2,6 +2,7 @@
 
 Every rank makes the same calls in the same order, and likewise runs their backward passes. The loss
 is the sum of the ranks' losses, so an input that they share gets a part of its gradient on each.
+torch.compile fails on tracing these calls, so each one is marked to run outside its graphs.
 """
 
 from mixkern.distributed.dense import attention

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import Arguments
+from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import exchange
 from mixkern.distributed.layout import Layout, end_to_end
-from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.ops.attention import api
 from mixkern.ops.attention import op as dispatch
 from mixkern.ops.attention.inputs import FAR

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import FLOATS, INDICES, Arguments, wide
+from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import Route, Side, exchange
-from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.ops.moe import api
 from mixkern.ops.moe import op as dispatch
 from mixkern.ops.quant import GroupedTensor

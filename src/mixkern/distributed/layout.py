@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import check_int
+from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import Route, Side, exchange
-from mixkern.distributed.ranks import Group, Ranks, untraced
+from mixkern.distributed.ranks import Group, Ranks
 
 
 @untraced

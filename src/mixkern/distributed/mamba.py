@@ -10,8 +10,9 @@ from torch import Tensor
 from mixkern._core.backends import Backend
 from mixkern._core.checks import Arguments, wide
 from mixkern._core.sequences import check_length
+from mixkern._versions.torch import untraced
 from mixkern.distributed.layout import Layout
-from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
 from mixkern.ops.conv import api as conv_api
 from mixkern.ops.ssd import api

@@ -15,9 +15,6 @@ from mixkern.ops.quant import GroupedTensor
 
 Group = dist.ProcessGroup | DeviceMesh | None
 
-# torch.compile fails on tracing these calls. `torch.compiler.disable` would import Triton with us.
-untraced = torch._disable_dynamo
-
 
 class Ranks(NamedTuple):
     group: dist.ProcessGroup | None

@@ -7,8 +7,9 @@ from torch import Tensor
 import mixkern
 from mixkern._core.backends import Backend
 from mixkern._core.checks import FLOATS, FP8, Arguments, autocast
+from mixkern._versions.torch import untraced
 from mixkern.distributed.layout import Layout
-from mixkern.distributed.ranks import Group, Ranks, common, untraced
+from mixkern.distributed.ranks import Group, Ranks, common
 
 
 @untraced

@@ -9,7 +9,8 @@ from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
-from mixkern.hf.checkpoints import files, private, source
+from mixkern._versions import transformers as private
+from mixkern.hf.checkpoints import files, source
 from mixkern.models import from_pretrained
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from mixkern._versions.accelerate import is_offloaded
+from mixkern._versions.torch import own_buffers, replace_buffers
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
 
 _FP8 = Float8BlockQuantizer()
@@ -63,7 +65,7 @@ def pack(experts: Any, projections: dict[str, dict[str, Tensor]], check: Callabl
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     for projection in projections:
         delattr(experts, projection)
-    experts._buffers = _Buffers(dtypes, experts._buffers)
+    replace_buffers(experts, _Buffers(dtypes, own_buffers(experts)))
     for name, tensor in tensors.items():
         experts.register_buffer(name, tensor)
     handles = [
@@ -89,7 +91,7 @@ def group(experts: Any, projection: str) -> GroupedTensor:
 def expand(experts: Any, dtype: torch.dtype) -> None:
     """Turn them into the stock parameters."""
     packed = experts._mixkern_packed
-    if getattr(getattr(experts, "_hf_hook", None), "offload", False):
+    if is_offloaded(experts):
         raise ValueError(
             "quantized experts cannot be expanded while they are offloaded; load the model with "
             'quantization_config={"dequantize": True}'
@@ -98,7 +100,8 @@ def expand(experts: Any, dtype: torch.dtype) -> None:
     for projection in packed.tensors:
         members = group(experts, projection).dequantize(dtype)
         weights[projection] = torch.stack([w.T if experts.is_transposed else w for w in members])
-    experts._buffers = {k: x for k, x in experts._buffers.items() if k not in packed.dtypes}
+    others = {k: x for k, x in own_buffers(experts).items() if k not in packed.dtypes}
+    replace_buffers(experts, others)
     for projection, weight in weights.items():
         experts.register_parameter(projection, nn.Parameter(weight))
     for handle in packed.handles:

@@ -2,9 +2,10 @@
 
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
+
+from mixkern._versions.torch import assert_on_device
 
 _REFUSAL = (
     "a model patched by mixkern cannot take {}. mixkern.unpatch(model) restores the stock one"
@@ -18,7 +19,7 @@ def refuse(what: str) -> NoReturn:
 def refuse_if(found: Tensor, what: str) -> None:
     """Refuse by a tensor's value. A graph asserts instead, so no valid batch may come here."""
     if is_tracing(found):
-        torch._assert_async(~found, _REFUSAL.format(what))
+        assert_on_device(~found, _REFUSAL.format(what))
     elif found:
         refuse(what)
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.integrations.moe import _default_apply_gate
 
 from mixkern import moe_experts
 from mixkern._core.checks import FLOATS
+from mixkern._versions.transformers import has_default_gate, runs_stock_experts
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.refusals import refuse
@@ -29,8 +29,7 @@ def obstacle(module: Any) -> str | None:
         return "its weights have a layout of their own" if _is_named_experts(module) else None
     if any(weight.dtype not in FLOATS for weight in module.parameters()):
         return "transformers holds it quantized; mixkern.from_pretrained loads FP8 and MXFP4 ones"
-    is_registered = "experts_interface" in type(module).forward.__code__.co_freevars
-    if not (is_registered and type(module)._apply_gate.__module__.startswith("transformers.")):
+    if not runs_stock_experts(module):
         return "it runs code from outside transformers"
     if getattr(module, "has_post_expert_norm", False):
         return "it normalises each expert's output"
@@ -86,7 +85,7 @@ def _activation(experts: Any) -> tuple[str, float | None] | None:
     name = _ACTIVATIONS.get((experts.has_gate, type(getattr(experts, "act_fn", None)).__name__))
     if name == "swiglu" and kind.__name__.endswith("DeepseekV4Experts"):
         return name, experts.limit
-    return (name, None) if name and kind._apply_gate is _default_apply_gate else None
+    return (name, None) if name and has_default_gate(experts) else None
 
 
 def _is_stacked(module: nn.Module) -> bool:

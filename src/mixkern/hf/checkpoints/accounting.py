@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from mixkern.hf.checkpoints import private
+from mixkern._versions import transformers as private
+from mixkern._versions.transformers import Destination, Names
 from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.private import Destination, Names
 from mixkern.hf.checkpoints.weights import Weight, lacks
 
 _EXPERT = re.compile(r"(.*\.)(\d+)(\..*)")

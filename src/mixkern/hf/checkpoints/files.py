@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mixkern.hf.checkpoints import private
+from mixkern._versions import transformers as private
 
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from mixkern._versions.transformers import Names
 from mixkern.hf.checkpoints import accounting, layouts, lora, packed, source
-from mixkern.hf.checkpoints.private import Names
 
 
 def load(name: str, options: dict[str, Any]) -> tuple[PreTrainedModel, dict[str, Any]]:

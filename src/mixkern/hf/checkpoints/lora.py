@@ -16,9 +16,10 @@ from torch import nn
 from transformers.integrations import PeftAdapterMixin
 from transformers.utils import is_peft_available
 
+from mixkern._versions import transformers as private
+from mixkern._versions.torch import own_parameters, replace_parameters
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters import experts
-from mixkern.hf.checkpoints import private
 
 Layers = dict[str, tuple[str, ...]]  # the projections of each packed layer
 
@@ -103,14 +104,14 @@ def _targeted(config: Any, model: nn.Module, layers: Layers, skip: set[str]) -> 
 
 @contextmanager
 def _as_parameters(model: nn.Module, layers: Layers) -> Iterator[None]:
-    before = {(layer := model.get_submodule(path)): layer._parameters for path in layers}
+    before = {(layer := model.get_submodule(path)): own_parameters(layer) for path in layers}
     try:
         for (layer, own), projections in zip(before.items(), layers.values(), strict=True):
-            layer._parameters = {name: nn.Parameter() for name in projections} | own
+            replace_parameters(layer, {name: nn.Parameter() for name in projections} | own)
         yield
     finally:
         for layer, own in before.items():
-            layer._parameters = own
+            replace_parameters(layer, own)
 
 
 def _packed(model: nn.Module) -> Layers:

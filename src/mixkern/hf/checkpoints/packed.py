@@ -15,11 +15,12 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from mixkern._versions import transformers as private
+from mixkern._versions.transformers import Device, Lazy, Names
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters import experts
-from mixkern.hf.checkpoints import lora, private
+from mixkern.hf.checkpoints import lora
 from mixkern.hf.checkpoints.accounting import Account, Entry
-from mixkern.hf.checkpoints.private import Device, Lazy, Names
 from mixkern.hf.checkpoints.source import Source
 from mixkern.hf.checkpoints.weights import UNQUANTIZED, Packable
 

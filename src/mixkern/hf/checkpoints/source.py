@@ -19,8 +19,9 @@ from transformers import (
 )
 from transformers.utils import is_peft_available
 
+from mixkern._versions import transformers as private
 from mixkern.hf.architectures import config_refusal
-from mixkern.hf.checkpoints import files, private
+from mixkern.hf.checkpoints import files
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mixkern._versions.transformers import Device
 from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.private import Device
 
 UNQUANTIZED = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 from transformers.utils.import_utils import is_cuda_stream_capturing
+
+from mixkern._versions.torch import unknown_size
 
 
 def true_indices(flags: Tensor, fill: int = -1) -> Tensor:
@@ -24,6 +25,4 @@ def _true_indices(flags: Tensor) -> Tensor:
 
 @_true_indices.register_fake
 def _(flags: Tensor) -> Tensor:
-    # `new_dynamic_size` would break the graph, unless the user has asked for `fullgraph`.
-    size = allocate_size(torch.library.get_ctx()._shape_env)
-    return flags.new_empty(size, dtype=torch.int64)
+    return flags.new_empty(unknown_size(), dtype=torch.int64)

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import nn
 
+from mixkern._versions.accelerate import HOOKED_FORWARD
 from mixkern.hf.adapters.adapter import Forward
 
-# accelerate's hooks take the first, and keep the real `forward` in the second.
-_SLOTS = ("forward", "_old_forward")
+_SLOTS = ("forward", HOOKED_FORWARD)
 
 
 def replace_forward(module: Any, forward: Forward) -> None:
@@ -36,7 +36,7 @@ def stock_forward(module: Any) -> Forward:
 
 
 def forward_slot(module: nn.Module) -> str:
-    return _SLOTS["_old_forward" in vars(module)]
+    return _SLOTS[HOOKED_FORWARD in vars(module)]
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -54,8 +54,8 @@ def _move(module: nn.Module, cls: type) -> None:
     module.__class__ = cls
     if "forward" in bound:
         del vars(module)["forward"]
-    if "_old_forward" in bound:
-        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+    if HOOKED_FORWARD in bound:
+        vars(module)[HOOKED_FORWARD] = type(module).forward.__get__(module)
 
 
 @functools.cache

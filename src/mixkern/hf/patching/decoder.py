@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.utils.import_utils import is_tracing
 
+from mixkern._versions.transformers import attention_of
 from mixkern.hf.adapters.adapter import NAME, Forward
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.inputs.batch import Batch, cached_slots, read_batch
@@ -79,7 +80,7 @@ def _for_layers(decoder: Any, inputs: dict[str, Any], tokens: Tensor) -> dict[st
 
 
 def _check_settings(decoder: Any, inputs: dict[str, Any], tokens: Tensor, cache: Any) -> None:
-    if decoder.config._attn_implementation != NAME:
+    if attention_of(decoder.config) != NAME:
         refuse("another attention implementation while it is patched")
     if inputs.get("output_attentions"):
         refuse("output_attentions=True, since it never forms the attention weights")

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedConfig
 
+from mixkern._versions.transformers import attention_of, choose_attention, choose_experts
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.experts import EXPERTS
@@ -34,7 +35,7 @@ def patch(model: nn.Module) -> list[Layer]:
     """Returns the layers that are now on mixkern."""
     layers = plan(model)
     decoder = models_in(model)[-1]
-    stock = decoder.config._attn_implementation
+    stock = attention_of(decoder.config)
     _select_attention(model, NAME)
     install(model, layers, stock)
     return layers
@@ -55,7 +56,7 @@ def install(model: nn.Module, layers: list[Layer], attention: str = NAME) -> Non
         if layer.adapter is EXPERTS and "_mixkern_config" not in state:
             # Their own config, since other experts of the model may have to stay stock.
             state["_mixkern_config"], state["config"] = state["config"], copy.copy(state["config"])
-            state["config"]._experts_implementation_internal = NAME
+            choose_experts(state["config"], NAME)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -106,5 +107,5 @@ def _select_attention(model: nn.Module, implementation: str) -> None:
         for name, config in list(vars(module).items()):
             if isinstance(config, PreTrainedConfig):
                 config = copy.deepcopy(config, copies)
-                config._attn_implementation = implementation
+                choose_attention(config, implementation)
                 setattr(module, name, config)

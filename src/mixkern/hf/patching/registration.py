@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from mixkern._versions.transformers import attention_of
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.attention import attend
 from mixkern.hf.adapters.experts import run_experts
@@ -26,7 +27,7 @@ def register() -> None:
     @functools.wraps(stock_init)
     def post_init(model: PreTrainedModel) -> None:
         stock_init(model)
-        if model.config._attn_implementation == NAME:
+        if attention_of(model.config) == NAME:
             install(model, plan(model))
 
     @functools.wraps(stock_set)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from mixkern import indexer_topk, sparse_attention
+from mixkern._versions.torch import has_forward_hooks
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
 from mixkern.hf.inputs.batch import Batch
@@ -101,7 +102,7 @@ def _up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor
     """`kv_b_proj` as matrices (H, width, rank) for keys and for values, and the values' bias."""
     layer, rank = module.kv_b_proj, module.kv_lora_rank
     widths = [module.qk_nope_head_dim, module.v_head_dim]
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    hooked = has_forward_hooks(layer) or "forward" in vars(layer)
     if type(layer) is nn.Linear and layer.bias is None and not hooked:
         weight, value_bias = layer.weight, None
     else:

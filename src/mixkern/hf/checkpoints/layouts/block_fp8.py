@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from mixkern._versions.transformers import Device
 from mixkern.hf.adapters import experts
 from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.private import Device
 from mixkern.hf.checkpoints.weights import Packable, Weight, lacks
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
 

@@ -1,4 +1,4 @@
-"""Every private API of transformers that loading leans on."""
+"""The private API of transformers: its configs' switches, and what loading leans on."""
 
 import copy
 import os
@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.integrations.moe import _default_apply_gate
 from transformers.utils import cached_file
 
 Device = torch.device | str | int
@@ -32,6 +33,29 @@ HUB_DEFAULTS = {
     "subfolder": "",
     "token": None,
 }
+
+
+def attention_of(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def choose_attention(config: PreTrainedConfig, name: str) -> None:
+    config._attn_implementation = name
+
+
+def choose_experts(config: PreTrainedConfig, name: str) -> None:
+    """For this config alone, not those within it."""
+    config._experts_implementation_internal = name
+
+
+def runs_stock_experts(experts: Any) -> bool:
+    """Whether its `forward` goes through the experts' registry, and its gate is transformers'."""
+    is_registered = "experts_interface" in type(experts).forward.__code__.co_freevars
+    return is_registered and type(experts)._apply_gate.__module__.startswith("transformers.")
+
+
+def has_default_gate(experts: Any) -> bool:
+    return type(experts)._apply_gate is _default_apply_gate
 
 
 def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:

@@ -1,0 +1,59 @@
+"""PyTorch's private API."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch._library.fake_impl import allocate_size
+
+# Inductor's way to allocate on the current device, which skips the dispatcher.
+empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
+# `torch.compiler.disable` would import Triton along with us.
+untraced = torch._disable_dynamo
+
+
+def current_stream(index: int) -> int:
+    """The handle of a GPU's current stream, without making a `Stream` for it."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion that waits for nothing, and that a graph can hold."""
+    torch._assert_async(condition, message)
+
+
+def unknown_size() -> Any:
+    """In a fake kernel, a size that depends on values.
+
+    `new_dynamic_size` would break the graph, unless the user has asked for `fullgraph`.
+    """
+    return allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def pin_offset(view: Tensor | None) -> None:
+    """Guard on the sizes and indices in a written view's offset, which Inductor would take as 0."""
+    offset: Any = None if view is None else view.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def replace_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    """Swap the mapping itself, which runs no hook and minds no clash with another attribute."""
+    module._parameters = parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    module._buffers = buffers
