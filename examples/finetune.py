@@ -1,6 +1,6 @@
 """Fine-tune a causal language model on mixkern, with LoRA and packed documents.
 
-    pip install 'mixkern[transformers]' peft accelerate
+    pip install '.[transformers]' peft accelerate
     python examples/finetune.py HuggingFaceTB/SmolLM2-135M-Instruct documents.txt adapter/
 
 The text file holds documents with a blank line between them. A step's documents are joined into

@@ -1,35 +1,105 @@
-"""Every Python sample in the docs runs, after those above it on its page."""
+"""The docs' samples run, their links lead somewhere, and the generated pages are current."""
 
+import logging
+import os
 import re
+import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from mixkern._core import backends
+from tests.support import DEVICE
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SMALL_MODEL, PACKED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/gpt-oss-20b"
 
 
 def samples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-MODELS, CHECKPOINTS = ROOT / "docs/models.md", ROOT / "docs/checkpoints.md"
-PAGES = [
-    p
-    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if samples(p) and p not in (MODELS, CHECKPOINTS)
-]
+def write_stand_ins(code):
+    """Tiny checkpoints, in folders with the names of those that the code would download."""
+    if SMALL_MODEL in code:
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        from tests.hf import tiny
+
+        words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB)}, "w3"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="w0", chat_template="{{ messages[0].content }}"
+        ).save_pretrained(SMALL_MODEL)
+        tiny.build("llama").save_pretrained(SMALL_MODEL)
+    if PACKED_MODEL in code:
+        from tests.hf.checkpoints import written
+
+        written.write("gpt_oss", Path(PACKED_MODEL))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_samples_run(page, monkeypatch, tmp_path):
+@pytest.fixture
+def run(monkeypatch, tmp_path, caplog):
+    """Runs a page's samples in order, and returns their variables."""
     monkeypatch.chdir(tmp_path)
-    exec(samples(page), {})
+    monkeypatch.setattr(backends, "_warned", set())  # a process warns of each fallback only once
+    # On a GPU, transformers' own loading would fetch kernels from the hub.
+    monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda *_, **__: None)
+    caplog.set_level(logging.NOTSET, "mixkern")  # to have it put back after a sample sets it
+
+    def run(page):
+        code, names = samples(page), {}
+        if "from peft " in code:
+            pytest.importorskip("peft")
+        write_stand_ins(code)
+        with mock.patch.dict(os.environ):  # Trainer may leave its settings there
+            exec(code, names)
+        return names
+
+    return run
 
 
-def test_the_models_sample_runs_on_a_small_checkpoint_of_that_name(monkeypatch, tmp_path, capsys):
-    from tests.hf import tiny
+@pytest.mark.filterwarnings("error:.*uses the slower torch backend")
+@pytest.mark.parametrize("page", [x for x in PAGES if samples(x)], ids=lambda page: page.name)
+def test_the_samples_run_and_on_a_gpu_use_the_kernels(page, run):
+    # A call on the CPU would miss the kernels with no warning.
+    devices = {x.device.type for x in run(page).values() if isinstance(x, torch.Tensor)}
+    assert devices <= {DEVICE}
 
-    monkeypatch.chdir(tmp_path)
-    tiny.build("llama").save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    exec(samples(MODELS), {})
-    assert "LlamaAttention -> mixkern.attention" in capsys.readouterr().out
+
+def test_the_sparse_sample_is_as_its_page_describes(run):
+    names = run(ROOT / "docs/sparse.md")
+    assert names["hidden"].shape == (256, 512)
+    assert names["chosen"][20].tolist() == [0, 1, 2, 3, 4] + [-1] * 27
+    assert names["recent"][100].tolist() == [[85, 101]]
+
+
+def test_the_report_is_as_its_page_shows(run, capsys):
+    page = ROOT / "docs/models.md"
+    run(page)
+    shown = "\n".join(re.findall(r"^# (.*)", samples(page), re.MULTILINE))
+    assert shown.replace("30 x", "3 x") in capsys.readouterr().out  # the stand-in has 3 layers
+
+
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert path.read_text("utf-8") == text, "run `python docs/generate.py`"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken

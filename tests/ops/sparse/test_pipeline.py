@@ -1,4 +1,4 @@
-"""The docs' example, the training example and the scaling run."""
+"""The training example and the scaling run."""
 
 import json
 import runpy
@@ -13,15 +13,6 @@ def test_training_raises_the_indexers_recall():
     train = runpy.run_path(str(ROOT / "examples/train_indexer.py"))["train"]
     recalls = [recall for _, recall in train(steps=36)]
     assert recalls[-1] > 2 * recalls[0]
-
-
-def test_the_docs_example_runs():
-    names = {}
-    code = (ROOT / "docs/sparse.md").read_text().split("```python\n")[1].split("```")[0]
-    exec(code, names)
-    assert names["hidden"].shape == (256, 512)
-    assert names["chosen"][20].tolist() == [0, 1, 2, 3, 4] + [-1] * 27
-    assert names["recent"][100].tolist() == [[85, 101]]
 
 
 def test_the_scaling_run_writes_its_data_and_chart(tmp_path, monkeypatch):
