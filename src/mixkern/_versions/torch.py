@@ -1,5 +1,6 @@
 """PyTorch's private API."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -57,3 +58,20 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
     module._buffers = buffers
+
+
+def causal_flash_attention(q: Tensor, k: Tensor, v: Tensor, left: int, right: int) -> Tensor:
+    """The op behind SDPA's flash backend, on (B, T, H, D). Unlike SDPA, it takes a window."""
+    T = q.shape[1]
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, None, None, T, T, 0.0, True, False, window_size_left=left, window_size_right=right
+    )[0]
+
+
+def cpu_allocations(call: Callable[[], Any]) -> list[int]:
+    """The bytes that a call allocates, in order. A negative number frees them."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]
