@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ from mixkern import info
 from mixkern.bench.case import Peer, Setup
 from mixkern.bench.cases import CASES, FAMILIES
 from mixkern.cli import app
-from tests.bench.support import CPU, broken, doubling
+from tests.bench.support import CPU, absent, broken, doubling
 from tests.calls import CALLS
 
 
@@ -38,6 +39,15 @@ def rows(path):
 def test_help(command):
     result = CliRunner().invoke(app, [*command, "--help"])
     assert result.exit_code == 0 and "Usage" in result.output
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_version(monkeypatch, installed):
+    found = ["1.2.3"] if installed else importlib.metadata.PackageNotFoundError
+    monkeypatch.setattr(importlib.metadata, "version", mock.Mock(side_effect=found))
+    result = CliRunner().invoke(app, ["--version"])
+    assert result.exit_code == 0
+    assert result.stdout == ("mixkern 1.2.3\n" if installed else "mixkern (not installed)\n")
 
 
 def test_a_missing_argument_is_named():
@@ -79,6 +89,27 @@ def test_a_failed_peer_is_explained_and_no_peers_skips_it(bench):
     assert result.exit_code == 0
     assert "rival failed on double: RuntimeError: no kernel" in result.stdout
     assert "rival" not in bench("test", "--no-peers", cases=cases).stdout
+
+
+def test_a_peer_that_is_not_installed_is_skipped(bench, tmp_path):
+    cases = [doubling(peers=lambda x: [Peer("rival", absent)])]
+    result = bench("test", "--json", tmp_path / "run.json", cases=cases)
+    assert result.exit_code == 0 and "failed" not in result.stdout
+    assert ["rival", "skipped"] in map(str.split, result.stdout.splitlines())
+    assert "rival was skipped: No module named 'mixkern_absent_package'" in result.stdout
+    (row,) = rows(tmp_path / "run.json")
+    assert (row["peers"][0]["status"], row["absent_peers"]) == ("skipped", ["rival"])
+
+
+def test_without_transformers_its_peers_are_skipped_and_models_are_refused(bench, monkeypatch):
+    for name in {"transformers", *sys.modules}:
+        if name.partition(".")[0] == "transformers":
+            monkeypatch.setitem(sys.modules, name, None)
+    result = bench("ssd-small", "moe-oss-mxfp4")
+    assert result.exit_code == 0 and "failed" not in result.stdout
+    assert [*map(str.split, result.stdout.splitlines())].count(["transformers", "skipped"]) == 2
+    result = bench("gemma2-train")
+    assert result.exit_code == 2 and "install mixkern[transformers]" in result.output
 
 
 def test_rows_are_saved_as_they_come_and_shown_after_an_interrupt(bench, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mixkern import info as backends
+from mixkern._versions.packages import installed
 from mixkern.bench import output, record, report
 from mixkern.bench.case import Case, Setup
 from mixkern.bench.cases import FAMILIES, MODELS, choose
@@ -22,8 +24,21 @@ R = TypeVar("R", Row, FirstCall)
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mixkern {installed('mixkern') or '(not installed)'}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
     """Kernels for the sequence mixers and number formats of today's language models."""
 
 
@@ -85,20 +100,22 @@ def bench(
 
     if plot and (first_call or not peers):
         raise typer.BadParameter("it needs a run with peers", param_hint="--plot")
+    models = choose(["models"])
+    if any(case in models for case in cases) and not find_spec("transformers"):
+        raise typer.BadParameter("the models need transformers; install mixkern[transformers]")
     setup = Setup.here()
     about = record.environment(setup)
     _plot(plot, about, [])
     save = partial(_save, json, about)
     save([])
     console.print(report.heading(about))
-    bars = report.bars_apply(about)
     if first_call:
-        show_calls = partial(report.show_first_calls, console, bars=bars)
+        show_calls = partial(report.show_first_calls, console)
         _run(cases, lambda case, _: time_first_call(case.name, setup), save, show_calls)
     else:
 
         def show_rows(rows: list[Row]) -> None:
-            report.show_rows(console, rows, bars)
+            report.show_rows(console, rows)
             _plot(plot, about, rows)
 
         _run(cases, lambda case, announce: run_case(case, setup, peers, announce), save, show_rows)
@@ -155,7 +172,7 @@ def _plot(path: Path | None, about: dict[str, Any], rows: Sequence[Row]) -> None
 
         # A run starts with a trial of no rows, which must not replace an earlier chart.
         with TemporaryDirectory(dir=path.parent) as trial:
-            draw(path if rows else Path(trial, path.name), about, rows)
+            draw(path if rows else Path(trial, path.name), about, [*map(record.fields, rows)])
     except ModuleNotFoundError as error:
         raise typer.BadParameter(f"{error}; install mixkern[plot]", param_hint="--plot") from None
     except (OSError, ValueError) as error:

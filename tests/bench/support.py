@@ -1,13 +1,15 @@
+import importlib
+
 import torch
 
-from mixkern.bench.case import Bar, Case, Setup, Work
+from mixkern.bench.case import Case, Setup, Work
 from mixkern.bench.checking import sampled
 
 # On a GPU machine too: the full shapes are for the benchmark itself.
 CPU = Setup(torch.device("cpu"), torch.float32, "torch", "there is no CUDA GPU")
 
 
-def doubling(name="double", call=lambda x: 2 * x, peers=lambda x: (), bar=None, **more):
+def doubling(name="double", call=lambda x: 2 * x, peers=lambda x: (), **more):
     """A case whose right result is 2x."""
 
     def build(setup, n):
@@ -15,7 +17,11 @@ def doubling(name="double", call=lambda x: 2 * x, peers=lambda x: (), bar=None, 
         check = sampled({"x": x}, lambda y: y, lambda x: 2 * x.double())
         return Work(lambda: call(x), check, bytes=2 * x.nbytes, peers=peers(x), **more)
 
-    return Case(name, build, {"n": 1 << 20}, bar or Bar(1.0), "a test", small={"n": 64})
+    return Case(name, build, {"n": 1 << 20}, "a test", small={"n": 64})
+
+
+def absent():
+    importlib.import_module("mixkern_absent_package")
 
 
 def broken(*_):

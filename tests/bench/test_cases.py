@@ -1,4 +1,3 @@
-import importlib.util
 import itertools
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 
 import mixkern
 from mixkern._core.accuracy import relative_error
+from mixkern._versions import packages
 from mixkern.bench.cases import CASES, FAMILIES, attention, choose
 from mixkern.bench.cases.ssd import document_offsets
 from mixkern.bench.checking import spans, spread
@@ -43,11 +43,9 @@ def test_a_check_passes_the_right_result_and_sees_both_ends(name):
 def test_peers_compute_the_same(name):
     work = CASES[name].prepare(CPU)
     for peer in work.peers:
-        if peer.package and not importlib.util.find_spec(peer.package):
-            continue
         try:
             errors = work.check(peer.call) if not peer.less else []
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             pytest.skip(str(error))
         if (name, peer.name) == ("quant-nvfp4", "torchao"):  # it scales in another order
             assert errors[0].value < 0.01
@@ -67,6 +65,21 @@ def test_a_wrong_gradient_of_any_input_shows(name):
     errors = work.check(skewed)
     assert failing(errors) == [error.name for error in errors[1:]]
     assert len(work.timed(work.call)()) == len(errors) - 1
+
+
+@pytest.mark.parametrize("version", [None, "5.9.0"])
+@pytest.mark.parametrize("name", ["ssd-small", "moe-oss-mxfp4"])
+def test_a_transformers_that_is_too_old_counts_as_not_installed(monkeypatch, name, version):
+    monkeypatch.setattr(packages, "installed", lambda _: version)
+    with pytest.raises(ModuleNotFoundError, match="it needs transformers 5"):
+        CASES[name].prepare(CPU).peers[0].call()
+
+
+def test_the_peer_of_the_experts_takes_its_grouped_path():
+    (peer,) = CASES["moe-oss-mxfp4"].prepare(CPU).peers
+    with torch.profiler.profile() as profile:
+        peer.call()
+    assert any("grouped_mm" in event.name for event in profile.events())
 
 
 def test_a_scan_that_forgets_its_state_midway_shows():

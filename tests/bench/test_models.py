@@ -2,10 +2,8 @@ import pytest
 import torch
 
 from mixkern.bench.architectures import SETTINGS, stock_and_patched
-from mixkern.bench.case import Bar
 from mixkern.bench.cases import CASES, choose
-from mixkern.bench.run import Result, Row
-from tests.bench.support import CPU, doubling
+from tests.bench.support import CPU
 
 
 def test_models_run_only_when_named():
@@ -38,11 +36,3 @@ def test_a_check_passes_the_model_and_catches_wrong_logits(name, dtype):
 
     (right,), (wrong,) = work.check(work.call), work.check(skewed)
     assert right.value <= right.bound < wrong.value
-
-
-def test_a_memory_bar_is_the_tighter_of_its_two_forms():
-    def bar(half):
-        case = doubling(bar=Bar(mib=100, times_yardstick_mib=2))
-        return Row(case, {}, Result("mixkern"), yardstick=Result("half", mib=half)).bar.mib
-
-    assert (bar(30), bar(70)) == (60, 100)

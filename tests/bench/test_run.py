@@ -3,10 +3,10 @@ import itertools
 import pytest
 import torch
 
-from mixkern.bench.case import Bar, Peer, Setup
+from mixkern.bench.case import Peer, Setup
 from mixkern.bench.measure import milliseconds, peak_bytes
 from mixkern.bench.run import Result, Row, run_case
-from tests.bench.support import CPU, broken, doubling
+from tests.bench.support import CPU, absent, broken, doubling
 
 SETUPS = [
     pytest.param(CPU, id="cpu"),
@@ -50,14 +50,15 @@ def test_no_peer_stops_or_spoils_a_row():
     def peers(x):
         return [
             Peer("broken", broken),
-            Peer("absent", broken, package="mixkern_absent_package"),
+            Peer("absent", absent),
             Peer("inexact", lambda: 2.1 * x),
             Peer("partial", lambda: x, less="no doubling"),
         ]
 
     row = run(doubling(peers=peers))
-    assert row.ok and row.speedup and row.absent == ["absent"]
-    failed, inexact, partial = row.peers
+    assert row.ok and row.speedup
+    assert [peer.status for peer in row.peers] == ["failed", "skipped", "wrong", "ok"]
+    failed, _, inexact, partial = row.peers
     assert failed.failure == "RuntimeError: no kernel for [this] shape" and failed.ms is None
     assert inexact.errors[0].value == pytest.approx(0.05)
     assert partial.ms and not partial.errors
@@ -74,15 +75,10 @@ def test_a_result_that_goes_wrong_on_later_calls_shows():
     assert run(doubling(call=lambda x: next(factors) * x)).ours.status == "wrong"
 
 
-def test_a_yardstick_sets_the_bar_even_without_peers():
-    case = doubling(
-        peers=lambda x: [Peer("broken", broken)],
-        bar=Bar(times_yardstick=1.25),
-        yardstick=Peer("nothing", lambda: None),
-    )
+def test_a_baseline_is_timed_even_without_peers_and_gives_no_speedup():
+    case = doubling(peers=lambda x: [Peer("broken", broken)], baseline=Peer("copy", lambda: None))
     row = run(case, peers=False)
-    assert not row.peers and row.speedup is None
-    assert row.bar.ms == 1.25 * row.yardstick.ms
+    assert not row.peers and row.speedup is None and row.baseline.ms > 0
 
 
 def test_speedup_is_against_the_fastest_peer_that_ran():

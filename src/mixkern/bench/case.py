@@ -50,12 +50,14 @@ class Setup(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """Another way to do a case's work, on the same tensors."""
+    """Another way to do a case's work, on the same tensors.
+
+    It imports its package inside `call`, and is skipped if that is not installed.
+    """
 
     name: str
     call: Call
     less: str | None = None  # what it leaves out; such a peer is timed but not checked
-    package: str | None = None  # the optional module that it needs
 
 
 def plain_pytorch(setup: Setup, function: Callable[..., Any], *args: Any) -> Peer:
@@ -84,7 +86,7 @@ class Work:
     bytes: int | None = None  # the least that has to be read and written
     tokens: int | None = None
     peers: Sequence[Peer] = ()
-    yardstick: Peer | None = None  # what a relative bar multiplies; timed as it is
+    baseline: Peer | None = None  # other work, such as a copy, to show for scale; timed as it is
     timed: Callable[[Call], Call] = _unchanged  # adds the backward pass to a call
 
 
@@ -105,32 +107,21 @@ def traffic(inputs: Mapping[str, Tensor], out: Tensor, backward: bool) -> int:
     return 3 * read + 2 * out.nbytes if backward else read + out.nbytes
 
 
-class Bar(NamedTuple):
-    """What a case has to reach on an H100 SXM: a time and a memory, or multiples of others'."""
-
-    ms: float | None = None
-    times_yardstick: float | None = None
-    mib: float | None = None
-    times_yardstick_mib: float | None = None
-    times_peer: float | None = None
-
-
 @dataclass(frozen=True)
 class Case:
     name: str
     build: Callable[..., Work]  # takes a Setup, and the sizes by name
     sizes: Mapping[str, int]
-    bar: Bar
     about: str
     small: Mapping[str, int] = field(default_factory=dict)  # the sizes that shrink without a GPU
     best_of: int = 0  # for long calls: the wall time of the fastest of this many
     wall: bool = False  # time the host too, not only the GPU
     graph: bool = False  # time calls that follow each other in a CUDA graph
 
-    def and_backward(self, bar: Bar) -> tuple["Case", "Case"]:
+    def and_backward(self) -> tuple["Case", "Case"]:
         """This case, and the same with its backward pass."""
         build = partial(self.build, backward=True)
-        return self, replace(self, name=f"{self.name}+bwd", build=build, bar=bar)
+        return self, replace(self, name=f"{self.name}+bwd", build=build)
 
     def sizes_for(self, setup: Setup) -> dict[str, int]:
         return {**self.sizes, **(self.small if setup.reduced else {})}

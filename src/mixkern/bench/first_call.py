@@ -13,8 +13,6 @@ from mixkern.bench.case import Setup
 from mixkern.bench.cases import choose
 from mixkern.bench.run import describe
 
-BAR_SECONDS = 15.0
-
 
 class FirstCall(NamedTuple):
     case: str

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from mixkern._versions.torch import cpu_allocations
 from mixkern.bench.case import Call, Setup
 
 WALL_CALLS = 200
@@ -62,9 +63,4 @@ def peak_bytes(call: Call, setup: Setup) -> int:
         call()
         return torch.cuda.max_memory_allocated() - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    assert profile.kineto_results is not None
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+    return max(itertools.accumulate(cpu_allocations(call), initial=0))

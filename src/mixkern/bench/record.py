@@ -1,7 +1,6 @@
 """A run as JSON: the machine, the versions and the rows."""
 
 import datetime
-import importlib.metadata
 import json
 import math
 import os
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mixkern._versions.packages import installed
 from mixkern.bench import output
 from mixkern.bench.case import Setup
 from mixkern.bench.first_call import FirstCall
@@ -30,7 +30,7 @@ def environment(setup: Setup) -> dict[str, Any]:
         "cpu_count": os.cpu_count(),
         "threads": torch.get_num_threads(),
     }
-    versions = {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES}
+    versions = {"python": platform.python_version()} | {name: installed(name) for name in PACKAGES}
     if setup.gpu:
         gpu = torch.cuda.get_device_properties(setup.device)
         hardware |= {
@@ -58,20 +58,13 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def write(path: Path, about: dict[str, Any], rows: Sequence[Row | FirstCall]) -> None:
-    records = [_row(row) if isinstance(row, Row) else row._asdict() for row in rows]
+    records = [fields(row) if isinstance(row, Row) else row._asdict() for row in rows]
     text = json.dumps(about | {"rows": records}, indent=1, allow_nan=False)
     output.write(path, f"{text}\n".encode())
 
 
-def _row(row: Row) -> dict[str, Any]:
+def fields(row: Row) -> dict[str, Any]:
     return {
         "case": row.case.name,
         "sizes": row.sizes,
@@ -80,10 +73,9 @@ def _row(row: Row) -> dict[str, Any]:
         "bytes": row.bytes,
         "tokens": row.tokens,
         "speedup": row.speedup,
-        "bar": row.bar._asdict(),
-        "yardstick": row.yardstick and _peer(row.yardstick),
+        "baseline": row.baseline and _peer(row.baseline),
         "peers": [_peer(peer) for peer in row.peers],
-        "absent_peers": row.absent,
+        "absent_peers": [peer.name for peer in row.peers if peer.skipped],
         "seconds": row.seconds,
     }
 

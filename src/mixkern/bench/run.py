@@ -1,7 +1,6 @@
 """Running one case: check it, time it, then do the same for its peers."""
 
 import gc
-import importlib.util
 import logging
 import math
 import time
@@ -11,7 +10,7 @@ from operator import attrgetter
 
 import torch
 
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
+from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work
 from mixkern.bench.measure import fastest, milliseconds, peak_bytes
 
 
@@ -25,6 +24,7 @@ class Result:
     ms: float | None = None
     mib: float | None = None
     failure: str | None = None
+    skipped: str | None = None  # what is not installed
 
     @property
     def wrong(self) -> list[Error]:
@@ -32,6 +32,8 @@ class Result:
 
     @property
     def status(self) -> str:
+        if self.skipped:
+            return "skipped"
         return "wrong" if self.wrong else "failed" if self.failure else "ok"
 
 
@@ -43,9 +45,8 @@ class Row:
     flops: int | None = None
     bytes: int | None = None
     tokens: int | None = None
-    yardstick: Result | None = None
+    baseline: Result | None = None
     peers: list[Result] = field(default_factory=list)
-    absent: list[str] = field(default_factory=list)  # peers that are not installed
     seconds: float = 0.0
 
     @property
@@ -62,19 +63,6 @@ class Row:
     @property
     def ok(self) -> bool:
         return self.ours.status == "ok"
-
-    @property
-    def bar(self) -> Bar:
-        """The case's bar, with its multiples worked out."""
-        bar = self.case.bar
-        if bar.times_yardstick and self.yardstick and self.yardstick.ms:
-            bar = bar._replace(ms=bar.times_yardstick * self.yardstick.ms)
-        if bar.times_yardstick_mib and self.yardstick and self.yardstick.mib:
-            mib = bar.times_yardstick_mib * self.yardstick.mib
-            bar = bar._replace(mib=min(mib, bar.mib or mib))
-        if bar.times_peer and (best := self.best_peer) and best.ms:
-            bar = bar._replace(ms=bar.times_peer * best.ms)
-        return bar
 
 
 def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], None]) -> Row:
@@ -98,14 +86,11 @@ def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], No
     except Exception as error:
         row.ours.failure = describe(error)
     else:
-        if work.yardstick:
-            row.yardstick = _run_peer(work.yardstick, None, case, setup)
+        if work.baseline:
+            row.baseline = _run_peer(work.baseline, None, case, setup)
         for peer in work.peers if peers else ():
-            if peer.package and not importlib.util.find_spec(peer.package):
-                row.absent.append(peer.name)
-            else:
-                announce(peer.name)
-                row.peers.append(_run_peer(peer, work, case, setup))
+            announce(peer.name)
+            row.peers.append(_run_peer(peer, work, case, setup))
     row.seconds = time.perf_counter() - start
     return row
 
@@ -118,6 +103,8 @@ def _run_peer(peer: Peer, work: Work | None, case: Case, setup: Setup) -> Result
         if work and not peer.less:
             result.errors = work.check(peer.call)
         _measure(result, work.timed(peer.call) if work else peer.call, case, setup)
+    except ModuleNotFoundError as error:
+        result.skipped = str(error)
     except Exception as error:
         result.failure = describe(error)
     finally:

@@ -78,7 +78,7 @@ def markdown(points: list[Point]) -> str:
         "",
         "```mermaid",
         "xychart-beta",
-        '    title "Dense attention (line) and the sparse pipeline (bars)"',
+        '    title "Dense attention (line) and the sparse pipeline (columns)"',
         f'    x-axis "Context" {json.dumps(labels)}',
         '    y-axis "Milliseconds"',
         f"    bar {[point.sparse_ms for point in points]}",

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
-from mixkern.bench.case import Bar, Call, Case, Peer, Setup, Work, compiled
+from mixkern._versions.torch import causal_flash_attention
+from mixkern.bench.case import Call, Case, Peer, Setup, Work, compiled
 from mixkern.bench.checking import sampled, spans
 
 
@@ -104,7 +105,7 @@ def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool
         call=call,
         check=sampled(inputs, pick, exact),
         flops=_flops(Hq * D * sum(n * (n + 1) // 2 for n in lengths), backward),
-        yardstick=Peer("dense", _with_backward(rows, backward)(dense)),
+        baseline=Peer("dense", _with_backward(rows, backward)(dense)),
         timed=_with_backward(inputs, backward),
     )
 
@@ -149,21 +150,7 @@ def _peers(
             return sdpa()
 
     def flash() -> Tensor:
-        # The op behind SDPA's flash backend, which takes a window where SDPA does not.
-        return torch.ops.aten._flash_attention_forward(
-            q,
-            k,
-            v,
-            None,
-            None,
-            T,
-            T,
-            0.0,
-            True,
-            False,
-            window_size_left=left,
-            window_size_right=right,
-        )[0]
+        return causal_flash_attention(q, k, v, left, right)
 
     def flash_attn() -> Tensor:
         from flash_attn import flash_attn_func
@@ -181,7 +168,7 @@ def _peers(
     # where it is the slowest.
     if less and not backward:
         peers.append(flex(*heads_first, sinks, window or T, softcap))
-    return [*peers, Peer("flash-attn", flash_attn, no_sinks, "flash_attn")]
+    return [*peers, Peer("flash-attn", flash_attn, no_sinks)]
 
 
 def flex(
@@ -227,49 +214,41 @@ _with_sinks = functools.partial(causal, with_sinks=True)
 
 _GEMMA = {"B": 1, "T": 8192, "Hq": 16, "Hkv": 8, "D": 256, "window": 4096, "softcap": 50}
 _PLAIN = {"Hq": 32, "Hkv": 8, "D": 128}
-_AS_DENSE = Bar(times_yardstick=1.25)  # 80% of its TFLOP/s
 
 CASES = [
-    *Case("attn-oss", _with_sinks, _OSS, Bar(1.12), "causal, sinks", small=_SMALL_OSS).and_backward(
-        Bar(4.66)
-    ),
+    *Case("attn-oss", _with_sinks, _OSS, "causal, sinks", small=_SMALL_OSS).and_backward(),
     *Case(
         "attn-window",
         _with_sinks,
         _OSS | {"window": 128},
-        Bar(0.090),
         "causal, sinks",
         small=_SMALL_OSS,
-    ).and_backward(Bar(0.50)),
+    ).and_backward(),
     *Case(
         "attn-gemma",
         causal,
         _GEMMA,
-        Bar(0.75),
         "causal",
         small={"T": 1024, "Hq": 4, "Hkv": 2, "window": 512},
-    ).and_backward(Bar(4.3)),
+    ).and_backward(),
     *Case(
         "attn-plain",
         causal,
         {"B": 1, "T": 8192} | _PLAIN,
-        Bar(0.85),
         "causal",
         small={"T": 1024, "Hq": 8, "Hkv": 2},
-    ).and_backward(Bar(3.87)),
+    ).and_backward(),
     *Case(
         "attn-packed",
         packed,
         {"longest": 8192} | _PLAIN,
-        _AS_DENSE,
         "causal, nine documents",
         small={"longest": 512, "Hq": 4, "Hkv": 2},
-    ).and_backward(_AS_DENSE),
+    ).and_backward(),
     Case(
         "attn-small",
         causal,
         {"B": 1, "T": 128, "Hq": 8, "Hkv": 2, "D": 64},
-        Bar(0.060),
         "causal",
         wall=True,
     ),

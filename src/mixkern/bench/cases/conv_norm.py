@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mixkern
-from mixkern.bench.case import Bar, Case, Peer, Setup, Work, plain_pytorch, traffic, with_backward
+from mixkern.bench.case import Case, Peer, Setup, Work, plain_pytorch, traffic, with_backward
 from mixkern.bench.checking import sampled, spans, spread
 
 EPS = 1e-5
@@ -45,7 +45,7 @@ def conv(setup: Setup, b: int, T: int, C: int, W: int, backward: bool = False) -
 
     peers = [Peer("eager", eager)]
     if setup.gpu:
-        peers.append(Peer("causal-conv1d", package, package="causal_conv1d"))
+        peers.append(Peer("causal-conv1d", package))
     moved = traffic(inputs, x, backward)
     return Work(
         call=lambda: mixkern.causal_conv1d(
@@ -54,7 +54,7 @@ def conv(setup: Setup, b: int, T: int, C: int, W: int, backward: bool = False) -
         check=sampled(inputs, lambda y: torch.cat([y[window] for window in windows]), exact),
         bytes=moved,
         peers=peers,
-        yardstick=_copy(setup, moved),
+        baseline=_copy(setup, moved),
         timed=with_backward(inputs, x, backward),
     )
 
@@ -76,7 +76,7 @@ def norm(setup: Setup, T: int, C: int, backward: bool = False) -> Work:
 
     peers = [plain_pytorch(setup, _plain_norm, x, weight, z)]
     if setup.gpu:
-        peers.append(Peer("mamba-ssm", mamba, package="mamba_ssm"))
+        peers.append(Peer("mamba-ssm", mamba))
     moved = traffic(inputs, x, backward)
     return Work(
         call=functools.partial(
@@ -85,7 +85,7 @@ def norm(setup: Setup, T: int, C: int, backward: bool = False) -> Work:
         check=sampled(inputs, lambda y: y[rows], exact),
         bytes=moved,
         peers=peers,
-        yardstick=_copy(setup, moved),
+        baseline=_copy(setup, moved),
         timed=with_backward(inputs, x, backward),
     )
 
@@ -95,23 +95,19 @@ def _plain_norm(x: Tensor, weight: Tensor, z: Tensor) -> Tensor:
     return (gated * (gated.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight).to(x.dtype)
 
 
-_NEAR_COPY = Bar(times_yardstick=1 / 0.75)
-
 CASES = [
     *Case(
         "ssd-conv",
         conv,
         {"b": 4, "T": 8192, "C": 5376, "W": 4},
-        _NEAR_COPY,
-        "bias, silu, against a copy",
+        "bias, silu",
         small={"b": 2, "T": 1024, "C": 1280},
-    ).and_backward(_NEAR_COPY),
+    ).and_backward(),
     *Case(
         "ssd-norm",
         norm,
         {"T": 32768, "C": 5120},
-        _NEAR_COPY,
-        "with z, against a copy",
+        "with z",
         small={"T": 512},
-    ).and_backward(_NEAR_COPY),
+    ).and_backward(),
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
-from mixkern.bench.case import Bar, Case, Peer, Setup, Work
+from mixkern.bench.case import Case, Peer, Setup, Work
 from mixkern.bench.checking import sampled, spread
 
 
@@ -66,7 +66,6 @@ CASES = [
         "decode-batch",
         step,
         {"B": 32, "keys": 8192} | _OSS,
-        Bar(0.195),
         _ABOUT,
         small={"B": 4, "keys": 512},
         graph=True,
@@ -75,7 +74,6 @@ CASES = [
         "decode-long",
         step,
         {"B": 1, "keys": 131072} | _OSS,
-        Bar(0.105),
         _ABOUT,
         small={"keys": 4096},
         graph=True,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.accuracy import error_bound, relative_error
 from mixkern.bench.architectures import SETTINGS, VOCABULARY, stock_and_patched
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work
+from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work
 
 # Enough to pass the indexers' budgets. Elsewhere the stock scan's memory is the limit.
 _CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 2304)
@@ -61,7 +61,7 @@ def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
         check=check,
         tokens=T,
         peers=[] if scaling else [Peer("transformers", forward(stock))],
-        yardstick=Peer("half", step(forward(patched, T // 2))) if scaling else None,
+        baseline=Peer("half the tokens", step(forward(patched, T // 2))) if scaling else None,
         timed=step,
     )
 
@@ -91,28 +91,25 @@ def generate(setup: Setup, B: int, T: int, new: int, *, name: str) -> Work:
     return Work(reply(patched), check, tokens=B * new, peers=[Peer("transformers", reply(stock))])
 
 
-_STEP_MS = {"gpt_oss": 65, "gemma2": 70, "mamba2": 25, "deepseek_v4": 230}
-_LONG_MIB = {"gpt_oss": 30 << 10, "gemma2": 30 << 10, "mamba2": 15 << 10}
+_MAIN = ("gpt_oss", "gemma2", "mamba2", "deepseek_v4")
 
 TRAIN = [
     Case(
         f"{name}-train",
         functools.partial(train, name=name),
         {"T": 8192},
-        Bar(ms),
         "forward and backward",
         small={"T": 256},
         best_of=4,
     )
-    for name, ms in _STEP_MS.items()
+    for name in _MAIN
 ]
 SCALING = [
     Case(
         f"{name}-32k",
         functools.partial(train, name=name, scaling=True),
         {"T": 32768},
-        Bar(mib=_LONG_MIB.get(name), times_yardstick_mib=2.2),
-        "memory, against half the tokens",
+        "forward and backward",
         small={"T": 512},
         best_of=2,
     )
@@ -123,12 +120,11 @@ GENERATE = [
         f"{name}-b{batch}-{length}",
         functools.partial(generate, name=name),
         {"B": batch, "T": length, "new": 64},
-        Bar(times_peer=1),
         "prompt and reply",
         small={"T": min(length // 4, 160), "new": 8},
         best_of=2,
     )
-    for name in _STEP_MS
+    for name in _MAIN
     for batch in (1, 8)
     for length in (128, 8192)
 ]

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import mixkern
 from mixkern import GroupedTensor
 from mixkern._core.accuracy import error_bound, relative_error
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work, with_backward
+from mixkern._versions.packages import require
+from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work, with_backward
 from mixkern.bench.checking import sampled, spread
 
 SAMPLE_ROWS = 6
-SKEW_BAR = Bar(times_yardstick=1.15)
 
 
 def zipf_sizes(groups: int, total: int) -> list[int]:
@@ -39,9 +40,9 @@ def _exact_rows(x: Tensor, w: Tensor) -> Tensor:
     return mixkern.grouped_matmul(x.double(), w.double(), ones, backend="reference")
 
 
-def _grouped_mm(name: str, x: Tensor, w: Tensor, sizes: Tensor, less: str | None = None) -> Peer:
+def _pytorch_product(x: Tensor, w: Tensor, sizes: Tensor, less: str | None = None) -> Peer:
     stops = sizes.cumsum(0).int()
-    return Peer(name, lambda: torch._grouped_mm(x, w.mT, stops), less)
+    return Peer("grouped_mm", lambda: F.grouped_mm(x, w.mT, offs=stops), less)
 
 
 def plain(
@@ -59,8 +60,8 @@ def plain(
             inputs, lambda out: out[picked], lambda x, w: _exact_rows(x[picked], w[groups])
         ),
         flops=(6 if backward else 2) * E * rows * N * K,
-        peers=[_grouped_mm("torch._grouped_mm", x, w, sizes)],
-        yardstick=Peer("even sizes", timed(lambda: multiply(even))) if skewed else None,
+        peers=[_pytorch_product(x, w, sizes)],
+        baseline=Peer("even sizes", timed(lambda: multiply(even))) if skewed else None,
         timed=timed,
     )
 
@@ -93,8 +94,8 @@ def quantized(
         check=check,
         flops=2 * E * rows * N * K if fp8 else None,
         bytes=None if fp8 else stored + x.nbytes + E * rows * N * x.element_size(),
-        peers=[_grouped_mm("torch._grouped_mm", x, w, sizes, "not quantized")],
-        yardstick=Peer("even sizes", product(even)) if skewed else None,
+        peers=[_pytorch_product(x, w, sizes, "not quantized")],
+        baseline=Peer("even sizes", product(even)) if skewed else None,
     )
 
 
@@ -103,11 +104,12 @@ def _transformers_layer(weights: Mapping[str, Tensor], *routing: Tensor) -> Call
 
     @functools.cache
     def module() -> torch.nn.Module:
+        require("transformers", "5.17")
         from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
         E, inner, D = weights["down_proj"].shape
-        config = GptOssConfig(num_local_experts=E, hidden_size=D, intermediate_size=inner)
-        config._experts_implementation = "grouped_mm"
+        sizes = {"num_local_experts": E, "hidden_size": D, "intermediate_size": inner}
+        config = GptOssConfig(**sizes, experts_implementation="grouped_mm")
         with torch.device("meta"):
             experts = GptOssExperts(config)
         for name, weight in weights.items():
@@ -154,13 +156,12 @@ def gpt_oss(setup: Setup, T: int, E: int, k: int, D: int, mxfp4: bool, backward:
         routing = hidden[ends].double(), renumbered, shares[ends]
         return layer(*routing, up.mT, down.mT, b_up=b_up, b_down=b_down, backend="reference")
 
-    timed = with_backward(inputs, hidden, backward)
     return Work(
         call=call,
         check=sampled(inputs, lambda out: out[ends], exact),
         flops=18 * T * k * D * D if backward else None,
-        yardstick=Peer("transformers", timed(_transformers_layer(weights, hidden, ids, shares))),
-        timed=timed,
+        peers=[Peer("transformers", _transformers_layer(weights, hidden, ids, shares))],
+        timed=with_backward(inputs, hidden, backward),
     )
 
 
@@ -170,15 +171,14 @@ LAYER = {"E": 32, "k": 4, "D": 2880}
 SMALL_LAYER = {"E": 8, "D": 96}
 
 PRODUCTS = [
-    *Case("gmm-bf16", plain, WIDE, Bar(1.75), "even sizes", NARROW).and_backward(Bar(5.0)),
+    *Case("gmm-bf16", plain, WIDE, "even sizes", NARROW).and_backward(),
     *Case(
-        "gmm-skewed", functools.partial(plain, skewed=True), WIDE, SKEW_BAR, "Zipf sizes", NARROW
-    ).and_backward(SKEW_BAR),
+        "gmm-skewed", functools.partial(plain, skewed=True), WIDE, "Zipf sizes", NARROW
+    ).and_backward(),
     Case(
         "gmm-fp8",
         functools.partial(quantized, fp8=True),
         WIDE,
-        Bar(1.05),
         "x in blocks of 1 × 128, w of 128 × 128",
         NARROW,
     ),
@@ -186,7 +186,6 @@ PRODUCTS = [
         "gmm-fp8-skewed",
         functools.partial(quantized, fp8=True, skewed=True),
         WIDE,
-        SKEW_BAR,
         "Zipf sizes",
         NARROW,
     ),
@@ -194,7 +193,6 @@ PRODUCTS = [
         "gmm-mxfp4",
         functools.partial(quantized, fp8=False),
         WIDE | {"rows": 4},
-        Bar(0.15),
         "MXFP4 weights",
         NARROW | {"rows": 4},
     ),
@@ -204,7 +202,6 @@ LAYERS = [
         "moe-oss+bwd",
         functools.partial(gpt_oss, mxfp4=False, backward=True),
         {"T": 8192} | LAYER,
-        Bar(times_yardstick=1.0, times_yardstick_mib=1.0),
         "gpt-oss-20b's experts",
         SMALL_LAYER | {"T": 256},
     ),
@@ -212,7 +209,6 @@ LAYERS = [
         "moe-oss-mxfp4",
         functools.partial(gpt_oss, mxfp4=True, backward=False),
         {"T": 16} | LAYER,
-        Bar(times_yardstick=1.0, times_yardstick_mib=1.0),
         "MXFP4 weights, which transformers has expanded",
         SMALL_LAYER,
     ),

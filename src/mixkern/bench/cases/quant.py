@@ -9,7 +9,7 @@ from torch import Tensor
 
 import mixkern
 from mixkern._core.backends import Backend
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work, plain_pytorch
+from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work, plain_pytorch
 from mixkern.bench.checking import mismatch, spread
 
 FP8 = torch.float8_e4m3fn
@@ -61,7 +61,7 @@ def quantize(
     peers = [plain_pytorch(setup, plain, x)]
     if torchao:
         ready = functools.cache(lambda: plain_pytorch(setup, torchao(), x).call)
-        peers.append(Peer("torchao", lambda: ready()(), package="torchao"))
+        peers.append(Peer("torchao", lambda: ready()()))
     return Work(call, check, bytes=x.nbytes + int(x.numel() * bits / 8), peers=peers)
 
 
@@ -146,15 +146,14 @@ def _delayed(device: torch.device, backend: Backend) -> Any:
     return mixkern.Float8Quantizer(scale, torch.zeros_like(scale), backend=backend)
 
 
-def _case(name: str, ms: float, about: str, **recipe: Any) -> Case:
+def _case(name: str, about: str, **recipe: Any) -> Case:
     sizes, small = {"members": 32, "M": 1024, "K": 4096}, {"members": 8, "M": 256, "K": 1024}
-    return Case(name, functools.partial(quantize, **recipe), sizes, Bar(ms), about, small)
+    return Case(name, functools.partial(quantize, **recipe), sizes, about, small)
 
 
 CASES = [
     _case(
         "quant-delayed",
-        0.150,
         "FP8, delayed scaling",
         quantizer=_delayed,
         bits=8,
@@ -163,7 +162,6 @@ CASES = [
     ),
     _case(
         "quant-current",
-        0.25,
         "FP8, current scaling",
         quantizer=lambda device, backend: mixkern.Float8CurrentScalingQuantizer(
             device=device, backend=backend
@@ -173,7 +171,6 @@ CASES = [
     ),
     _case(
         "quant-block",
-        0.147,
         "FP8, blocks of 1 x 128",
         quantizer=lambda _, backend: mixkern.Float8BlockQuantizer(
             block_scaling_dim=1, backend=backend
@@ -183,7 +180,6 @@ CASES = [
     ),
     _case(
         "quant-mxfp8",
-        0.147,
         "MXFP8",
         quantizer=lambda _, backend: mixkern.MXFP8Quantizer(backend=backend),
         bits=8 + 8 / 32,
@@ -192,7 +188,6 @@ CASES = [
     ),
     _case(
         "quant-nvfp4",
-        0.28,
         "NVFP4",
         quantizer=lambda _, backend: mixkern.NVFP4Quantizer(backend=backend),
         bits=4 + 8 / 16,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import mixkern
 from mixkern._core.accuracy import error_bound, relative_error
-from mixkern.bench.case import Bar, Call, Case, Error, Peer, Setup, Work, with_backward
+from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work, with_backward
 from mixkern.bench.checking import mismatch, sampled, spread
 
 FP8 = torch.float8_e4m3fn
@@ -183,7 +183,6 @@ CASES = [
         "indexer",
         indexer,
         {"T": 4096, "S": 32768, "H": 64, "D": 128},
-        Bar(2.10),
         "FP8, causal, the last T tokens",
         small={"T": 256, "S": 2048, "H": 16},
     ),
@@ -191,7 +190,6 @@ CASES = [
         "topk",
         topk,
         {"T": 4096, "S": 32768, "K": 2048},
-        Bar(0.72),
         "float32 scores",
         small={"T": 256, "S": 4096, "K": 256},
     ),
@@ -199,7 +197,6 @@ CASES = [
         "indexer-topk",
         indexer_topk,
         {"T": 32768, "S": 8192, "H": 64, "D": 128, "K": 512},
-        Bar(5.0),
         "causal over compressed keys",
         small={"T": 2048, "S": 512, "H": 16, "K": 64},
     ),
@@ -207,15 +204,13 @@ CASES = [
         "sparse-v4",
         gathered,
         {"T": 4096, "S": 32768, "H": 64, "D": 512, "v_dim": 512, "K": 640},
-        Bar(0.85),
         "random indices, sinks",
         small={"T": 128, "S": 2048, "K": 160},
-    ).and_backward(Bar(5.5)),
+    ).and_backward(),
     Case(
         "sparse-v32",
         gathered,
         {"T": 4096, "S": 32768, "H": 128, "D": 576, "v_dim": 512, "K": 2048},
-        Bar(4.7),
         "random indices, sinks",
         small={"T": 64, "S": 2048, "K": 256},
     ),
@@ -223,7 +218,6 @@ CASES = [
         "output-lora",
         output_lora,
         {"T": 4096, "H": 64, "D": 512, "G": 8, "R": 1024, "hidden": 4096},
-        Bar(0.86),
         "the grouped output projection",
         small={"T": 256, "D": 64, "R": 128, "hidden": 512},
     ),

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 import mixkern
 from mixkern._core.accuracy import error_bound, relative_error
+from mixkern._versions.packages import require
 from mixkern.bench.case import (
-    Bar,
     Call,
     Case,
     Check,
@@ -49,9 +48,9 @@ def scan(
 ) -> Work:
     inputs = _inputs(setup, (b, T), H, P, N, G)
     if setup.gpu:
-        peer = Peer("mamba-ssm", lambda: _mamba_scan(inputs), package="mamba_ssm")
+        peer = Peer("mamba-ssm", lambda: _mamba_scan(inputs))
     else:
-        peer = Peer("transformers", lambda: _transformers_scan(inputs), package="transformers")
+        peer = Peer("transformers", lambda: _transformers_scan(inputs))
     return Work(
         call=functools.partial(mixkern.ssd, **inputs, backend=setup.backend),
         check=_check_scan(inputs, [(row, 0, T) for row in range(b)]),
@@ -82,14 +81,14 @@ def packed(
         for name, x in inputs.items()
     }
     timed_unpacked = with_backward(unpacked, unpacked["x"], backward)
-    mamba = Peer("mamba-ssm", lambda: _mamba_scan(inputs, seq_idx), package="mamba_ssm")
+    mamba = Peer("mamba-ssm", lambda: _mamba_scan(inputs, seq_idx))
     ssd = functools.partial(mixkern.ssd, backend=setup.backend)
     return Work(
         call=functools.partial(ssd, **inputs, cu_seqlens=cu_seqlens),
         check=_check_scan(inputs, [(0, *ends) for ends in itertools.pairwise(offsets)]),
         bytes=traffic(inputs, inputs["x"], backward),
         peers=[mamba] if setup.gpu else [],
-        yardstick=Peer("unpacked", timed_unpacked(functools.partial(ssd, **unpacked))),
+        baseline=Peer("unpacked", timed_unpacked(functools.partial(ssd, **unpacked))),
         timed=with_backward(inputs, inputs["x"], backward),
     )
 
@@ -152,10 +151,7 @@ def _mamba_scan(inputs: dict[str, Tensor], seq_idx: Tensor | None = None) -> Ten
 
 
 def _transformers_scan(inputs: dict[str, Tensor]) -> Tensor:
-    import transformers
-
-    if TorchVersion(transformers.__version__) < "5.23":
-        raise ImportError("it needs transformers 5.23 or newer; older scans take far more memory")
+    require("transformers", "5.23")  # older scans take far more memory
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
     x, dt, A, B, C, D = inputs.values()
@@ -195,7 +191,7 @@ def step(setup: Setup, b: int, H: int, P: int, N: int, G: int) -> Work:
 
     peers = [plain_pytorch(setup, _plain_step, state, x, dt, A, B, C, D)]
     if setup.gpu:
-        peers.append(Peer("mamba-ssm", mamba, package="mamba_ssm"))
+        peers.append(Peer("mamba-ssm", mamba))
     return Work(
         call=functools.partial(mixkern.ssd_step, state, **inputs, backend=setup.backend),
         check=check,
@@ -215,47 +211,41 @@ def _plain_step(
 
 
 _HEAD = {"P": 64, "N": 128}
-_PACKED = Bar(times_yardstick=1.25)
 
 CASES = [
     *Case(
         "ssd-2.7b",
         scan,
         {"b": 4, "T": 8192, "H": 80, **_HEAD, "G": 1},
-        Bar(0.60, mib=542),
         "with D",
         small={"b": 2, "T": 1024, "H": 16},
-    ).and_backward(Bar(3.8, mib=1394)),
+    ).and_backward(),
     *Case(
         "ssd-long",
         scan,
         {"b": 1, "T": 32768, "H": 128, **_HEAD, "G": 8},
-        Bar(1.05),
         "with D",
         small={"T": 3072, "H": 6, "G": 2},
-    ).and_backward(Bar(5.7)),
+    ).and_backward(),
     *Case(
         "ssd-small",
         scan,
         {"b": 1, "T": 2048, "H": 24, **_HEAD, "G": 1},
-        Bar(0.18),
         "with D, wall time",
         small={"T": 256, "H": 4},
         wall=True,
-    ).and_backward(Bar(1.0)),
+    ).and_backward(),
     *Case(
         "ssd-packed",
         packed,
         {"T": 32768, "longest": 4096, "rows": 4, "H": 80, **_HEAD, "G": 1},
-        _PACKED,
-        "documents by cu_seqlens, against the same tokens in equal rows",
+        "documents by cu_seqlens",
         small={"T": 2048, "longest": 256, "rows": 2, "H": 16},
-    ).and_backward(_PACKED),
+    ).and_backward(),
     Case(
         "ssd-step",
         step,
         {"b": 64, "H": 80, **_HEAD, "G": 1},
-        Bar(0.128),
         "float32 state, in place",
         small={"b": 4},
     ),
