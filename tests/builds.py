@@ -53,6 +53,28 @@ def build(family, everything, index, capability):
     return {b.name for b in builds}, sound
 
 
+def use_the_compiler():
+    """Call it before Triton is imported, which is when it chooses between its two modes."""
+    os.environ["TRITON_INTERPRET"] = "0"
+
+
+def check(families, everything=False, capabilities=(90,), each=map):
+    """Whether every call builds, and every kernel is reached. `each` may be a pool's `map`."""
+    jobs = [
+        (family, everything, index, capability)
+        for family in families
+        for index in range(len(calls(family, everything)))
+        for capability in capabilities
+    ]
+    names, passed = zip(*each(build, *zip(*jobs, strict=True)), strict=True)
+    shipped = {name for family in families for name in kernels_of(family)}
+    missed = shipped.difference(*names) if 90 in capabilities else set()
+    for name in sorted(missed):
+        print(f"FAILED: no call reaches {name}")
+    print(f"{sum(passed)} of {len(passed)} calls built", flush=True)
+    return all(passed) and not missed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=FAMILIES)
@@ -60,22 +82,10 @@ def main():
     parser.add_argument("--sm", type=int, nargs="+", help="only these, such as 89 90")
     parser.add_argument("--jobs", type=int)
     args = parser.parse_args()
-    os.environ["TRITON_INTERPRET"] = "0"
+    use_the_compiler()
     capabilities = args.sm or ((80, 89, 90, 100) if args.all else (90,))
-    jobs = [
-        (family, args.all, index, capability)
-        for family in args.families
-        for index in range(len(calls(family, args.all)))
-        for capability in capabilities
-    ]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        names, passed = zip(*pool.map(build, *zip(*jobs, strict=True)), strict=True)
-    shipped = {name for family in args.families for name in kernels_of(family)}
-    missed = shipped.difference(*names) if 90 in capabilities else set()
-    for name in sorted(missed):
-        print(f"FAILED: no call reaches {name}")
-    print(f"{sum(passed)} of {len(passed)} calls built")
-    sys.exit(bool(missed) or not all(passed))
+        sys.exit(not check(args.families, args.all, capabilities, pool.map))
 
 
 if __name__ == "__main__":
