@@ -1,14 +1,7 @@
 """transformers' own tensor- and expert-parallel plans, which need the world to themselves."""
 
-import datetime
-import multiprocessing
-import os
-import socket
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -19,30 +12,6 @@ pytestmark = pytest.mark.skipif(
     not hasattr(DistributedConfig, "ep_plan"), reason="this transformers has other plans"
 )
 PLANS = {"tensor": dict(tp_size=2), "expert": dict(tp_size=2, ep_size=2, tp_plan={})}
-
-
-def join(rank, path):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    torch.set_num_threads(1)
-    store, patience = dist.FileStore(path, 2), datetime.timedelta(minutes=2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
-
-
-@pytest.fixture(scope="module")
-def on_both(tmp_path_factory):
-    path, spawn = (
-        str(tmp_path_factory.mktemp("gloo") / "store"),
-        multiprocessing.get_context("spawn"),
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # or each rank would want a GPU of its own
-        pools = [ProcessPoolExecutor(1, spawn, join, (rank, path)) for rank in range(2)]
-        for started in [pool.submit(int) for pool in pools]:
-            started.result()
-    yield lambda *call: [one.result() for one in [pool.submit(*call) for pool in pools]]
-    for pool in pools:
-        pool.shutdown()
 
 
 def compare(folder, plan, by_name):
