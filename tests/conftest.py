@@ -8,6 +8,8 @@ import torch
 
 from mixkern._device.plans import forget_plans
 
+pytest_plugins = ["tests.selection"]
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:

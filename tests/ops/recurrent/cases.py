@@ -96,4 +96,7 @@ CONVOLUTION = Layer(
     conv_inputs,
     16,
 )
-LAYERS = [pytest.param(SCAN, id="scan"), pytest.param(CONVOLUTION, id="convolution")]
+LAYERS = [
+    pytest.param(SCAN, id="scan", marks=pytest.mark.op("ssd")),
+    pytest.param(CONVOLUTION, id="convolution", marks=pytest.mark.op("conv")),
+]

@@ -94,6 +94,7 @@ def test_no_sequences(layer, backend):
 
 @needs_triton
 @pytest.mark.parametrize("packing", ["cu_seqlens", "seq_idx"])
+@pytest.mark.op("ssd")
 def test_long_packed_sequences_are_scanned_in_pieces(packing, short_spans):
     layer, lengths = SCAN, (7, 600, 93)
     cuts, count = (offsets(*lengths), 3) if packing == "cu_seqlens" else (run_ids(lengths), 1)

@@ -26,6 +26,7 @@ def test_autocast_narrows_only_the_main_inputs(layer):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.op("ssd", "conv", "norm")
 def test_a_mixer_trains_compiled_at_any_length(compiler):
     def mixer(scan, conv, gain, cu_seqlens):
         x = CONVOLUTION.call(scan["x"].flatten(2), conv, cu_seqlens=cu_seqlens).view_as(scan["x"])
@@ -55,6 +56,7 @@ def test_a_gradient_penalty_raises(layer):
 
 @pytest.mark.compiles
 @pytest.mark.gpu  # on the CPU, Inductor needs a C++ compiler
+@pytest.mark.op("conv")
 def test_inductor_steps_the_right_layer_of_a_pool():
     def step(pool, layer):
         return mixkern.causal_conv1d_step(pool[layer], x, weight)
@@ -67,6 +69,7 @@ def test_inductor_steps_the_right_layer_of_a_pool():
 
 
 @pytest.mark.compiles
+@pytest.mark.op("ssd")
 def test_one_tensor_in_two_roles_compiles():
     inputs = SCAN.inputs()
     x = inputs["x"].requires_grad_()
@@ -158,6 +161,7 @@ def test_a_device_that_is_not_the_current_one(layer):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.op("ssd")
 def test_bad_scan_arguments(change, error, message):
     with pytest.raises(error, match=message):
         SCAN.call(**SCAN.inputs(H=4, G=2) | change)
@@ -174,6 +178,7 @@ def test_bad_scan_arguments(change, error, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.op("conv")
 def test_bad_convolution_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         CONVOLUTION.call(**CONVOLUTION.inputs() | change)
@@ -190,6 +195,7 @@ def test_bad_convolution_arguments(change, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.op("norm")
 def test_bad_norm_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         mixkern.gated_rms_norm(**{"x": randn(3, 48), "weight": randn(48)} | change)
@@ -203,6 +209,7 @@ def test_a_step_refuses_an_expanded_state(layer):
         layer.step(state[:1].expand_as(state), **token)
 
 
+@pytest.mark.op("conv")
 def test_a_row_past_the_length_limit_is_refused_at_once():
     with pytest.raises(ValueError, match="x has rows of 1073741824 tokens"):
         mixkern.causal_conv1d(randn(1, 1, 4).expand(1, 2**30, 4), randn(4, 2))

@@ -42,18 +42,21 @@ def test_any_strides(layer, backend):
 
 @every_backend
 @pytest.mark.parametrize(("P", "N"), [(64, 128), (19, 300)])
+@pytest.mark.op("ssd")
 def test_state_sizes_and_limits(backend, P, N):
     inputs = SCAN.inputs(1, 2, H=4, G=2, P=P, N=N) | {"D": randn(4, P)}
     check_steps(SCAN, inputs, backend, dt_limit=(0.1, 0.2))
 
 
 @every_backend
+@pytest.mark.op("ssd")
 def test_a_bfloat16_state(backend):
     inputs = SCAN.inputs(2, 1, dtype=torch.bfloat16)
     check_steps(SCAN, inputs | {"initial_states": inputs["initial_states"].bfloat16()}, backend)
 
 
 @every_backend
+@pytest.mark.op("conv")
 def test_a_convolution_state_keeps_its_precision(backend):
     state, x = randn(2, 3, 48), randn(2, 48, dtype=torch.bfloat16)
     expected = torch.cat([state[:, 1:], x[:, None]], 1)
@@ -99,6 +102,7 @@ def test_a_graph_replays_steps(layer):
 
 
 @pytest.mark.gpu
+@pytest.mark.op("ssd")
 def test_a_pool_row_past_two_billion_elements():
     inputs = SCAN.inputs(1, 1, H=4, P=64, N=128, dtype=torch.bfloat16)
     pool = torch.empty(66_000, 4, 64, 128, dtype=torch.bfloat16, device=DEVICE)

@@ -99,6 +99,7 @@ def test_bad_arguments(name, change, error, message):
 
 
 @needs_triton
+@pytest.mark.op("indexer", "sparse_attention")
 def test_the_kernels_state_their_limits():
     with pytest.raises(ValueError, match="D is 264; the kernels take at most 256"):
         mixkern.indexer_scores(**indexer_inputs(1, 1, 1, 264), backend="triton")

@@ -41,6 +41,7 @@ def flipped(tensors, *names):
     ],
     ids=str,
 )
+@pytest.mark.op("sparse_attention")
 def test_attention(tokens, heads, dim, dtype):
     tensors = attention_inputs(tokens, 20, heads, dim, 16, dtype)
     seed = randn(tokens, heads, dim, dtype=dtype) * 1e-20
@@ -49,6 +50,7 @@ def test_attention(tokens, heads, dim, dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.op("sparse_attention")
 def test_nan_reaches_only_the_rows_that_its_token_names():
     tensors, seed = attention_inputs(6, 20, 4, 24, 16), randn(6, 4, 24)
     tensors["indices"][0], tensors["ranges"][0], tensors["q"][0] = 7, 0, torch.nan
@@ -57,6 +59,7 @@ def test_nan_reaches_only_the_rows_that_its_token_names():
     assert (~dkv.isfinite()).any(1).nonzero().tolist() == [[7]]
 
 
+@pytest.mark.op("indexer")
 def test_the_indexers_loss():
     tensors = indexer_inputs(8, 10, 4, 24)
     tensors |= {"indices": integers(-1, 10, 8, 9), "target": randn(8, 9).exp()}
@@ -64,6 +67,7 @@ def test_the_indexers_loss():
     check(mixkern.indexer_loss, ["k"], tensors, seed, reordered, seed)
 
 
+@pytest.mark.op("indexer")
 def test_the_indexers_scores():
     tensors = indexer_inputs(3, 20, 64, 24) | windows(3, 20) | {"k_scale": randn(20).exp()}
     reordered = {name: tensors[name].roll(32, 1) for name in ("q", "weights")}  # 16 to a program

@@ -4,8 +4,11 @@ import json
 import runpy
 from pathlib import Path
 
+import pytest
+
 from mixkern.bench import scaling
 
+pytestmark = pytest.mark.op("indexer", "topk", "sparse_attention")
 ROOT = Path(__file__).parents[3]
 
 

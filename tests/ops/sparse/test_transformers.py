@@ -12,6 +12,7 @@ v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+@pytest.mark.op("indexer", "topk")
 def test_indexer(backend):
     config = SimpleNamespace(index_head_dim=32, index_n_heads=16, hidden_size=24)
     scorer = v4.DeepseekV4IndexerScorer(config).to(DEVICE)
@@ -22,6 +23,7 @@ def test_indexer(backend):
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "reference"])
+@pytest.mark.op("sparse_attention")
 def test_attention(backend):
     q, kv, sinks = randn(7, 4, 32).half(), randn(60, 32).half(), randn(4)
     indices = mixkern.select_topk(randn(7, 60), 20, backend="reference")
@@ -35,6 +37,7 @@ def test_attention(backend):
     assert_accurate(out, expected[0], torch.float16)
 
 
+@pytest.mark.op("sparse_attention")
 def test_output_projection():
     grouped = v4.DeepseekV4GroupedLinear(16, 3 * 5, 3).to(DEVICE)
     o, wo_b = randn(2, 7, 6, 8), randn(9, 15)
