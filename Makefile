@@ -38,7 +38,7 @@ test-lowest: .venv/dev.ok $(LOWEST).ok
 # pip installs PyTorch, so that pip's settings choose its build. uv, which is faster, does the rest.
 .venv/torch.ok: constraints.txt
 	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-deps --no-compile uv -r constraints.txt
+	$(BIN)/pip install -q --no-deps uv -r constraints.txt
 	touch $@
 
 .venv/run.ok: pyproject.toml .venv/torch.ok
