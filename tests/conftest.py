@@ -1,4 +1,4 @@
-import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -14,6 +14,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+# Each full collection walks all the objects of PyTorch and transformers.
+gc.set_threshold(50_000)
 
 # A process's first multi-threaded tanh can be off by 1e-4 on the CPU.
 torch.zeros(1).tanh()
@@ -50,23 +53,10 @@ def _jitter(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def _quick_interpreter():
-    """Drop work that is most of the interpreter's time and changes no result."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        from tests import interpreter
 
-    call = interpreter.InterpretedFunction.__call__
-
-    def call_as_patched(function, *args, **kwargs):
-        # It would patch triton.language again for each device function. The launch has done so.
-        if function.fn.__module__.startswith("mixkern"):
-            return function.rewrite()(*args, **kwargs)
-        return call(function, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call_as_patched
-    # It works out whether each integer operation overflows, and then asserts nothing.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        interpreter.quicken()
 
 
 @pytest.fixture(autouse=True)
