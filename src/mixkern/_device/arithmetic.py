@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
@@ -34,24 +33,9 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return x.to(dtype)
 
 
-def operand_dtype(main: torch.dtype) -> torch.dtype:
-    """The dtype that `operand` gives."""
-    return torch.float32 if main == torch.float32 else torch.bfloat16
-
-
 @triton.jit
-def operand(x: tl.tensor, main: tl.constexpr) -> tl.tensor:
-    """x as a factor of a product. States and their sums outgrow float16, so it uses bfloat16."""
-    if main == tl.float32 or x.dtype == tl.bfloat16:
-        return x
-    else:
-        return narrow(x.to(tl.float32), tl.bfloat16)
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor, main: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
-    """acc + a @ b, where a factor is computed. `main` is the dtype of the main inputs."""
-    return dot(operand(a, main), operand(b, main), acc)
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
-from mixkern._device.codes import decode_e8m0, decode_fp4, decode_fp8
+from mixkern._device.codes import NVFP4_UNIT, decode_e8m0, decode_fp4, decode_fp8
 from mixkern._device.plans import launch
 from mixkern.ops.quant.kernels import tables
 from mixkern.ops.quant.kernels.members import (
@@ -20,8 +20,6 @@ from mixkern.ops.quant.kernels.members import (
 )
 from mixkern.ops.quant.kernels.scales import is_finite
 from mixkern.ops.quant.recipe import Recipe, Shape
-
-NVFP4_UNIT = tl.constexpr(1 / 2688)
 
 
 def dequantize(

@@ -1,6 +1,7 @@
 """Quantize a group in one launch, after one more for recipes that need each member's amax first."""
 
 import struct
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
-from mixkern._device.codes import as_bits, draw_fp4, encode_fp4, encode_fp8, widen
+from mixkern._device.codes import as_bits, encode_fp8, widen
 from mixkern._device.gpu import gpu_of
 from mixkern._device.plans import launch, planned
 from mixkern._versions.triton import INTERPRETED
+from mixkern.ops.quant.kernels.fp4 import draw_fp4, encode_fp4
 from mixkern.ops.quant.kernels.members import (
     Tile,
     find_tile,
@@ -32,6 +34,33 @@ from mixkern.ops.quant.kernels.scales import (
 )
 from mixkern.ops.quant.kernels.tables import Tiling
 from mixkern.ops.quant.recipe import ELEMENTS, Recipe
+
+
+class Format(NamedTuple):
+    """The part of a recipe that is compiled into the kernel."""
+
+    scaling: str
+    element: str
+    square: bool
+    power_of_2: bool
+    round_up: bool
+    signs: int | None
+    block: int  # the columns that share a scale
+    largest: float  # of the payloads
+    largest_exponent: int
+
+
+def _format_of(recipe: Recipe) -> Format:
+    element = ELEMENTS[recipe.element]
+    return Format(
+        *recipe.format,
+        power_of_2=recipe.power_of_2,
+        round_up=recipe.round_up,
+        signs=recipe.signs,
+        block=recipe.block[1],
+        largest=element.largest,
+        largest_exponent=element.largest_exponent,
+    )
 
 
 def quantize(
@@ -77,7 +106,6 @@ def _launch(
             num_warps=tiles.warps,
             enable_fp_fusion=False,
         )
-    element = ELEMENTS[recipe.element]
     launch(
         quantize_kernel,
         (tile_count,),
@@ -90,13 +118,7 @@ def _launch(
         scale,
         seed,
         *struct.unpack("i", struct.pack("f", abs(recipe.amax_epsilon))),
-        *recipe.format,
-        recipe.power_of_2,
-        recipe.round_up,
-        recipe.signs,
-        recipe.block[1],
-        element.largest,
-        element.largest_exponent,
+        _format_of(recipe),
         torch.finfo(base.dtype).max,
         gpu_of(base).fp8 and not INTERPRETED,
         *layout,
@@ -141,15 +163,7 @@ def quantize_kernel(
     scale: tl.tensor,
     seed: tl.tensor,
     epsilon_bits: tl.tensor,
-    SCALING: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    SQUARE: tl.constexpr,
-    POWER_OF_2: tl.constexpr,
-    ROUND_UP: tl.constexpr,
-    SIGNS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LARGEST: tl.constexpr,
-    EXPONENT: tl.constexpr,
+    FORMAT: tl.constexpr,
     INPUT_MAX: tl.constexpr,
     NATIVE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -159,8 +173,11 @@ def quantize_kernel(
 ) -> None:
     tile = find_tile(table, count, tl.program_id(0), ROWS, COLUMNS, ALIGNED)
     x = load_values(base, tile, ROWS, COLUMNS, ALIGNED, TRANSPOSED, True)
-    if SIGNS is not None:
-        x = _hadamard(x, SIGNS, base.dtype.element_ty, INPUT_MAX)
+    if FORMAT.signs is not None:
+        x = _hadamard(x, FORMAT.signs, base.dtype.element_ty, INPUT_MAX)
+    SCALING: tl.constexpr = FORMAT.scaling
+    ELEMENT: tl.constexpr = FORMAT.element
+    BLOCK: tl.constexpr = FORMAT.block
     BLOCKS: tl.constexpr = COLUMNS // BLOCK
 
     if SCALING == "delayed" or SCALING == "current":
@@ -170,14 +187,14 @@ def quantize_kernel(
             _raise_amax(amax + tile.member, x)
         else:
             whole = tl.load(amax + tile.member)
-            factor, _ = float_scale(whole, epsilon_bits, POWER_OF_2, LARGEST, FLOAT32_MAX)
+            factor, _ = float_scale(whole, epsilon_bits, FORMAT, FLOAT32_MAX)
         codes = encode_fp8(x * factor, ELEMENT, NATIVE)
         if (tile.top | tile.left) == 0:
             tl.store(scale_inv + tile.member, tl.div_rn(1.0, factor))
-    elif SCALING == "block" and SQUARE:
+    elif SCALING == "block" and FORMAT.square:
         x = infinities_to_nan(x)
         largest = max_of_numbers(x, None)
-        factor, inverse = float_scale(largest, epsilon_bits, POWER_OF_2, LARGEST, INPUT_MAX)
+        factor, inverse = float_scale(largest, epsilon_bits, FORMAT, INPUT_MAX)
         codes = encode_fp8(x * factor, ELEMENT, NATIVE)
         tl.store(
             square_scale_of(scale_inv, tile, BLOCK), inverse, (tile.rows > 0) & (tile.columns > 0)
@@ -185,18 +202,18 @@ def quantize_kernel(
     elif SCALING == "block":
         x = infinities_to_nan(tl.reshape(x, (ROWS, BLOCKS, BLOCK)))
         largest = max_of_numbers(x, 2)
-        factor, inverse = float_scale(largest, epsilon_bits, POWER_OF_2, LARGEST, INPUT_MAX)
+        factor, inverse = float_scale(largest, epsilon_bits, FORMAT, INPUT_MAX)
         codes = encode_fp8(x * factor[:, :, None], ELEMENT, NATIVE)
         _store_scales(scale_inv, tile, inverse, BLOCK)
     else:
         x = tl.reshape(x, (ROWS, BLOCKS, BLOCK))
         largest = max_or_nan(x, 2)
-        if SQUARE:
+        if FORMAT.square:
             by_tile = tl.reshape(largest, (ROWS // BLOCK, BLOCK, BLOCKS))
             by_tile = tl.broadcast_to(max_or_nan(by_tile, 1)[:, None, :], by_tile.shape)
             largest = tl.reshape(by_tile, (ROWS, BLOCKS))
         if SCALING == "mx":
-            factor, byte = mx_scale(largest, ROUND_UP, LARGEST, EXPONENT)
+            factor, byte = mx_scale(largest, FORMAT)
         else:
             factor, byte = nvfp4_scale(largest, tl.load(amax + tile.member))
         finite = is_finite(largest)

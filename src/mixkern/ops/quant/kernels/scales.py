@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from mixkern._device.codes import INFINITY, as_bits, as_float, decode_fp8, encode_fp8
+from mixkern._device.codes import as_bits, as_float, decode_fp8, encode_fp8
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant import recipe
 
 FLOAT32_MAX = tl.constexpr(recipe.FLOAT32_MAX)
+INFINITY = tl.constexpr(0x7F800000)
 SIXTH = tl.constexpr(1 / 6)
 
 
@@ -44,18 +45,14 @@ def is_finite(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def float_scale(
-    amax: tl.tensor,
-    epsilon_bits: tl.tensor,
-    POWER_OF_2: tl.constexpr,
-    LARGEST: tl.constexpr,
-    ON_OVERFLOW: tl.constexpr,
+    amax: tl.tensor, epsilon_bits: tl.tensor, FORMAT: tl.constexpr, ON_OVERFLOW: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale of current and block scaling, and its inverse."""
     amax = as_float(tl.maximum(as_bits(amax), epsilon_bits))
     # Dividing by zero would take the division's slow path.
-    scale = tl.div_rn(LARGEST, tl.where(amax == 0, LARGEST, amax))
+    scale = tl.div_rn(FORMAT.largest, tl.where(amax == 0, FORMAT.largest, amax))
     scale = tl.where(is_finite(scale), scale, ON_OVERFLOW)
-    if POWER_OF_2:
+    if FORMAT.power_of_2:
         bits = as_bits(scale) & INFINITY
         return as_float(bits), as_float(tl.maximum((254 << 23) - bits, 0x400000))
     else:
@@ -63,16 +60,14 @@ def float_scale(
 
 
 @triton.jit
-def mx_scale(
-    amax: tl.tensor, ROUND_UP: tl.constexpr, LARGEST: tl.constexpr, EXPONENT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def mx_scale(amax: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The scale of a block of finite values, and its E8M0 byte."""
-    if ROUND_UP:
-        bits = as_bits(amax * (1 / LARGEST))
+    if FORMAT.round_up:
+        bits = as_bits(amax * (1 / FORMAT.largest))
         # 2^-127, which byte 0 stands for, is a subnormal.
         byte = tl.where(bits <= 0x400000, 0, (bits + 0x7FFFFF) >> 23)
     else:
-        byte = tl.maximum((as_bits(amax) >> 23) - EXPONENT, 0)
+        byte = tl.maximum((as_bits(amax) >> 23) - FORMAT.largest_exponent, 0)
     return as_float((254 - byte) << 23), byte.to(tl.uint8)
 
 

@@ -104,8 +104,10 @@ def rates_kernel(
 @planned
 @rehearsed
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
-    x, gpu, (b, _, H, P), N = call.x, gpu_of(call.x), call.x.shape, call.B.shape[3]
-    batch, tiles = RaggedBatch(x, call.cu_seqlens, call.seq_idx), configs.backward(N, x.dtype, gpu)
+    x, (b, T, H, P), N = call.x, call.x.shape, call.B.shape[3]
+    batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
+    problem = configs.Problem(b, T, H, P, N, x.dtype, call.z is not None)
+    tiles = configs.choose("backward", problem, gpu_of(x))
     dy, dz = (dy, None) if call.z is None else backward_skips.through_gate(call, dy, batch)
     chunk, slabs = tiles.states.tokens, cdiv(P, tiles.inputs.rows)
     decays = tabulate(call, batch, chunk)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.addressing import read, strided, write
-from mixkern._device.arithmetic import operand_dtype, silu, silu_slope
+from mixkern._device.arithmetic import silu, silu_slope
 from mixkern._device.gpu import cdiv
 from mixkern._device.partials import add_up, partials_for
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
@@ -13,6 +13,7 @@ from mixkern._device.plans import allocate, launch
 from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels.forward import forward
+from mixkern.ops.ssd.kernels.products import operand_dtype
 
 TOKENS, COLUMNS = 16, 256
 MAX_PARTIALS = 128

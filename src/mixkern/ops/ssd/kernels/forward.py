@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.addressing import load, read, strided, write
-from mixkern._device.arithmetic import dot, product, silu
+from mixkern._device.arithmetic import dot, silu
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch, planned
@@ -17,6 +17,7 @@ from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import decay, rates_of, steps, total
+from mixkern.ops.ssd.kernels.products import product
 from mixkern.ops.ssd.kernels.slabs import skip_of
 from mixkern.ops.ssd.kernels.states import entering, summarise
 
@@ -103,29 +104,25 @@ def scan_kernel(
 def forward(
     call: Scan, keep_final: bool, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    x, gpu, (b, T, H, P), (G, N) = call.x, gpu_of(call.x), call.x.shape, call.B.shape[2:]
+    x, (b, T, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
     batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
     y = allocate(x, *x.shape, dtype=dtype)
     final = allocate(x, batch.states if keep_final else 0, H, P, N, dtype=torch.float32)
-    span = configs.span(T, b * H * cdiv(P, 64), gpu)
+    tiled = (x, call.B, call.C, call.z, y)
+    describable = all(v is None or tma_ready(v) for v in tiled)
+    problem = configs.Problem(b, T, H, P, N, x.dtype, call.z is not None, describable)
+    kernel, tiles, span, summary_tiles = configs.choose("forward", problem, gpu_of(x))
     rest = (
         *(rates_of(call), skip_of(call.D), strided(call.initial)),
         strided(final) if keep_final else None,
-        summarise(call, batch, span, gpu) if span < T else None,
+        summarise(call, batch, span, summary_tiles) if span < T else None,
         *(batch.sequences, span, H // G, P, N),
     )
-    tiled = (x, call.B, call.C, call.z, y)
-    if (
-        gpu.hopper
-        and x.dtype == torch.bfloat16
-        and N <= 128
-        and all(v is None or tma_ready(v) for v in tiled)
-    ):
+    if kernel == "hopper":
         from mixkern.ops.ssd.kernels import hopper_forward
 
-        hopper_forward.scan(tiled, rest, batch.programs(span))
+        hopper_forward.scan(tiled, rest, batch.programs(span), tiles)
     else:
-        tiles = configs.scan(N, x.dtype)
         launch(
             scan_kernel,
             (H * cdiv(P, tiles.rows), batch.programs(span)),

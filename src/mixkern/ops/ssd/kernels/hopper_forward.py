@@ -15,12 +15,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.arithmetic import silu
-from mixkern._device.gpu import cdiv, power_of_2
+from mixkern._device.gpu import cdiv
 from mixkern._device.hopper import describe, make_barriers, mma_layout
 from mixkern._device.pieces import piece_at, piece_count
 from mixkern._device.plans import launch
 from mixkern._versions.triton import reinterpret, sync_partition, tma_load, tma_store
-from mixkern.ops.ssd.kernels import configs
+from mixkern.ops.ssd.kernels.configs import Tiles
 from mixkern.ops.ssd.kernels.decay import steps
 from mixkern.ops.ssd.kernels.forward import quarantine
 from mixkern.ops.ssd.kernels.states import entering
@@ -376,18 +376,17 @@ def hopper_scan_kernel(
     )
 
 
-def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int) -> None:
+def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int, tiles: Tiles) -> None:
     """`tensors` are x, B, C, z and y; `rest` is the arguments that `scan_kernel` takes next."""
     x, B, C, z, y = tensors
-    (H, P), N, side = x.shape[2:], B.shape[3], SIDE.value
-    columns = power_of_2(N, side)
+    (H, P), side, columns = x.shape[2:], tiles.rows, tiles.columns
     launch(
         hopper_scan_kernel,
         (H * cdiv(P, side), programs),
         *(_by_head(x, side), _by_head(B, columns), _by_head(C, columns)),
         *(None if z is None else _by_head(z, side), _by_head(y, side), strided(y)),
-        *(*rest, configs.hopper_stages(z is not None)),
-        num_warps=4,
+        *(*rest, tiles.stages),
+        num_warps=tiles.warps,
         maxnreg=128,
     )
 

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.addressing import at, load, read, strided, write
-from mixkern._device.arithmetic import operand_dtype, product
-from mixkern._device.gpu import Gpu, cdiv
+from mixkern._device.gpu import cdiv
 from mixkern._device.pieces import (
     RaggedBatch,
     piece_at,
@@ -23,6 +22,7 @@ from mixkern._device.plans import allocate, allocate_like, launch
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays, tabulate
+from mixkern.ops.ssd.kernels.products import operand_dtype, product
 
 
 class Saved(NamedTuple):
@@ -237,9 +237,8 @@ def save(
     return states, dstates, dinitial
 
 
-def summarise(call: Scan, batch: RaggedBatch, span: int, gpu: Gpu) -> Summaries:
+def summarise(call: Scan, batch: RaggedBatch, span: int, tiles: configs.Tiles) -> Summaries:
     x, (_, _, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
-    tiles = configs.backward(N, x.dtype, gpu).states
     shapes = (batch.windows(span), H, P, N), (batch.windows(span), H)
     out = Summaries(*(strided(allocate(x, *shape, dtype=torch.float32)) for shape in shapes))
     launch(

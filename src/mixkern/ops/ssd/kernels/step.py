@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mixkern._device.addressing import at, read, strided, write
 from mixkern._device.arithmetic import silu
-from mixkern._device.gpu import cdiv
+from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.pools import pool_row
 from mixkern.ops.ssd.inputs import Scan
@@ -64,7 +64,8 @@ def step_kernel(
 def step(call: Scan, indices: Tensor | None) -> Tensor:
     x, pool, (b, H, P), (_, G, N) = call.x, call.initial, call.x.shape, call.B.shape
     assert pool is not None
-    y, tiles = allocate(x, *x.shape), configs.step(N)
+    problem = configs.Problem(b, 1, H, P, N, x.dtype, call.z is not None)
+    y, tiles = allocate(x, *x.shape), configs.choose("step", problem, gpu_of(x))
     launch(
         step_kernel,
         (b * H * cdiv(P, tiles.rows),),
