@@ -92,7 +92,7 @@ def test_a_million_keys(backend):
 
 @needs_triton
 def test_rows_cut_into_segments(monkeypatch):
-    monkeypatch.setattr("mixkern.ops.topk.kernels.configs.topk_segments", lambda *_: 3)
+    monkeypatch.setattr("mixkern.ops.topk.kernels.configs.segments", lambda *_: 3)
     scores = awkward_rows(4000)[[0, 2, 3, 6, 7, 13, 0, 0, 7]]
     start = torch.tensor([0, 5, 77, 1, 0, 900, 3990, 50, 2600], device=DEVICE)
     end = torch.tensor([4000, 3999, 1430, 2700, 1340, 5000, 4000, 20, 3944], device=DEVICE)

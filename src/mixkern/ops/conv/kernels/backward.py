@@ -86,16 +86,16 @@ def conv_backward_kernel(
 def backward(call: Convolution, dy: Tensor, dfinal: Tensor | None) -> Gradients:
     x, initial, (b, T, C), W = call.x, call.initial, call.x.shape, call.weight.shape[1]
     batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
-    walk = configs.conv_backward(b * T, C, gpu_of(x))
-    programs = min(batch.programs(walk.span), MAX_PARTIALS)
+    tiles = configs.choose("backward", b * T, C, gpu_of(x))
+    programs = min(batch.programs(tiles.span), MAX_PARTIALS)
     dx, dweight, dbias, dinitial = map(allocate_like, (x, call.weight, call.bias, initial))
     partials = partials_for(x, programs, W + 1, C)
     launch(
         conv_backward_kernel,
-        (cdiv(C, walk.channels), programs),
+        (cdiv(C, tiles.channels), programs),
         *map(strided, (x, call.weight, call.bias, initial, dy, dfinal, dx, dinitial, partials)),
-        *(batch.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
-        num_warps=walk.warps,
+        *(batch.sequences, tiles.span, C, W, call.silu, tiles.channels, tiles.unroll),
+        num_warps=tiles.warps,
     )
     clear_padding(dx, batch)
     add_up(partials, (*dweight.unbind(1), dbias))

@@ -1,26 +1,28 @@
 """Choosing the convolution's tiles."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from mixkern._device.gpu import Gpu, cdiv, power_of_2
+from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
 
 
-class Walk(NamedTuple):
-    """A convolution program's channels, tokens, and tokens in flight."""
-
+class Tiles(NamedTuple):
     channels: int
-    span: int
-    unroll: int
+    span: int  # the tokens that a program walks
+    unroll: int  # the tokens in flight
     warps: int
 
 
-def conv(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(128, _conv_span(length, cdiv(channels, 128), 64, gpu), 8, 1)
+@chooser
+def choose(
+    pass_: Literal["forward", "backward", "step"], tokens: int, channels: int, gpu: Gpu
+) -> Tiles:
+    if pass_ == "step":
+        return Tiles(256, 1, 1, 4)
+    if pass_ == "backward":
+        return Tiles(256, _span(tokens * cdiv(channels, 256), 128, gpu), 4, 2)
+    return Tiles(128, _span(tokens * cdiv(channels, 128), 64, gpu), 8, 1)
 
 
-def conv_backward(length: int, channels: int, gpu: Gpu) -> Walk:
-    return Walk(256, _conv_span(length, cdiv(channels, 256), 128, gpu), 4, 2)
-
-
-def _conv_span(length: int, programs: int, longest: int, gpu: Gpu) -> int:
-    return min(power_of_2(length * programs // (32 * gpu.multiprocessors), 16), longest)
+def _span(steps: int, longest: int, gpu: Gpu) -> int:
+    """Share the steps out so that each multiprocessor gets about 32 programs."""
+    return min(power_of_2(steps // (32 * gpu.multiprocessors), 16), longest)

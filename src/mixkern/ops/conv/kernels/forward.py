@@ -13,8 +13,6 @@ from mixkern._device.pools import clear_padding, pool_row
 from mixkern.ops.conv.inputs import Convolution
 from mixkern.ops.conv.kernels import configs
 
-STEP_CHANNELS = 256
-
 
 @triton.jit
 def filter_of(
@@ -148,14 +146,15 @@ def conv_step_kernel(
 @planned
 def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
     x, (b, T, C), W = call.x, call.x.shape, call.weight.shape[1]
-    batch, walk = RaggedBatch(x, call.cu_seqlens, call.seq_idx), configs.conv(b * T, C, gpu_of(x))
+    batch = RaggedBatch(x, call.cu_seqlens, call.seq_idx)
+    tiles = configs.choose("forward", b * T, C, gpu_of(x))
     y, final = allocate(x, *x.shape), allocate(x, batch.states if keep_final else 0, W - 1, C)
     launch(
         conv_kernel,
-        (cdiv(C, walk.channels), batch.programs(walk.span)),
+        (cdiv(C, tiles.channels), batch.programs(tiles.span)),
         *map(strided, (x, call.weight, call.bias, call.initial, y, final if keep_final else None)),
-        *(batch.sequences, walk.span, C, W, call.silu, walk.channels, walk.unroll),
-        num_warps=walk.warps,
+        *(batch.sequences, tiles.span, C, W, call.silu, tiles.channels, tiles.unroll),
+        num_warps=tiles.warps,
     )
     clear_padding(y, batch)
     return y, final
@@ -165,11 +164,12 @@ def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
 def step(call: Convolution, indices: Tensor | None) -> Tensor:
     x, pool, (b, C), W = call.x, call.initial, call.x.shape, call.weight.shape[1]
     assert pool is not None
-    y = allocate(x, *x.shape)
+    y, tiles = allocate(x, *x.shape), configs.choose("step", b, C, gpu_of(x))
     launch(
         conv_step_kernel,
-        (b, cdiv(C, STEP_CHANNELS)),
+        (b, cdiv(C, tiles.channels)),
         *map(strided, (x, call.weight, call.bias, pool, indices, y)),
-        *(len(pool), C, W, pool.shape[1], call.silu, STEP_CHANNELS),
+        *(len(pool), C, W, pool.shape[1], call.silu, tiles.channels),
+        num_warps=tiles.warps,
     )
     return y

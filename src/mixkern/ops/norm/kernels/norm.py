@@ -7,7 +7,7 @@ from torch import Tensor
 from mixkern._core.ops import Gradients
 from mixkern._device.addressing import read, strided, write
 from mixkern._device.arithmetic import sigmoid, silu
-from mixkern._device.gpu import cdiv, gpu_of
+from mixkern._device.gpu import gpu_of
 from mixkern._device.partials import add_up, partials_for
 from mixkern._device.plans import allocate, allocate_like, launch, planned
 from mixkern.ops.norm.inputs import Norm
@@ -74,8 +74,8 @@ def norm_backward_kernel(
         values, dout = xs, grad
         if z is not None:
             zs = read(z, where, mask)
-            opening = sigmoid(zs)
-            gate = zs * opening
+            sigmoid_z = sigmoid(zs)
+            gate = zs * sigmoid_z
             if GATE_LAST:
                 dout *= gate
             else:
@@ -88,7 +88,7 @@ def norm_backward_kernel(
         dvalues = (dnormed - normed * along) * scale
         if z is not None:
             dgate = grad * normed * gains if GATE_LAST else dvalues * xs
-            write(dz, where, dgate * (opening + gate * (1.0 - opening)), mask)
+            write(dz, where, dgate * (sigmoid_z + gate * (1.0 - sigmoid_z)), mask)
             if not GATE_LAST:
                 dvalues *= gate
         write(dx, where, dvalues, mask)
@@ -97,11 +97,12 @@ def norm_backward_kernel(
 
 @planned
 def forward(call: Norm) -> Tensor:
-    x, (count, width), tiles = call.x, call.x.shape, configs.norm(call.size)
+    x, (count, width) = call.x, call.x.shape
     y, groups = allocate(x, *x.shape), width // call.size
+    tiles = configs.choose("forward", count, groups, call.size, gpu_of(x))
     launch(
         norm_kernel,
-        (groups * cdiv(count, tiles.rows),),
+        (groups * tiles.programs,),
         *map(strided, (x, call.weight, call.z, y)),
         *(count, groups, call.eps, call.size, call.norm_before_gate, tiles.rows, tiles.columns),
         num_warps=tiles.warps,
@@ -111,14 +112,14 @@ def forward(call: Norm) -> Tensor:
 
 @planned
 def backward(call: Norm, dy: Tensor) -> Gradients:
-    x, gpu, (count, width) = call.x, gpu_of(call.x), call.x.shape
-    tiles, groups = configs.norm_backward(call.size, gpu), width // call.size
-    programs = min(cdiv(count, tiles.rows), cdiv(configs.norm_programs(tiles, gpu), groups))
+    x, (count, width) = call.x, call.x.shape
+    groups = width // call.size
+    tiles = configs.choose("backward", count, groups, call.size, gpu_of(x))
     dx, dweight, dz = map(allocate_like, (x, call.weight, call.z))
-    partials = partials_for(x, programs, 1, width)
+    partials = partials_for(x, tiles.programs, 1, width)
     launch(
         norm_backward_kernel,
-        (groups, programs),
+        (groups, tiles.programs),
         *map(strided, (x, call.weight, call.z, dy, dx, dz, partials[:, 0])),
         *(count, call.eps, call.size, call.norm_before_gate),
         *(tiles.rows, tiles.columns, tiles.stages),

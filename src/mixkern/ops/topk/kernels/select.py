@@ -32,7 +32,7 @@ def select(
     rows, count = out.shape
     if rows == 0:
         return
-    segments = configs.topk_segments(rows, length, count, gpu_of(scores))
+    segments = configs.segments(rows, length, count, gpu_of(scores))
     if segments == 1:
         _select_in_segments(scores, length, start, end, out, 1)
         return
@@ -51,12 +51,11 @@ def _select_in_segments(
 ) -> None:
     """Cut each window into `parts` segments, each with its own row of `out`."""
     rows, count = out.shape
-    tiles, span = configs.topk(count), cdiv(length, parts)
-    programs = min(rows, tiles.resident * gpu_of(scores).multiprocessors)
+    tiles, span = configs.choose(rows, count, gpu_of(scores)), cdiv(length, parts)
     words = cdiv(span + 32, tiles.lanes) * tiles.lanes // 32
-    scratch = allocate(out, programs, tiles.lanes + words)
+    scratch = allocate(out, tiles.programs, tiles.lanes + words)
     launch(
-        select_kernel, (programs,),
+        select_kernel, (tiles.programs,),
         scores, scores.stride(), scores.shape[1], dense(start), dense(end),
         scratch, scratch.stride(0), out, rows, length, count, parts, span,
         LANES=tiles.lanes, THREADS=32 * tiles.warps, num_warps=tiles.warps, maxnreg=tiles.registers,
