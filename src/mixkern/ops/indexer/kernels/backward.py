@@ -4,16 +4,19 @@ One kernel walks a token's keys for dq and dweights. For chosen keys it also sca
 shares its keys with many tokens, so there a second kernel walks a block of keys' tokens instead.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mixkern._device import gather
-from mixkern._device.arithmetic import dot, narrow
+from mixkern._device.addressing import strided
+from mixkern._device.arithmetic import dot, narrow, relu
 from mixkern._device.codes import decode_bytes, readable
 from mixkern._device.gather import indexed_rows, load_columns, store_columns
-from mixkern._device.gpu import cdiv, gpu_of, power_of_2
+from mixkern._device.gpu import Gpu, cdiv, gpu_of
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows, add_up
 from mixkern._device.windows import clip, dense
@@ -22,23 +25,21 @@ from mixkern.ops.indexer.kernels import configs
 _TOKENS = tl.constexpr(256)  # that a program walks for its block of keys
 
 
-def _operands(q: Tensor, k: Tensor, weights: Tensor) -> tuple[tuple[object, ...], dict[str, int]]:
-    """The first argument of each kernel here, and their shared constants."""
-    (_, heads, dim), gpu = q.shape, gpu_of(q)
-    tiles = configs.indexer_gradients(heads, dim, q.dtype)
-    inputs = (readable(q, gpu), *q.stride(), weights, *weights.stride())
-    shape = {"H": heads, "D": dim, "HEADS": tiles.heads, "KEYS": tiles.keys}
-    shape |= {"WIDTH": power_of_2(dim, 32), "num_stages": tiles.stages}
-    return (*inputs, readable(k, gpu), *k.stride()), shape
+def _inputs(q: Tensor, k: Tensor, weights: Tensor, gpu: Gpu) -> tuple[Any, ...]:
+    """The first arguments of each kernel here."""
+    return strided(readable(q, gpu)), strided(weights), strided(readable(k, gpu))
 
 
 def scores_at(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, scale: float) -> Tensor:
     out = q.new_empty(indices.shape, dtype=torch.float32)
-    inputs, shape = _operands(q, k, weights)
     if out.numel():
-        programs = len(q) * cdiv(indices.shape[1], shape["KEYS"])
-        named = gather.naming(indices, None, len(k))
-        launch(scores_at_kernel, (programs,), inputs, *named, out, scale, **shape)
+        (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
+        tiles = configs.choose("indexed", tokens, length, heads, dim, q.dtype, gpu).tiles
+        launch(
+            scores_at_kernel, (tokens * cdiv(indices.shape[1], tiles.keys),),
+            *_inputs(q, k, weights, gpu), *gather.naming(indices, None, length), out, scale,
+            heads, dim, tiles, num_stages=tiles.stages,
+        )  # fmt: skip
     return out
 
 
@@ -54,27 +55,30 @@ def backward(
     k_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q (in its dtype), k, weights and k_scale. FP8 gets empty ones."""
-    (tokens, heads, _), length = q.shape, len(k)
+    (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
     quantized = q.dtype == torch.float8_e4m3fn
     dq, dk = q.new_empty(0 if quantized else q.shape), grad.new_zeros(0 if quantized else k.shape)
     dweights, dscale = grad.new_empty(weights.shape), grad.new_zeros(length)
     if tokens == 0:
         return dq, dk, dweights, dscale
-    inputs, shape = _operands(q, k, weights)
-    window, blocks = (dense(start), dense(end), dense(k_scale)), cdiv(heads, shape["HEADS"])
+    tiles = configs.choose("backward", tokens, length, heads, dim, q.dtype, gpu).tiles
+    inputs = _inputs(q, k, weights, gpu)
+    window, blocks = (dense(start), dense(end), dense(k_scale)), cdiv(heads, tiles.heads)
 
     def by_token(dk: Sums | None) -> None:
         launch(
             by_token_kernel, (tokens, blocks),
-            inputs, *gather.naming(indices, None, length), *window, grad, *grad.stride(),
-            None if quantized else dq, dk, dweights, scale, **shape,
+            *inputs, *gather.naming(indices, None, length), *window, grad, *grad.stride(),
+            None if quantized else dq, dk, dweights, scale,
+            heads, dim, tiles, num_stages=tiles.stages,
         )  # fmt: skip
 
     def by_key(dk: Sums | None, dscale: Sums | None) -> None:
-        programs = cdiv(length, shape["KEYS"]) * cdiv(tokens, _TOKENS.value)
+        programs = cdiv(length, tiles.keys) * cdiv(tokens, _TOKENS.value)
         launch(
             by_key_kernel, (programs, blocks),
-            inputs, *window, grad, *grad.stride(), dk, dscale, scale, tokens, length, **shape,
+            *inputs, *window, grad, *grad.stride(), dk, dscale, scale, tokens, length,
+            heads, dim, tiles, num_stages=tiles.stages,
         )  # fmt: skip
 
     add_up(by_token, None if indices is None else dk)
@@ -85,28 +89,22 @@ def backward(
 
 @triton.jit
 def _load_token(
-    inputs: tl.tuple, token: tl.tensor, head: tl.tensor,
+    q: tl.tuple, weights: tl.tuple, token: tl.tensor, head: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """These heads' queries and weights."""
-    q, token_stride, head_stride, stride, weights, weight_row, weight_column, _, _, _ = inputs
     real, head = head < H, head.to(tl.int64)
-    query = load_columns(q + token * token_stride + head * head_stride, stride, real, 0, WIDTH, D)
-    gains = tl.load(weights + token * weight_row + head * weight_column, real, 0.0)
+    rows = q.pointer + token * q.strides[0] + head * q.strides[1]
+    query = load_columns(rows, q.strides[2], real, 0, WIDTH, D)
+    at = weights.pointer + token * weights.strides[0] + head * weights.strides[1]
+    gains = tl.load(at, real, 0.0)
     return decode_bytes(query), gains.to(tl.float32)
 
 
 @triton.jit
-def _load_keys(inputs: tl.tuple, row: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    k, row_stride, stride = inputs[7], inputs[8], inputs[9]
-    return decode_bytes(
-        load_columns(k + row.to(tl.int64) * row_stride, stride, row >= 0, 0, WIDTH, D)
-    )
-
-
-@triton.jit
-def _relu(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+def _load_keys(k: tl.tuple, row: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    rows = k.pointer + row.to(tl.int64) * k.strides[0]
+    return decode_bytes(load_columns(rows, k.strides[1], row >= 0, 0, WIDTH, D))
 
 
 @triton.jit
@@ -120,19 +118,22 @@ def _product(dlogits: tl.tensor, x: tl.tensor, acc: tl.tensor = None) -> tl.tens
 
 @triton.jit(do_not_specialize=gather.LENGTHS, do_not_specialize_on_alignment=gather.POINTERS)
 def scores_at_kernel(
-    inputs: tl.tuple,
+    q: tl.tuple, weights: tl.tuple, k: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, scale: float,
-    H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    WIDTH: tl.constexpr = TILES.width
     tiles = tl.cdiv(count, KEYS)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     slot = tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
     row = indexed_rows((indices, index_stride, count, ranges, runs, length), token, slot)
-    keys, total = _load_keys(inputs, row, D, WIDTH), tl.zeros([KEYS], tl.float32)
+    keys, total = _load_keys(k, row, D, WIDTH), tl.zeros([KEYS], tl.float32)
     for first in range(0, H, HEADS):
-        query, gains = _load_token(inputs, token, first + tl.arange(0, HEADS), H, D, WIDTH)
-        total += tl.sum(_relu(dot(keys, query.T)) * gains[None, :], 1)
+        query, gains = _load_token(q, weights, token, first + tl.arange(0, HEADS), H, D, WIDTH)
+        total += tl.sum(relu(dot(keys, query.T)) * gains[None, :], 1)
     tl.store(
         out + token * count + slot, tl.where(row >= 0, total * scale, -float("inf")), slot < count
     )
@@ -143,16 +144,19 @@ def scores_at_kernel(
     do_not_specialize_on_alignment=[*gather.POINTERS, "start", "end", "k_scale", "grad"],
 )
 def by_token_kernel(
-    inputs: tl.tuple,
+    q: tl.tuple, weights: tl.tuple, k: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
     grad: tl.tensor, grad_row: int, grad_column: int,
     dq: tl.tensor, dk: tl.tuple, dweights: tl.tensor, scale: float,
-    H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    WIDTH: tl.constexpr = TILES.width
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # long windows first
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    query, gains = _load_token(inputs, token, head, H, D, WIDTH)
+    query, gains = _load_token(q, weights, token, head, H, D, WIDTH)
     last = clip(end, token, 0, length, length) if indices is None else count
     dquery, dgains = tl.zeros([HEADS, WIDTH], tl.float32), tl.zeros([HEADS], tl.float32)
     for base in range(clip(start, token, 0, length, 0), last, KEYS):
@@ -161,19 +165,19 @@ def by_token_kernel(
             row = tl.where(slot < last, slot, -1)
         else:
             row = indexed_rows((indices, index_stride, count, ranges, runs, length), token, slot)
-        keys = _load_keys(inputs, row, D, WIDTH)
+        keys = _load_keys(k, row, D, WIDTH)
         dscores = tl.load(grad + token * grad_row + slot.to(tl.int64) * grad_column, row >= 0, 0.0)
         dscores *= scale
         if k_scale is not None:
             dscores *= tl.load(k_scale + row, row >= 0, 0.0).to(tl.float32)
-        active = tl.where(row[None, :] >= 0, _relu(dot(query, keys.T)), 0.0)
+        active = tl.where(row[None, :] >= 0, relu(dot(query, keys.T)), 0.0)
         dgains += tl.sum(active * dscores[None, :], 1)
         if dq is not None:
             dlogits = tl.where(active > 0, gains[:, None] * dscores[None, :], active)
             dquery = _product(dlogits, keys, dquery)
         if indices is not None:
             # Recomputed: Triton 3.6 can miscompile a product's transpose that feeds another.
-            active = _relu(dot(keys, query.T))
+            active = relu(dot(keys, query.T))
             dkeys = _product(tl.where(active > 0, dscores[:, None] * gains[None, :], active), query)
             add_to_rows(dk, row, dkeys, 0, WIDTH, D)
     tl.store(dweights + token * H + head, dgains, head < H)
@@ -186,11 +190,15 @@ def by_token_kernel(
     do_not_specialize_on_alignment=["start", "end", "k_scale", "grad"],
 )
 def by_key_kernel(
-    inputs: tl.tuple, start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
+    q: tl.tuple, weights: tl.tuple, k: tl.tuple,
+    start: tl.tensor, end: tl.tensor, k_scale: tl.tensor,
     grad: tl.tensor, grad_row: int, grad_column: int, dk: tl.tuple, dscale: tl.tuple,
     scale: float, tokens: int, length: int,
-    H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    WIDTH: tl.constexpr = TILES.width
     blocks = tl.cdiv(length, KEYS)
     left = tl.program_id(0) % blocks * KEYS
     right, key = tl.minimum(left + KEYS, length), left + tl.arange(0, KEYS)
@@ -200,15 +208,15 @@ def by_key_kernel(
     if first < last:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
         row = tl.where(key < length, key, -1)
-        keys = _load_keys(inputs, row, D, WIDTH)
+        keys = _load_keys(k, row, D, WIDTH)
         dkeys, dfactor = tl.zeros([KEYS, WIDTH], tl.float32), tl.zeros([KEYS], tl.float32)
         for turn in range(first, last):
             token = tl.cast(turn, tl.int64)
             seen = key >= clip(start, token, left, right, left)
             seen &= key < clip(end, token, left, right, right)
-            query, gains = _load_token(inputs, token, head, H, D, WIDTH)
+            query, gains = _load_token(q, weights, token, head, H, D, WIDTH)
             dscores = tl.load(grad + token * grad_row + key.to(tl.int64) * grad_column, seen, 0.0)
-            active = tl.where(seen[:, None], _relu(dot(keys, query.T)), 0.0)
+            active = tl.where(seen[:, None], relu(dot(keys, query.T)), 0.0)
             if k_scale is not None:
                 dfactor += tl.where(seen, dscores * tl.sum(active * gains[None, :], 1), 0.0)
             if dk is not None:

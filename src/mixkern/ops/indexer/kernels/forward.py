@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from mixkern._device.arithmetic import dot
+from mixkern._device.addressing import strided
+from mixkern._device.arithmetic import dot, relu
 from mixkern._device.codes import decode_bytes, readable
-from mixkern._device.gpu import cdiv, gpu_of, power_of_2, tma_ready
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import launch, planned
 from mixkern._device.windows import clip, dense
 from mixkern.ops.indexer.kernels import configs, hopper_forward
@@ -32,26 +33,21 @@ def scores(
     if tokens == 0 or length == 0:
         return
     gpu = gpu_of(q)
-    hopper_tiles = configs.hopper_indexer(tokens, heads, dim, q.dtype)
-    if hopper_tiles and gpu.hopper and tma_ready(q) and tma_ready(k):
-        inputs = q, k, weights, dense(start), dense(end), scale, dense(k_scale)
-        split = configs.indexer_split(cdiv(tokens, 2 * hopper_forward.TOKENS.value), length, gpu)
-        hopper_forward.scores(*inputs, out, fill, split, hopper_tiles)
+    kernel, tiles, split, tma_keys = configs.choose(
+        "forward", tokens, length, heads, dim, q.dtype, gpu, tma_ready(q), tma_ready(k)
+    )
+    start, end, k_scale = dense(start), dense(end), dense(k_scale)
+    if kernel == "hopper":
+        hopper_forward.scores(q, k, weights, start, end, scale, k_scale, out, fill, split, tiles)
         return
-    tiles = configs.indexer(heads, dim, q.dtype)
     q, k = readable(q, gpu), readable(k, gpu)
-    blocks, width = cdiv(tokens, tiles.tokens), power_of_2(dim, 32)
-    split = configs.indexer_split(blocks, length, gpu)
-    tma = gpu.capability == 90 and tma_ready(k)
-    keys = TensorDescriptor.from_tensor(k, [tiles.keys, width]) if tma else k
+    keys = TensorDescriptor.from_tensor(k, [tiles.keys, tiles.width]) if tma_keys else strided(k)
     for head in range(0, heads, tiles.heads):
         launch(
-            scores_kernel, (blocks, cdiv(length, split)),
-            q, q.stride(), keys, k.stride(), weights, weights.stride(),
-            dense(start), dense(end), dense(k_scale), out, out.stride(0),
+            scores_kernel, (cdiv(tokens, tiles.tokens), cdiv(length, split)),
+            strided(q), keys, strided(weights), start, end, k_scale, out, out.stride(0),
             scale, tokens, length, split, head, int(fill),
-            H=heads, D=dim, TOKENS=tiles.tokens, HEADS=tiles.heads, KEYS=tiles.keys, WIDTH=width,
-            TMA=tma, ADD=head > 0, num_stages=tiles.stages,
+            H=heads, D=dim, TILES=tiles, TMA=tma_keys, ADD=head > 0, num_stages=tiles.stages,
         )  # fmt: skip
 
 
@@ -60,13 +56,15 @@ def scores(
     do_not_specialize_on_alignment=["start", "end", "k_scale"],
 )
 def scores_kernel(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple,
-    weights: tl.tensor, weight_strides: tl.tuple,
+    q: tl.tuple, k: tl.tuple, weights: tl.tuple,
     start: tl.tensor, end: tl.tensor, k_scale: tl.tensor, out: tl.tensor, out_stride: int,
     scale: float, tokens: int, length: int, split: int, first_head: int, fill: int,
-    H: tl.constexpr, D: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    KEYS: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, TILES: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With TMA, k is a descriptor."""
+    TOKENS: tl.constexpr = TILES.tokens
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
     # Late tokens have the longest causal windows, so they go first.
     first_token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * TOKENS
     # Spare rows of the last block repeat its last token, which saves masks.
@@ -84,23 +82,24 @@ def scores_kernel(
     column = tl.arange(0, TOKENS * HEADS)
     owner = tl.minimum(first_token + column // HEADS, tokens - 1)
     head = (first_head + column % HEADS).to(tl.int64)
-    d = tl.arange(0, WIDTH).to(tl.int64)
-    q += (owner * q_strides[0] + head * q_strides[1])[:, None] + d[None, :] * q_strides[2]
-    weights += owner * weight_strides[0] + head * weight_strides[1]
+    d = tl.arange(0, TILES.width).to(tl.int64)
+    q_rows = owner * q.strides[0] + head * q.strides[1]
+    q_at = q.pointer + (q_rows[:, None] + d[None, :] * q.strides[2])
+    weights_at = weights.pointer + (owner * weights.strides[0] + head * weights.strides[1])
     if first < last:
-        queries = decode_bytes(tl.load(q, (head < H)[:, None] & (d < D)[None, :], 0.0))
-        gains = tl.load(weights, head < H, 0.0).to(tl.float32) * scale
+        queries = decode_bytes(tl.load(q_at, (head < H)[:, None] & (d < D)[None, :], 0.0))
+        gains = tl.load(weights_at, head < H, 0.0).to(tl.float32) * scale
         for base in tl.range(first, last, KEYS):
             key = base + tl.arange(0, KEYS)
             if TMA:
                 block = k.load([base, 0])
             else:
-                at = key.to(tl.int64)[:, None] * k_strides[0] + d[None, :] * k_strides[1]
-                block = tl.load(k + at, (key < last)[:, None] & (d < D)[None, :], 0.0)
+                at = key.to(tl.int64)[:, None] * k.strides[0] + d[None, :] * k.strides[1]
+                block = tl.load(k.pointer + at, (key < last)[:, None] & (d < D)[None, :], 0.0)
             if k_scale is not None:
                 factor = tl.load(k_scale + key, key < last, 0.0).to(tl.float32)
             logits = dot(decode_bytes(block), queries.T)
-            terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * gains[None, :]
+            terms = relu(logits) * gains[None, :]
             if H % HEADS:  # an infinite key times a padding head's zeros is NaN
                 terms = tl.where((head < H)[None, :], terms, 0.0)
             total = tl.sum(terms.reshape(KEYS, TOKENS, HEADS), 2)

@@ -5,18 +5,18 @@ Its columns interleave the tokens so that a thread holds all of one token's head
 heads takes no exchange between threads.
 """
 
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from mixkern._device.arithmetic import relu
 from mixkern._device.gpu import cdiv
 from mixkern._device.hopper import Ring, acquire, describe, fill, make_ring, release
 from mixkern._device.plans import launch
 from mixkern._device.windows import clip
-from mixkern.ops.indexer.kernels.configs import HopperIndexerTiles
+from mixkern.ops.indexer.kernels.configs import Tiles
 
 KEYS = gl.constexpr(64)
 TOKENS = gl.constexpr(4)  # of a warpgroup: one for each of the threads that share a row
@@ -42,13 +42,13 @@ def scores(
     out: Tensor,
     fill: bool,
     split: int,
-    tiles: HopperIndexerTiles,
+    tiles: Tiles,
 ) -> None:
     (tokens, heads, dim), (token, head, _), length = q.shape, q.stride(), len(k)
     pairs = (tiles.heads // 2, TOKENS.value, 2, dim), (heads // 2, tokens, 2, dim)
     launch(
-        hopper_scores_kernel, (cdiv(tokens, 2 * TOKENS.value), cdiv(length, split)),
-        describe(q, *pairs, (2 * head, token, head, 1)), describe(k, (KEYS.value, dim)),
+        hopper_scores_kernel, (cdiv(tokens, tiles.tokens), cdiv(length, split)),
+        describe(q, *pairs, (2 * head, token, head, 1)), describe(k, (tiles.keys, dim)),
         weights, *weights.stride(), start, end, k_scale, out, out.stride(0),
         scale, tokens, length, split, int(fill),
         heads // tiles.heads, tiles.stages, num_warps=4, maxnreg=168,
@@ -90,7 +90,7 @@ def _queries(ring: Ring, index: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def _weigh(logits: gl.tensor, gains: gl.tensor) -> gl.tensor:
-    terms = gl.maximum(logits, 0.0, tl.PropagateNan.ALL) * gains[None, :]
+    terms = relu(logits) * gains[None, :]
     sums = gl.sum(gl.sum(terms.reshape([KEYS, logits.shape[1] // 8, TOKENS, 2]), 1), 2)
     return gl.convert_layout(sums, SCORES, assert_trivial=True)
 
