@@ -3,6 +3,8 @@ from unittest import mock
 import torch
 
 from mixkern import GroupedTensor, grouped_matmul, moe_experts
+from mixkern.ops.moe import kernels
+from mixkern.ops.moe.inputs import Activation, Operand, operand_of
 from tests.ops.moe.cases import FORMATS
 
 E, WIDTH = 4, 1024
@@ -40,6 +42,20 @@ def training():
     out.backward(out)
 
 
+def activated(rows, activation, w_format=None):
+    """The first product of a layer, with its gather, bias and kept values."""
+
+    def call():
+        w = weights(w_format, torch.bfloat16)
+        w = operand_of(w, (E, WIDTH, WIDTH)) if w_format else Operand(w)
+        x = Operand(torch.empty(rows, WIDTH, dtype=torch.bfloat16))
+        tokens, sizes = torch.zeros(E * rows, dtype=torch.int32), torch.full((E,), rows)
+        rest = torch.empty(E, WIDTH), torch.bfloat16, Activation(activation, 7.0), True
+        kernels.activated_matmul(x, tokens, w, sizes, *rest)
+
+    return f"{activation} of {rows} rows times {w_format or torch.bfloat16}", call
+
+
 def once():
     yield "training", training
     yield product(4, "mxfp4", backward=True)
@@ -53,5 +69,9 @@ def every():
     yield product(100, "nvfp4")
     yield product(100, "mxfp8")
     yield product(100, dtype=torch.float32, backward=True)
+    yield activated(100, "swiglu")
+    yield activated(1024, "gpt_oss")
+    yield activated(4, "gpt_oss", "mxfp4")
+    yield activated(100, "swiglu", "nvfp4")
     for rows in 4, 100, 1024:
         yield product(rows, "block-2d", "block-1d")

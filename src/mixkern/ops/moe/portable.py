@@ -200,8 +200,8 @@ def _activation_gradient(x: Tensor, dout: Tensor, activation: Activation) -> Ten
     if not activation.gated:
         return 2 * x.relu() * dout
     gate, up, slope = _factors(x, activation)
-    opening, dx = (slope * gate).sigmoid(), torch.empty_like(x)
+    sigma, dx = (slope * gate).sigmoid(), torch.empty_like(x)
     dgate, dup = _gate_and_up(dx, activation)
-    dgate.copy_(dout * up * opening * (1 + slope * gate * (1 - opening)))
-    dup.copy_(dout * gate * opening)
+    dgate.copy_(dout * up * sigma * (1 + slope * gate * (1 - sigma)))
+    dup.copy_(dout * gate * sigma)
     return dx if activation.limit is None else dx.masked_fill_(x.isinf(), 0)

@@ -1,13 +1,14 @@
 """The activations, for the products' epilogues, and their gradient."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import narrow
+from mixkern._device.arithmetic import narrow, relu, sigmoid
 from mixkern._device.plans import launch
 from mixkern.ops.moe import inputs
 from mixkern.ops.moe.inputs import Activation
@@ -16,6 +17,15 @@ from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tile
 GPT_OSS_SLOPE = tl.constexpr(inputs.GPT_OSS_SLOPE)
 # Four columns a thread, so that their gates and ups are one 16-byte load in the same thread.
 ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(256)
+
+
+class Epilogue(NamedTuple):
+    """What a product's kernel needs once it has its sums."""
+
+    bias: Any
+    out: Any
+    kept: Any  # room for the activation's input, if the backward pass needs that
+    limit: float
 
 
 def limit_of(activation: Activation) -> float:
@@ -29,11 +39,6 @@ def marked(x: tl.tensor, floor: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rectified(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _factors(
     gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -43,13 +48,13 @@ def _factors(
     logit = gate
     if ACTIVATION == "gpt_oss":
         up, logit = up + 1, gate * GPT_OSS_SLOPE
-    return gate, 1 / (1 + tl.exp(-logit)), up, logit
+    return gate, sigmoid(logit), up, logit
 
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    gate, opening, up, _ = _factors(gate, up, limit, ACTIVATION)
-    return gate * opening * up
+    gate, sigma, up, _ = _factors(gate, up, limit, ACTIVATION)
+    return gate * sigma * up
 
 
 def activation_gradient(
@@ -117,7 +122,7 @@ def activation_gradient_kernel(
         at, mask = rows * width + columns, live & (columns < width)
         dinner = tl.load(Inner + at, mask, 0).to(tl.float32)
         if ACTIVATION == "relu2":
-            x = rectified(tl.load(Kept + at, mask, 0).to(tl.float32))
+            x = relu(tl.load(Kept + at, mask, 0).to(tl.float32))
             inner = x * x
             tl.store(Dkept + at, narrow(2 * x * weights * dinner, dtype), mask)
         else:
@@ -130,11 +135,9 @@ def activation_gradient_kernel(
                 kept_at = at + rows * width
                 kept_gate = tl.load(Kept + kept_at, mask, 0).to(tl.float32)
                 kept_up = tl.load(Kept + kept_at + width, mask, 0).to(tl.float32)
-            gate, opening, up, logit = _factors(kept_gate, kept_up, limit, ACTIVATION)
-            inner, passed = gate * opening * up, weights * dinner * opening
-            dgate = tl.where(
-                kept_gate == float("inf"), 0, passed * up * (1 + logit * (1 - opening))
-            )
+            gate, sigma, up, logit = _factors(kept_gate, kept_up, limit, ACTIVATION)
+            inner, passed = gate * sigma * up, weights * dinner * sigma
+            dgate = tl.where(kept_gate == float("inf"), 0, passed * up * (1 + logit * (1 - sigma)))
             dup = tl.where(tl.abs(kept_up) == float("inf"), 0, passed * gate)
             if ACTIVATION == "gpt_oss":
                 tl.store(Dkept + kept_at, narrow(tl.interleave(dgate, dup), dtype), kept_mask)

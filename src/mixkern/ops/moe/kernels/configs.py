@@ -1,12 +1,34 @@
-"""Tile sizes for the grouped products."""
+"""Choosing the grouped products' kernels and tiles."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from mixkern._device.gpu import Gpu
+from mixkern._device.gpu import Gpu, chooser
 
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
 # With fewer multiplications a call is over before the host has built Hopper's descriptors.
 HOPPER_WORK = 2**32
+
+
+class Format(NamedTuple):
+    """How an operand is stored. Both are empty for plain values."""
+
+    scaling: str = ""  # "tensor", "block" (1 × 128), "square" (128 × 128), "mx" or "nvfp4"
+    element: str = ""
+
+
+class Problem(NamedTuple):
+    """`rows` rows of K values, in `groups` groups, times each group's weights of (N, K)."""
+
+    rows: int
+    groups: int
+    N: int
+    K: int
+    row_element_bytes: int
+    out_element_bytes: int
+    rows_tma_ready: bool = False
+    weights_tma_ready: bool = False  # or, for their gradient, its room
+    weights: Format = Format()
+    activation: str = ""
 
 
 class Tiles(NamedTuple):
@@ -18,30 +40,59 @@ class Tiles(NamedTuple):
     registers: int | None = None  # a thread's, so that several programs fit a multiprocessor
 
 
-def product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
+class Choice(NamedTuple):
+    kernel: Literal["triton", "hopper", "hopper_fp4"]
+    tiles: Tiles
+
+
+# The partitions of the "hopper" kernels are written for this shape. A step is 128 bytes deep.
+HOPPER_TILES = Tiles(128, 256, 64, 4, 4, 168)
+_HOPPER = Choice("hopper", HOPPER_TILES)
+_HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
+_GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))
+_GRADIENT_FLOAT32 = Choice("triton", Tiles(32, 32, 32, 4, 2))
+
+
+@chooser
+def choose(
+    pass_: Literal["forward", "input_gradient", "weight_gradient"], problem: Problem, gpu: Gpu
+) -> Choice:
+    """The input's gradient has a kernel only for quantized weights: else it is a forward pass."""
+    element_bytes = problem.row_element_bytes
+    if pass_ != "input_gradient" and gpu.hopper and _suits_hopper(problem):
+        return _HOPPER_FP8 if element_bytes == 1 else _HOPPER
+    if pass_ != "forward":
+        return _GRADIENT_FLOAT32 if element_bytes == 4 else _GRADIENT
+    group_rows = problem.rows // max(problem.groups, 1)
+    fp4 = problem.weights.element == "e2m1" and element_bytes == 2
+    if gpu.hopper and fp4 and problem.weights_tma_ready:
+        return Choice("hopper_fp4", _fp4_tiles(group_rows))
+    return Choice("triton", _product_tiles(group_rows, element_bytes, gpu))
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    rows, groups, N, K, element_bytes, out_bytes, rows_ready, weights_ready, weights, name = problem
+    large = rows > FEW_ROWS * groups and rows * N * K >= HOPPER_WORK
+    if not (large and N % 16 == K % 16 == 0 and out_bytes == 2 and rows_ready and weights_ready):
+        return False
+    if not weights.scaling:
+        return True
+    # Each half of a tile has to lie under one of the weights' scales.
+    whole = name != "swiglu" or N % HOPPER_TILES.columns == 0
+    return element_bytes == 1 and weights.scaling != "block" and whole
+
+
+def _product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
     """A step never crosses a block of 128 that shares a scale, and in FP8 it is exactly one."""
-    roomy = gpu.shared_bytes >= 160 * 1024
-    few = group_rows <= FEW_ROWS
-    if element_bytes == 1:
-        return Tiles(16, 64, 128, 4, 4) if few else Tiles(128, 128, 128, 8, 4 if roomy else 3)
     if element_bytes == 4:
         return Tiles(32, 64, 32, 4, 2)
-    if few:
+    if group_rows <= FEW_ROWS:
         return Tiles(16, 64, 128, 4, 4)
-    return Tiles(128, 128, 64, 8, 4 if roomy else 3)
+    return Tiles(128, 128, 128 // element_bytes, 8, 4 if gpu.roomy else 3)
 
 
-def fp4_tiles(group_rows: int) -> Tiles:
-    """For Hopper. A warp has 16 columns."""
+def _fp4_tiles(group_rows: int) -> Tiles:
+    """A warp has 16 columns."""
     if group_rows > FEW_ROWS:
         return Tiles(128, 128, 64, 8, 4, 128)
     return Tiles(8, 64, 256, 4, 4, 168) if group_rows <= 4 else Tiles(16, 64, 256, 4, 3, 168)
-
-
-def gradient_tiles(element_bytes: int) -> Tiles:
-    return Tiles(32, 32, 32, 4, 2) if element_bytes == 4 else Tiles(128, 128, 64, 8, 3)
-
-
-def suits_hopper(rows: int, groups: int, N: int, K: int, gpu: Gpu) -> bool:
-    large = rows > FEW_ROWS * groups and rows * N * K >= HOPPER_WORK
-    return gpu.hopper and large and N % 16 == 0 and K % 16 == 0

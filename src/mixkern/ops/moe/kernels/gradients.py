@@ -19,12 +19,12 @@ from mixkern.ops.moe.kernels.groups import (
 )
 from mixkern.ops.moe.kernels.product import matmul
 from mixkern.ops.moe.kernels.values import (
-    Rows,
-    buffers_of,
+    RowPointers,
     format_of,
     load_stored,
     load_values,
     member_scale,
+    stored,
     weight_rows,
 )
 
@@ -34,14 +34,14 @@ SUMMED = tl.constexpr(64)  # the side of a tile of the bias's gradient
 def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
     if w.scales is None:
         return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype)
-    (M, N), K, E = dout.shape, w.columns, len(sizes)
-    out, tiles = dout.new_empty(M, K), configs.gradient_tiles(dout.element_size())
+    (M, N), K, E, gpu = dout.shape, w.columns, len(sizes), gpu_of(dout)
+    out, width = dout.new_empty(M, K), dout.element_size()
+    tiles = configs.choose("input_gradient", configs.Problem(M, E, N, K, width, width), gpu).tiles
     launch(
         input_gradient_kernel,
         (most_row_tiles(M, E, tiles.rows) * cdiv(K, tiles.columns),),
         dout,
-        buffers_of(w),
-        w.data.stride(),
+        stored(w),
         sizes.contiguous(),
         out,
         E,
@@ -50,7 +50,7 @@ def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
         K,
         w.scales.shape[2],
         *format_of(w),
-        gpu_of(out).fp8,
+        gpu.fp8,
         *tiles[:3],
         group_lanes(E),
         num_warps=tiles.warps,
@@ -63,7 +63,6 @@ def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
 def input_gradient_kernel(
     Dout: tl.tensor,
     W: tl.tuple,
-    w_strides: tl.tuple,
     Sizes: tl.tensor,
     Out: tl.tensor,
     E: tl.tensor,
@@ -85,12 +84,12 @@ def input_gradient_kernel(
         return
     real, column = tile.group < E, tile.column_tile * COLUMNS
     rows = (tile.row + tl.arange(0, ROWS)).to(tl.int64)
-    dout = Rows(Dout + rows[:, None] * N, 1, N, Dout, rows < tile.stop)
+    dout = RowPointers(Dout + rows[:, None] * N, 1, N, Dout, rows < tile.stop)
     dtype: tl.constexpr = tl.float32 if Dout.dtype.element_ty == tl.float32 else tl.bfloat16
     acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, tl.where(real, N, 0), DEPTH):
         summed = first + tl.arange(0, DEPTH)
-        w = weight_rows(W, w_strides, tile.group, summed, summed < N, N, K, across, SCALING)
+        w = weight_rows(W, tile.group, summed, summed < N, N, K, across, SCALING)
         right = load_values(w, column, K, COLUMNS, dtype, SCALING, ELEMENT, HAS_FP8)
         acc = dot(load_values(dout, first, N, DEPTH, dtype, "", "", HAS_FP8), right, acc)
     out = narrow(acc * member_scale(W, tile.group, real, SCALING), Out.dtype.element_ty)
@@ -101,11 +100,12 @@ def input_gradient_kernel(
 def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     (M, N), K, E, gpu = dout.shape, x.shape[1], len(sizes), gpu_of(x)
     out, sizes = x.new_empty(E, N, K), sizes.contiguous()
-    describable = x.element_size() == 2 and all(map(tma_ready, (dout, x, out)))
-    if describable and configs.suits_hopper(M, E, N, K, gpu):
-        hopper_gradient.weight_gradient(dout, x, sizes, out, gpu)
+    width, ready = x.element_size(), tma_ready(dout) and tma_ready(x)
+    problem = configs.Problem(M, E, N, K, width, width, ready, tma_ready(out))
+    kernel, tiles = configs.choose("weight_gradient", problem, gpu)
+    if kernel == "hopper":
+        hopper_gradient.weight_gradient(dout, x, sizes, out, tiles, gpu)
         return out
-    tiles = configs.gradient_tiles(x.element_size())
     launch(
         weight_gradient_kernel,
         (E * cdiv(N, tiles.rows) * cdiv(K, tiles.columns),),
@@ -152,8 +152,8 @@ def weight_gradient_kernel(
     for first in range(start, stop, DEPTH):
         summed = (first + tl.arange(0, DEPTH)).to(tl.int64)
         live = summed < stop
-        dout = Rows(Dout + summed[:, None] * dout_strides[0], dout_strides[1], N, Dout, live)
-        x = Rows(X + summed[:, None] * x_strides[0], x_strides[1], K, X, live)
+        dout = RowPointers(Dout + summed[:, None] * dout_strides[0], dout_strides[1], N, Dout, live)
+        x = RowPointers(X + summed[:, None] * x_strides[0], x_strides[1], K, X, live)
         left = load_stored(dout, row_tile * ROWS, ROWS)
         acc = dot(left.T, load_stored(x, column_tile * COLUMNS, COLUMNS), acc)
     rows = row_tile * ROWS + tl.arange(0, ROWS)[:, None]

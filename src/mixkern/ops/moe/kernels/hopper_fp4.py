@@ -11,11 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from mixkern._device.gpu import cdiv, tma_ready
+from mixkern._device.arithmetic import relu
+from mixkern._device.codes import NVFP4_UNIT
+from mixkern._device.gpu import cdiv
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, sync_partition
-from mixkern.ops.moe.inputs import Activation, Operand
-from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
+from mixkern.ops.moe.inputs import Operand
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.values import shuffled
@@ -24,46 +26,21 @@ NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
 _MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
 
 
-def takes(x: Tensor, w: Operand) -> bool:
-    fp4 = w.recipe is not None and w.recipe.element == "e2m1"
-    return fp4 and x.element_size() == 2 and tma_ready(w.data)
-
-
 def multiply(
     x: Tensor,
     tokens: Tensor | None,
     w: Operand,
     sizes: Tensor,
-    bias: Tensor | None,
-    activation: Activation,
-    out: Tensor,
-    kept: Tensor | None,
+    epilogue: Epilogue,
+    activation: str,
     tiles: Tiles,
 ) -> None:
-    M, (E, N, row_bytes) = len(out), w.data.shape
+    M, (E, N, row_bytes) = len(epilogue.out), w.data.shape
     launch(
         hopper_fp4_kernel,
         (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
-        shuffled(x),
-        tokens,
-        w.data,
-        w.scales,
-        w.amax,
-        sizes,
-        bias,
-        out,
-        kept,
-        E,
-        M,
-        N,
-        row_bytes,
-        limit_of(activation),
-        activation.name,
-        tiles.rows,
-        tiles.depth,
-        tiles.stages,
-        group_lanes(E),
-        tiles.warps,
+        *(shuffled(x), tokens, w.data, w.scales, w.amax, sizes, epilogue, E, M, N, row_bytes),
+        *(activation, tiles, group_lanes(E)),
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
     )
@@ -184,6 +161,7 @@ def _sum(
         async_copy.wait_group(STAGES - 2)
         sync_partition()  # every warp's copies are in, and its last product is done
         left = _decode(words.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2))
+        sync_partition()  # every warp has read the scales, which the next step overwrites
         _fetch(ws, W, True, width, step + STAGES - 1)
         _fetch(xs, X, live, 2 * width, step + STAGES - 1)
         async_copy.commit_group()
@@ -214,14 +192,13 @@ def _store(
 @gluon.jit
 def _finish(
     x: gl.tensor,
-    Out: gl.tensor,
-    Kept: gl.tensor,
+    epilogue: gl.tuple,
     at: gl.tuple,
     column: gl.tensor,
     N: gl.tensor,
-    limit: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
+    Out, Kept, limit = epilogue.out, epilogue.kept, epilogue.limit
     if ACTIVATION == "swiglu" or ACTIVATION == "gpt_oss":
         gate, up = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
         if Kept is not None:
@@ -235,7 +212,7 @@ def _finish(
     else:
         if Kept is not None:
             _store(Kept, N, at, column, N, x)
-        _store(Out, N, at, column, N, x if ACTIVATION == "" else rectified(x) * rectified(x))
+        _store(Out, N, at, column, N, x if ACTIVATION == "" else relu(x) * relu(x))
 
 
 @gluon.jit(do_not_specialize=["E", "M"], do_not_specialize_on_alignment=["Scales", "Amax"])
@@ -246,23 +223,21 @@ def hopper_fp4_kernel(
     Scales: gl.tensor,
     Amax: gl.tensor,
     Sizes: gl.tensor,
-    Bias: gl.tensor,
-    Out: gl.tensor,
-    Kept: gl.tensor,
+    epilogue: gl.tuple,
     E: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     row_bytes: gl.tensor,
-    limit: gl.tensor,
     ACTIVATION: gl.constexpr,
-    ROWS: gl.constexpr,
-    DEPTH: gl.constexpr,
-    STAGES: gl.constexpr,
+    TILES: gl.constexpr,
     LANES: gl.constexpr,
-    WARPS: gl.constexpr,
 ) -> None:
     """NVFP4 if there is an Amax, else MXFP4."""
-    COLUMNS: gl.constexpr = 16 * WARPS
+    ROWS: gl.constexpr = TILES.rows
+    COLUMNS: gl.constexpr = TILES.columns
+    DEPTH: gl.constexpr = TILES.depth
+    WARPS: gl.constexpr = TILES.warps
+    STAGES: gl.constexpr = TILES.stages
     BYTES: gl.constexpr = DEPTH // 2
     BLOCK: gl.constexpr = 32 if Amax is None else 16
     BLOCKS: gl.constexpr = DEPTH // BLOCK
@@ -310,14 +285,12 @@ def hopper_fp4_kernel(
             acc, _largest = _sum(x, w, s, largest - 128, SUM, True)
             acc *= ((largest - 1) << 23).to(gl.float32, bitcast=True)
     else:
-        acc *= gl.load(Amax + tile.group, real, 0) * (2.0**NVFP4_SHIFT / 2688)
-    if Bias is not None:
+        acc *= gl.load(Amax + tile.group, real, 0) * (2.0**NVFP4_SHIFT * NVFP4_UNIT)
+    if epilogue.bias is not None:
         biased = gl.arange(0, COLUMNS, gl.SliceLayout(1, SUM))
         bias = gl.load(
-            Bias + first_row + _columns(tile.column_tile, biased, N, ACTIVATION), real, 0
+            epilogue.bias + first_row + _columns(tile.column_tile, biased, N, ACTIVATION), real, 0
         )
         acc += bias.to(gl.float32)[:, None]
     sums = gl.convert_layout(acc.permute((1, 0)), _in_runs(COLUMNS, 8, WARPS))
-    _finish(
-        sums, Out, Kept, (tile.row, tile.stop), tile.column_tile * COLUMNS, N, limit, ACTIVATION
-    )
+    _finish(sums, epilogue, (tile.row, tile.stop), tile.column_tile * COLUMNS, N, ACTIVATION)

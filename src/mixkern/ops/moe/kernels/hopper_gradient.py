@@ -9,6 +9,7 @@ from mixkern._device.gpu import Gpu, cdiv
 from mixkern._device.hopper import Ring, describe, mma_layout
 from mixkern._device.plans import launch
 from mixkern._versions.triton import tma_load
+from mixkern.ops.moe.kernels.configs import HOPPER_TILES, Tiles
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
     PIECE,
@@ -29,24 +30,26 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
     store_pair,
 )
 
-DEPTH = gl.constexpr(64)
+DEPTH = gl.constexpr(HOPPER_TILES.depth)
 
 
-def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor, out: Tensor, gpu: Gpu) -> None:
+def weight_gradient(
+    dout: Tensor, x: Tensor, sizes: Tensor, out: Tensor, tiles: Tiles, gpu: Gpu
+) -> None:
     E, N, K = out.shape
     launch(
         hopper_gradient_kernel,
         (gpu.multiprocessors,),
-        _from_any_start(dout, ROWS.value),
-        _from_any_start(x, COLUMNS.value),
+        _from_any_start(dout, tiles.rows),
+        _from_any_start(x, tiles.columns),
         describe(out, (1, PIECE.value, PIECE.value)),
         sizes,
         E,
         len(x),
-        cdiv(N, ROWS.value),
-        cdiv(K, COLUMNS.value),
-        num_warps=4,
-        maxnreg=168,
+        cdiv(N, tiles.rows),
+        cdiv(K, tiles.columns),
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
     )
 
 

@@ -13,12 +13,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-from mixkern._device.gpu import Gpu, tma_ready
+from mixkern._device.arithmetic import relu
+from mixkern._device.gpu import Gpu
 from mixkern._device.hopper import Ring, acquire, describe, mma_layout, release
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, tma_load
-from mixkern.ops.moe.inputs import Activation, Operand
-from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
+from mixkern.ops.moe.inputs import Operand
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, marked
+from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
     PIECE,
@@ -40,28 +42,10 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
     store_pair,
     store_piece,
 )
-from mixkern.ops.moe.kernels.values import format_of
 
 HALF = gl.constexpr(128)
 FAR = gl.constexpr(2**30)  # no row's number reaches it
 FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-
-
-def takes(
-    x: Operand,
-    tokens: Tensor | None,
-    w: Operand,
-    activation: Activation,
-    out: Tensor,
-) -> bool:
-    if out.element_size() != 2 or not tma_ready(x.data):
-        return False
-    if w.recipe is None:
-        gatherable = tokens is None or x.data.stride(0) % 16 == 0
-        return gatherable and (tma_ready(w.data) or tma_ready(w.data.mT))
-    # Each half of a tile has to lie under one of the weights' scales.
-    whole = activation.name != "swiglu" or out.shape[1] % HALF.value == 0
-    return x.recipe is not None and format_of(w)[0] != "block" and whole and tma_ready(w.data)
 
 
 def multiply(
@@ -69,13 +53,12 @@ def multiply(
     tokens: Tensor | None,
     w: Operand,
     sizes: Tensor,
-    bias: Tensor | None,
-    activation: Activation,
-    out: Tensor,
-    kept: Tensor | None,
+    epilogue: Epilogue,
+    activation: str,
+    tiles: Tiles,
     gpu: Gpu,
 ) -> None:
-    (E, N, K), depth = w.data.shape, 128 // w.data.element_size()
+    (E, N, K), depth, (bias, out, kept, limit) = w.data.shape, tiles.depth, epilogue
     rows, weights, scales = x.data, w.data, None
     if x.recipe is not None:
         assert w.recipe is not None and x.scales is not None and w.scales is not None
@@ -87,25 +70,25 @@ def multiply(
     launch(
         hopper_product_kernel,
         (gpu.multiprocessors,),
-        describe(rows, (ROWS.value, depth)) if tokens is None else (rows, rows.stride(0), tokens),
+        describe(rows, (tiles.rows, depth)) if tokens is None else (rows, rows.stride(0), tokens),
         describe(weights, (1, HALF.value, depth))
         if by_rows
         else describe(weights.mT, (1, depth, HALF.value)),
         scales,
         bias,
         _up_to_any_stop(out, 1),
-        None if kept is None else _up_to_any_stop(kept, 2 if activation.name == "swiglu" else 1),
+        None if kept is None else _up_to_any_stop(kept, 2 if activation == "swiglu" else 1),
         sizes,
         E,
         len(out),
         N,
         K,
-        limit_of(activation),
-        activation.name,
+        limit,
+        activation,
         tokens is not None,
         by_rows,
-        num_warps=4,
-        maxnreg=168,
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
     )
 
 
@@ -292,7 +275,7 @@ def finish(
             if Kept is not None:
                 store_pair(Kept, at, tile.columns[half], x, staging)
             if ACTIVATION == "relu2":
-                x = rectified(x) * rectified(x)
+                x = relu(x) * relu(x)
             store_pair(Out, at, tile.columns[half], x, staging)
 
 

@@ -14,12 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.hopper import Ring, acquire, make_barriers, release
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
+from mixkern.ops.moe.kernels.configs import HOPPER_TILES
 from mixkern.ops.moe.kernels.groups import in_bands
 
-ROWS, COLUMNS = gl.constexpr(128), gl.constexpr(256)
+ROWS, COLUMNS = gl.constexpr(HOPPER_TILES.rows), gl.constexpr(HOPPER_TILES.columns)
 PIECE = gl.constexpr(64)  # a warpgroup's rows, and the columns of one store
-STAGES = gl.constexpr(4)
-STEP_BYTES = gl.constexpr((128 + 256) * 128)
+STAGES = gl.constexpr(HOPPER_TILES.stages)
+STEP_BYTES = gl.constexpr((ROWS.value + COLUMNS.value) * 128)
 
 
 class Work(NamedTuple):

@@ -9,26 +9,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import dot, narrow
-from mixkern._device.gpu import cdiv, gpu_of
+from mixkern._device.arithmetic import dot, narrow, relu
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
-from mixkern.ops.moe.kernels.activations import gated, limit_of, marked, rectified
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, limit_of, marked
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.values import (
-    Rows,
+    RowPointers,
     as_fp8,
-    buffers_of,
     decode_rows,
     format_of,
     load_stored,
     load_values,
     member_scale,
+    stored,
     weight_rows,
 )
 
 PLAIN = Activation("", None)
+FLOAT_SCALINGS = "tensor", "block", "square"
 
 
 @planned
@@ -68,83 +69,62 @@ def _multiply(
     kept: Tensor | None,
 ) -> None:
     M, (E, N, _), K, gpu = len(out), w.data.shape, w.columns, gpu_of(out)
-    sizes, bias = sizes.contiguous(), None if bias is None else bias.contiguous()
     x_format, w_format = format_of(x), format_of(w)
-    fp8 = x_format[0] in ("tensor", "block") and w_format[0] in ("tensor", "block", "square")
+    sizes, bias = sizes.contiguous(), None if bias is None else bias.contiguous()
+    fp8 = x_format.scaling in ("tensor", "block") and w_format.scaling in FLOAT_SCALINGS
     if x.recipe is not None and not (fp8 and gpu.fp8):
         # Float16 is too narrow for some formats' values.
         dtype = out.dtype if w.recipe is None or out.dtype == torch.float32 else torch.bfloat16
-        x, x_format = Operand(decode_rows(x, sizes, dtype)), ("", "")
-    if configs.suits_hopper(M, E, N, K, gpu) and hopper_product.takes(
-        x, tokens, w, activation, out
-    ):
-        hopper_product.multiply(x, tokens, w, sizes, bias, activation, out, kept, gpu)
-        return
-    group_rows = M // max(E, 1)
-    if gpu.hopper and hopper_fp4.takes(x.data, w):
-        tiles = configs.fp4_tiles(group_rows)
-        hopper_fp4.multiply(x.data, tokens, w, sizes, bias, activation, out, kept, tiles)
-        return
-    tiles = configs.product_tiles(group_rows, x.data.element_size(), gpu)
-    launch(
-        product_kernel,
-        (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
-        buffers_of(x),
-        x.data.stride(),
-        tokens,
-        buffers_of(w),
-        w.data.stride(),
-        sizes,
-        bias,
-        out,
-        kept,
-        E,
-        M,
-        N,
-        K,
-        0 if w.scales is None else w.scales.shape[2],
-        limit_of(activation),
-        activation.name,
-        *x_format,
-        *w_format,
-        gpu.fp8,
-        tiles.rows,
-        tiles.columns,
-        tiles.depth,
-        group_lanes(E),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
+        x, x_format = Operand(decode_rows(x, sizes, dtype)), configs.Format()
+    # Gathered rows are copied 16 bytes at a time, which Triton must be able to tell.
+    x_ready = tma_ready(x.data) and (tokens is None or x.data.stride(0) % 16 == 0)
+    w_ready = tma_ready(w.data) or (w.recipe is None and tma_ready(w.data.mT))
+    widths = x.data.element_size(), out.element_size()
+    problem = configs.Problem(M, E, N, K, *widths, x_ready, w_ready, w_format, activation.name)
+    kernel, tiles = configs.choose("forward", problem, gpu)
+    epilogue = Epilogue(bias, out, kept, limit_of(activation))
+    if kernel == "hopper":
+        hopper_product.multiply(x, tokens, w, sizes, epilogue, activation.name, tiles, gpu)
+    elif kernel == "hopper_fp4":
+        hopper_fp4.multiply(x.data, tokens, w, sizes, epilogue, activation.name, tiles)
+    else:
+        across = 0 if w.scales is None else w.scales.shape[2]
+        launch(
+            product_kernel,
+            (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
+            *(stored(x), tokens, stored(w), sizes, E, M, N, K, across, epilogue),
+            *(activation.name, x_format, w_format, gpu.fp8, tiles, group_lanes(E)),
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
 
 
 @triton.jit(do_not_specialize=["E", "M"])
 def product_kernel(
     X: tl.tuple,
-    x_strides: tl.tuple,
     Tokens: tl.tensor,
     W: tl.tuple,
-    w_strides: tl.tuple,
     Sizes: tl.tensor,
-    Bias: tl.tensor,
-    Out: tl.tensor,
-    Kept: tl.tensor,
     E: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     across: tl.tensor,
-    limit: tl.tensor,
+    epilogue: tl.tuple,
     ACTIVATION: tl.constexpr,
-    X_SCALING: tl.constexpr,
-    X_ELEMENT: tl.constexpr,
-    SCALING: tl.constexpr,
-    ELEMENT: tl.constexpr,
+    X_FORMAT: tl.constexpr,
+    W_FORMAT: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = TILES.rows
+    COLUMNS: tl.constexpr = TILES.columns
+    DEPTH: tl.constexpr = TILES.depth
+    SCALING: tl.constexpr = W_FORMAT.scaling
+    ELEMENT: tl.constexpr = W_FORMAT.element
+    X_SCALING: tl.constexpr = X_FORMAT.scaling
+    X_ELEMENT: tl.constexpr = X_FORMAT.element
     tile = find_tile(Sizes, E, M, tl.cdiv(N, COLUMNS), ROWS, tl.arange(0, LANES))
     if tile.row >= tile.stop:
         return
@@ -152,14 +132,14 @@ def product_kernel(
     rows = (tile.row + tl.arange(0, ROWS)).to(tl.int64)
     live = rows < tile.stop
     sources = rows if Tokens is None else tl.load(Tokens + rows, live, 0).to(tl.int64)
-    x_scales = X[1] + sources * tl.cdiv(K, 128)
-    x = Rows(X[0] + sources[:, None] * x_strides[0], x_strides[1], K, x_scales, live)
+    x_scales = X.block_scales + sources * tl.cdiv(K, 128)
+    x = RowPointers(X.pointer + sources[:, None] * X.strides[0], X.strides[1], K, x_scales, live)
     columns, wanted = tile_columns(tl.arange(0, COLUMNS), tile.column_tile, N, ACTIVATION)
-    w = weight_rows(W, w_strides, tile.group, columns, wanted, N, K, across, SCALING)
+    w = weight_rows(W, tile.group, columns, wanted, N, K, across, SCALING)
 
     # Float16 is too narrow for some formats' values.
-    stored: tl.constexpr = X[0].dtype.element_ty
-    dtype: tl.constexpr = tl.bfloat16 if SCALING != "" and stored == tl.float16 else stored
+    given: tl.constexpr = X.pointer.dtype.element_ty
+    dtype: tl.constexpr = tl.bfloat16 if SCALING != "" and given == tl.float16 else given
     acc = tl.zeros((COLUMNS, ROWS), tl.float32)
     for first in range(0, tl.where(real, K, 0), DEPTH):
         if X_SCALING == "":
@@ -176,11 +156,11 @@ def product_kernel(
             acc += part
     acc = acc * member_scale(W, tile.group, real, SCALING)
     acc = acc * member_scale(X, tile.group, real, X_SCALING)
-    if Bias is not None:
+    if epilogue.bias is not None:
         biased = columns < tl.where(real, N, 0)
-        bias = tl.load(Bias + tile.group.to(tl.int64) * N + columns, biased, 0)
+        bias = tl.load(epilogue.bias + tile.group.to(tl.int64) * N + columns, biased, 0)
         acc += bias.to(tl.float32)[:, None]
-    finish(acc.T, Out, Kept, rows[:, None], live[:, None], tile.column_tile, N, limit, ACTIVATION)
+    finish(acc.T, epilogue, rows[:, None], live[:, None], tile.column_tile, N, ACTIVATION)
 
 
 @triton.jit
@@ -200,17 +180,16 @@ def tile_columns(
 @triton.jit
 def finish(
     acc: tl.tensor,
-    Out: tl.tensor,
-    Kept: tl.tensor,
+    epilogue: tl.tuple,
     rows: tl.tensor,
     live: tl.tensor,
     column_tile: tl.tensor,
     N: tl.tensor,
-    limit: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = acc.shape[0]
     HALF: tl.constexpr = acc.shape[1] // 2
+    Out, Kept, limit = epilogue.out, epilogue.kept, epilogue.limit
     places = tl.arange(0, 2 * HALF)
     columns, wanted = tile_columns(places, column_tile, N, ACTIVATION)
     if Kept is not None:
@@ -219,7 +198,7 @@ def finish(
         kept = narrow(kept, Kept.dtype.element_ty)
         tl.store(Kept + rows * N + columns[None, :], kept, live & wanted[None, :])
     if ACTIVATION == "relu2":
-        acc = rectified(acc) * rectified(acc)
+        acc = relu(acc) * relu(acc)
     elif ACTIVATION != "":
         if ACTIVATION == "gpt_oss":
             gate, up = tl.split(tl.reshape(acc, (ROWS, HALF, 2)))

@@ -1,6 +1,6 @@
 """Loading a tile of an operand in any format, decoded in registers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,15 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
-from mixkern._device.codes import decode_e8m0, decode_fp4, decode_fp8
+from mixkern._device.codes import NVFP4_UNIT, decode_e8m0, decode_fp4, decode_fp8
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import allocate, launch
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.moe.inputs import Operand
+from mixkern.ops.moe.kernels.configs import Format
 from mixkern.ops.moe.kernels.groups import blocks_before, find_tile, group_lanes, most_row_tiles
 
 
-class Rows(NamedTuple):
+class RowPointers(NamedTuple):
     """Some rows of one matrix."""
 
     data: tl.tensor  # a column of pointers
@@ -26,26 +27,32 @@ class Rows(NamedTuple):
     live: tl.tensor
 
 
-def format_of(x: Operand) -> tuple[str, str]:
-    """The kernels' SCALING and ELEMENT."""
-    if x.recipe is None:
-        return "", ""
-    if x.recipe.per_tensor:
-        return "tensor", x.recipe.element
-    scaling, element, square = x.recipe.format
-    return "square" if square and scaling == "block" else scaling, element
+class Stored(NamedTuple):
+    """An operand as a kernel's argument. Scales that it lacks are never read."""
+
+    pointer: Any
+    block_scales: Any
+    member_scales: Any
+    strides: tuple[int, ...]  # last: Triton 3.6 loses a nested tuple's constants if tensors follow
 
 
-def buffers_of(x: Operand) -> tuple[Tensor, Tensor, Tensor]:
-    """The data, the blocks' scales and the members' scales. One that x lacks is never read."""
+def stored(x: Operand) -> Stored:
     scales = x.data if x.scales is None else x.scales
-    return x.data, scales, scales if x.amax is None else x.amax
+    return Stored(x.data, scales, scales if x.amax is None else x.amax, x.data.stride())
+
+
+def format_of(x: Operand) -> Format:
+    if x.recipe is None:
+        return Format()
+    if x.recipe.per_tensor:
+        return Format("tensor", x.recipe.element)
+    scaling, element, square = x.recipe.format
+    return Format("square" if square and scaling == "block" else scaling, element)
 
 
 @triton.jit
 def weight_rows(
-    W: tl.tuple,
-    strides: tl.tuple,
+    w: tl.tuple,
     group: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -53,34 +60,33 @@ def weight_rows(
     K: tl.tensor,
     across: tl.tensor,
     SCALING: tl.constexpr,
-) -> Rows:
+) -> RowPointers:
     """`across` is the number of scales in a row."""
     group, rows = group.to(tl.int64), rows.to(tl.int64)
     if SCALING == "square":
         scale_rows = group * tl.cdiv(N, 128) + rows // 128
     else:
         scale_rows = group * N + rows
-    data = W[0] + group * strides[0] + rows[:, None] * strides[1]
-    return Rows(
-        data, strides[2], K if SCALING == "" else strides[1], W[1] + scale_rows * across, live
-    )
+    data = w.pointer + group * w.strides[0] + rows[:, None] * w.strides[1]
+    width = K if SCALING == "" else w.strides[1]
+    return RowPointers(data, w.strides[2], width, w.block_scales + scale_rows * across, live)
 
 
 @triton.jit
 def member_scale(
-    X: tl.tuple, group: tl.tensor, live: tl.tensor, SCALING: tl.constexpr
+    x: tl.tuple, group: tl.tensor, live: tl.tensor, SCALING: tl.constexpr
 ) -> tl.tensor:
     """What `load_values` leaves out."""
     if SCALING == "tensor":
-        return tl.load(X[2] + group, live, 0.0)
+        return tl.load(x.member_scales + group, live, 0.0)
     elif SCALING == "nvfp4":
-        return tl.load(X[2] + group, live, 0.0) * (1 / 2688)
+        return tl.load(x.member_scales + group, live, 0.0) * NVFP4_UNIT
     else:
         return 1.0
 
 
 @triton.jit
-def load_stored(rows: Rows, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def load_stored(rows: RowPointers, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     columns = first + tl.arange(0, COLUMNS)[None, :]
     pointers = rows.data + columns.to(tl.int64) * rows.stride
     return tl.load(pointers, rows.live[:, None] & (columns < rows.width), 0)
@@ -105,7 +111,7 @@ def _fp8_values(codes: tl.tensor, ELEMENT: tl.constexpr, HAS_FP8: tl.constexpr) 
 
 @triton.jit
 def load_values(
-    rows: Rows,
+    rows: RowPointers,
     first: tl.tensor,
     K: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -147,7 +153,7 @@ def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
     launch(
         decode_rows_kernel,
         (most_row_tiles(M, E, 32) * cdiv(K, 128),),
-        buffers_of(x),
+        stored(x),
         out,
         sizes.contiguous(),
         E,
@@ -164,7 +170,7 @@ def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["E", "M", "across"])
 def decode_rows_kernel(
-    X: tl.tuple,
+    x: tl.tuple,
     Out: tl.tensor,
     Sizes: tl.tensor,
     E: tl.tensor,
@@ -186,15 +192,14 @@ def decode_rows_kernel(
         scale_rows = (
             blocks_before(Sizes, tile.group, E, M, tl.arange(0, LANES)) + (rows - tile.start) // 128
         )
-    source = Rows(
-        X[0] + rows[:, None] * row_bytes, 1, row_bytes, X[1] + scale_rows * across, rows < tile.stop
-    )
+    data = x.pointer + rows[:, None] * row_bytes
+    source = RowPointers(data, 1, row_bytes, x.block_scales + scale_rows * across, rows < tile.stop)
     first = tile.column_tile * 128
-    x = load_values(source, first, K, 128, tl.float32, SCALING, ELEMENT, HAS_FP8)
-    x *= member_scale(X, tile.group, True, SCALING)
+    values = load_values(source, first, K, 128, tl.float32, SCALING, ELEMENT, HAS_FP8)
+    values *= member_scale(x, tile.group, True, SCALING)
     columns = first + tl.arange(0, 128)[None, :]
     mask = source.live[:, None] & (columns < K)
-    tl.store(Out + rows[:, None] * K + columns, narrow(x, Out.dtype.element_ty), mask)
+    tl.store(Out + rows[:, None] * K + columns, narrow(values, Out.dtype.element_ty), mask)
 
 
 def shuffled(x: Tensor) -> Tensor:
