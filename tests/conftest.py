@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from mixkern._device.plans import forget_plans
+from mixkern._core.cache import forget
 
 pytest_plugins = ["tests.selection"]
 
@@ -63,7 +63,7 @@ def _quick_interpreter():
 def _seeded_and_poisoned(request, monkeypatch):
     """Seed every test, and fill new buffers with junk so that an unwritten element shows."""
     torch.manual_seed(0)
-    forget_plans()  # a test may change tile configurations
+    forget()  # a test may change tile configurations
     if request.node.get_closest_marker("compiles"):
         torch.compiler.reset()
         torch._dynamo.trace_rules.clear_lru_cache()  # they may name another test's `torch.empty`

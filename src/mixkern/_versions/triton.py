@@ -3,16 +3,22 @@
 Importing this loads Triton, so code that must work without it imports it inside a function.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools import tensor_descriptor
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+# Launch plans call Triton's launcher directly, so they need a version that their tests have seen.
+VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+REPLAYABLE = VERSION <= (3, 9) and not INTERPRETED
+DESCRIPTORS = TensorDescriptor, tensor_descriptor.TensorDescriptor
 
 # Triton 3.6 has only the second name of each pair. Later versions keep some of those, to raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -40,6 +46,40 @@ def unchecked_descriptor(
     descriptor.base, descriptor.shape, descriptor.strides = base, shape, strides
     descriptor.block_shape, descriptor.layout = block, layout
     return descriptor
+
+
+class _Address(NamedTuple):
+    value: int
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+def movable(descriptor: Any) -> Callable[[int], Any]:
+    """A function that gives the same descriptor at another address, for `direct_launch`."""
+    kind, fields = type(descriptor), vars(descriptor) | {"base": None}
+
+    def moved(address: int) -> Any:
+        copy = object.__new__(kind)
+        copy.__dict__.update(fields, base=_Address(address))
+        return copy
+
+    return moved
+
+
+def direct_launch(
+    kernel: Any, compiled: Any, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """`run` and `rest`, such that `run(*grid, stream, *rest)` repeats the launch of `compiled`.
+
+    The grid needs all three axes. Addresses may stand for the tensors in `rest`.
+    """
+    named = {name: value for name, value in options.items() if name in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **named)
+    bound.apply_defaults()
+    # The Nones stand for Triton's launch hooks, which cost microseconds even when unset.
+    rest = compiled.function, compiled.packed_metadata, None, None, None, *bound.arguments.values()
+    return compiled.run, rest
 
 
 def device_facts(index: int) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mixkern import attention
-from mixkern._device.plans import forget_plans
+from mixkern._core.cache import forget
 from tests.ops.attention.cases import (
     BF16,
     check,
@@ -31,13 +31,13 @@ def _small_calls_reach_it(monkeypatch):
     def crowded(choose):
         return lambda *args: choose(*args)._replace(programs=5, section_heads=3)
 
-    forget_plans()
+    forget()
     monkeypatch.setattr(configs, "HOPPER_LOGITS", 0)
     for name in "hopper_tiles", "hopper_backward_tiles":
         monkeypatch.setattr(configs, name, crowded(getattr(configs, name)))
     with mock.patch.object(hopper_forward, "forward", wraps=hopper_forward.forward) as launch:
         yield
-    forget_plans()
+    forget()
     assert launch.called
 
 

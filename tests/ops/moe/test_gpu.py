@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mixkern import GroupedTensor, grouped_matmul, moe_experts
-from mixkern._device.plans import forget_plans
+from mixkern._core.cache import forget
 from tests.ops.moe.cases import check, check_layer, counts, group, layer, product, quantizer, uneven
 from tests.support import assert_accurate, check_plan, randn, replayed
 
@@ -26,10 +26,10 @@ def hopper(monkeypatch):
     describe = gpu._describe
     monkeypatch.setattr(gpu, "_describe", lambda i: describe(i)._replace(multiprocessors=5))
     monkeypatch.setattr(configs, "HOPPER_WORK", 0)
-    forget_plans()
+    forget()
     with mock.patch.object(hopper_product, "multiply", wraps=hopper_product.multiply) as launch:
         yield
-    forget_plans()
+    forget()
     assert launch.called
 
 
