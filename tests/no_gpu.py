@@ -15,11 +15,16 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
 from mixkern._core import backends
 from mixkern._device import gpu
+from tests.mock_cuda import cuda
 from tests.ptxas_fault import loses_a_swizzle, mixes_swizzles
+from tests.replays import checking_replays
+
+MOCKED = not torch.cuda.is_available()  # the mock cannot stand beside a real driver
 
 # A100, RTX 4090, H100 and B200.
 GPUS = {
@@ -59,6 +64,11 @@ class Build(NamedTuple):
 
 class _AbsentDriver(NamedTuple):
     capability: int
+    launcher_cls = CudaLauncher
+
+    @property
+    def utils(self):
+        return cuda().utils
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -67,27 +77,38 @@ class _AbsentDriver(NamedTuple):
         return self.capability  # Triton caches per device, so each target poses as its own.
 
     def get_current_stream(self, device):
-        return 0
+        return cuda().stream if MOCKED else 0
 
     def get_active_torch_device(self):
         return torch.device("cpu")
 
 
 @contextlib.contextmanager
-def compiling_for(capability):
+def pretending(capability):
     """Inside, a launch compiles its kernel, adds it to the yielded list and runs nothing."""
     builds = []
     run = triton.JITFunction.run
 
-    def compile_only(function, *args, warmup, **kwargs):
+    def build(function, *args, warmup, **kwargs):
         kernel = run(function, *args, warmup=True, **kwargs)
         builds.append(Build(f"{function.fn.__module__}.{function.fn.__name__}", kernel))
+        if MOCKED and not warmup:
+            cuda().load(kernel)
+            run(function, *args, warmup=False, **kwargs)
         return kernel
 
     triton.runtime.driver.set_active(_AbsentDriver(capability))
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(triton.JITFunction, "run", build),
         mock.patch.object(backends, "missing_kernels", return_value=None),
         mock.patch.object(gpu, "_describe", return_value=GPUS[capability]),
     ):
+        yield builds
+
+
+@contextlib.contextmanager
+def compiling_for(capability):
+    """`pretending`, and check each planned launcher's replay while its kernels are at hand."""
+    replays = checking_replays() if MOCKED else contextlib.nullcontext()
+    with pretending(capability) as builds, replays:
         yield builds

@@ -1,14 +1,19 @@
 """When a launcher is replayed, and that a replay does what the launcher would."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
-from mixkern._device.plans import MAX_SCRATCH, allocate, launch, planned, rehearsed
+from mixkern._device.plans import allocate, launch, planned, rehearsed
+from mixkern._device.recording import MAX_SCRATCH
 from tests.support import randn
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-pytestmark = pytest.mark.gpu
 
 
 @triton.jit
@@ -42,6 +47,7 @@ def check(combine, make_pair, factor=2.0):
         assert nothing is None
 
 
+@pytest.mark.gpu
 def test_each_signature_runs_python_twice():
     combine, runs = combiner()
     check(combine, lambda: (randn(32), randn(32)))
@@ -51,6 +57,7 @@ def test_each_signature_runs_python_twice():
     assert len(runs) == 8
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "options", [{"prepare": torch.clone}, {"scratch": MAX_SCRATCH}], ids=["copy", "large"]
 )
@@ -60,12 +67,14 @@ def test_copies_and_large_scratch_are_not_planned(options):
     assert len(runs) == 4
 
 
+@pytest.mark.gpu
 def test_one_tensor_passed_twice_is_not_recorded():
     combine, _ = combiner()
     check(combine, lambda: (randn(32),) * 2)
     check(combine, lambda: (randn(32), randn(32)))
 
 
+@pytest.mark.gpu
 def test_a_rehearsal_launches_nothing_and_happens_once():
     runs = []
 
@@ -79,3 +88,12 @@ def test_a_rehearsal_launches_nothing_and_happens_once():
     for _ in range(2):
         accumulate(x, y)
     assert x.tolist() == [4] * 4 + [2] * 4 and len(runs) == 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the mock cannot stand beside a real driver")
+def test_replays_on_a_mock_driver():
+    # Its own process: Triton chooses between interpreter and compiler when it is imported.
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("mocked_plans.py")]
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
