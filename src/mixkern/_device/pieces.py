@@ -92,13 +92,19 @@ def piece_count(sequences: tl.tuple, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sequence_at(sequences: tl.tuple, position: tl.tensor) -> tl.tensor:
-    """The last sequence that starts at or before this position of the flattened rows."""
-    high = sequence_count(sequences)
-    low = high * 0
+def sequence_at(
+    offsets: tl.tensor, count: tl.tensor, position: tl.tensor, START: tl.constexpr = None
+) -> tl.tensor:
+    """The last of `count` sequences that starts at or before `position`, or else the first.
+
+    Sequence i starts at `offsets[i]`, or at `START(offsets, i)` if that function is given.
+    """
+    low, high = count * 0, count
     while high - low > 1:
         middle = (low + high) >> 1
-        reached = tl.load(sequences.offsets + middle) <= position
+        reached = (
+            tl.load(offsets + middle) if START is None else START(offsets, middle)
+        ) <= position
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     return low
 
@@ -115,7 +121,8 @@ def piece_at(sequences: tl.tuple, index: tl.tensor, size: tl.tensor) -> tl.tuple
         sequence = index - window_count(sequences, size)
         leading = sequence >= 0
         if sequence < 0:
-            sequence = sequence_at(sequences, row.to(tl.int64) * length + mark)
+            position = row.to(tl.int64) * length + mark
+            sequence = sequence_at(sequences.offsets, sequence_count(sequences), position)
         first = tl.load(sequences.offsets + sequence)
         end = tl.load(sequences.offsets + sequence + 1)
         if sequences.runs is None:

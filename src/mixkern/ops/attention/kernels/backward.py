@@ -12,10 +12,12 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import LOG2E, dot, narrow
 from mixkern._device.plans import allocate_like, launch
+from mixkern._device.softmax import tanh
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
+from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
     LENGTHS,
     Call,
@@ -25,7 +27,6 @@ from mixkern.ops.attention.kernels.sequences import (
     reach,
     turned,
 )
-from mixkern.ops.attention.kernels.shared import View, first_key, key_stop, tanh
 
 
 class Saved(NamedTuple):

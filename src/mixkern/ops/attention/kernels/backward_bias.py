@@ -11,8 +11,8 @@ from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.kernels.backward import Saved, reweigh, shared_arguments
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows
+from mixkern.ops.attention.kernels.masks import dense_view, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import reach
-from mixkern.ops.attention.kernels.shared import dense_view, first_key, key_stop
 
 
 @triton.jit(

@@ -10,21 +10,16 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.plans import launch
+from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import Tiles
+from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
     LENGTHS,
     Call,
     call_arguments,
     count_slots,
     locate,
-)
-from mixkern.ops.attention.kernels.shared import (
-    LOWEST,
-    finish,
-    first_key,
-    key_stop,
-    tanh,
 )
 
 

@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from mixkern._device.arithmetic import LOG2E
 from mixkern._device.hopper import acquire, describe, fill, make_ring, mma_layout, place, release
 from mixkern._device.plans import launch
+from mixkern._device.softmax import tanh
 from mixkern._versions.triton import sync_partition, tma_load
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
@@ -40,6 +41,7 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     schedule,
     store_rows,
 )
+from mixkern.ops.attention.kernels.masks import View
 from mixkern.ops.attention.kernels.sequences import (
     Call,
     call_arguments,
@@ -48,7 +50,6 @@ from mixkern.ops.attention.kernels.sequences import (
     reach,
     turned,
 )
-from mixkern.ops.attention.kernels.shared import View, tanh
 
 GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
 

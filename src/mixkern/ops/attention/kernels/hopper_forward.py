@@ -25,6 +25,7 @@ from mixkern._device.hopper import (
     release,
 )
 from mixkern._device.plans import launch
+from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import sync_partition, tma_store
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import HopperTiles
@@ -56,7 +57,6 @@ from mixkern.ops.attention.kernels.sequences import (
     locate,
     reach,
 )
-from mixkern.ops.attention.kernels.shared import LOWEST, finish, tanh
 
 HIDDEN = gl.constexpr(-float("inf"))
 # A row's peak moves only when a weight would pass 2⁸, so that most steps rescale nothing.

@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mixkern._device.hopper import describe
+from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import LENGTHS, Call
-from mixkern.ops.attention.kernels.shared import View, first_key, key_stop
 
 ROWS = gl.constexpr(64)  # one warpgroup's MMA height
 COUNTS = (*LENGTHS, "lanes", "batch_lanes", "section_lanes")

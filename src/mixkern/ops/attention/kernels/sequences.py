@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from mixkern._device.gpu import cdiv
+from mixkern._device.pieces import sequence_at
 from mixkern.ops.attention.inputs import Packing, Rule
-from mixkern.ops.attention.kernels.shared import View, dense_view
+from mixkern.ops.attention.kernels.masks import View, dense_view
 
 # The kernels' arguments that change with the lengths, and so must not cause a new build.
 LENGTHS = ("kv_start", "kv_end", "q_offset", "left", "right", "count", "Tq", "Tk", "slots")
@@ -64,11 +65,7 @@ def locate(
     else:
         Offsets = call.CuK if OF_KEYS else call.CuQ
         total = call.Tk if OF_KEYS else call.Tq
-        index, last = call.count * 0, call.count
-        while index < last:  # the last sequence that starts at or before the slot
-            middle = (index + last + 1) >> 1
-            started = _offset(Offsets, middle, total) * PER_TOKEN // SIZE + middle <= slot
-            index, last = tl.where(started, middle, index), tl.where(started, last, middle - 1)
+        index = sequence_at((Offsets, total, PER_TOKEN, SIZE), call.count + 1, slot, _first_slot)
         q_first, Tq = _run(call.CuQ, index, call.count, call.Tq)
         k_first, Tk = _run(call.CuK, index, call.count, call.Tk)
         bounds = Tk * 0, tl.where(index < call.count, Tk, 0), None, call.bounds[3], call.bounds[4]
@@ -77,6 +74,12 @@ def locate(
         rows = (Tk if OF_KEYS else Tq) * PER_TOKEN
         row = tl.minimum(tl.maximum(slot - first_slot, 0), tl.cdiv(rows, SIZE)) * SIZE
         return Sequence(q_first, Tq, k_first, Tk, dense_view(bounds, batch, Tq, Tk)), row
+
+
+@triton.jit
+def _first_slot(lane: tl.tuple, index: tl.tensor) -> tl.tensor:
+    Offsets, total, PER_TOKEN, SIZE = lane
+    return _offset(Offsets, index, total) * PER_TOKEN // SIZE + index
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import cdiv, gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import allocate, launch, planned
+from mixkern._device.softmax import LOWEST, finish, merge_splits
 from mixkern._device.windows import dense
 from mixkern.ops.sparse_attention.kernels import configs, scaled
 from mixkern.ops.sparse_attention.kernels.rows import (
@@ -24,7 +25,6 @@ from mixkern.ops.sparse_attention.kernels.rows import (
     scaled_run,
     source,
 )
-from mixkern.ops.sparse_attention.kernels.softmax import LOWEST, finish
 
 _MAX_SPLITS = tl.constexpr(configs.MAX_SPLITS)
 
@@ -129,7 +129,7 @@ def forward_kernel(
 
     peak, total, acc, acc_tail = state
     sink = -float("inf") if sinks is None else tl.load(sinks + head, real, 0.0).to(tl.float32)
-    share, log_total = finish(peak, total, sink)
+    share, log_total = finish(peak * LN2, total, sink)
     if halves is not None:
         share *= grow
     at = (tl.program_id(1).to(tl.int64) * (tl.num_programs(0) // blocks) + token) * H + head
@@ -168,17 +168,11 @@ def merge_kernel(
     parts: tl.tensor, part_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
     splits: int, heads: int, v_dim: int,
 ) -> None:  # fmt: skip
-    at, split = tl.program_id(0), tl.arange(0, _MAX_SPLITS)
-    part = split * tl.num_programs(0) + at
-    logs = tl.load(part_lse + part, split < splits, -float("inf"))
-    peak = tl.maximum(tl.max(logs), LOWEST * LN2)
-    weights = tl.exp(logs - peak)
+    at = tl.program_id(0)
     sink = -float("inf") if sinks is None else tl.load(sinks + at % heads).to(tl.float32)
-    share, log_total = finish(peak * LOG2E, tl.sum(weights), sink)
-    tl.store(lse + at, log_total)
+    rows = at, tl.num_programs(0), splits
     for first in range(0, v_dim, 512):
         column = first + tl.arange(0, 512)
-        inside = (split < splits)[:, None] & (column < v_dim)[None, :]
-        x = tl.load(parts + part[:, None] * v_dim + column[None, :], inside, 0.0)
-        x = tl.sum(x * weights[:, None], 0) * share
+        x, log_total = merge_splits(parts, part_lse, rows, sink, column, v_dim, _MAX_SPLITS)
         tl.store(out + at * v_dim + column, narrow(x, out.dtype.element_ty), column < v_dim)
+        tl.store(lse + at, log_total)

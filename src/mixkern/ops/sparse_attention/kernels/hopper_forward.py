@@ -14,16 +14,16 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from mixkern._device import gather
-from mixkern._device.arithmetic import LOG2E
+from mixkern._device.arithmetic import LN2, LOG2E
 from mixkern._device.gpu import Gpu, cdiv
 from mixkern._device.hopper import Ring, acquire, describe, make_barriers, mma_layout, release
 from mixkern._device.plans import launch
+from mixkern._device.softmax import LOWEST, finish
 from mixkern._versions.triton import copy_to_shared, sync_partition, tma_load, tma_store
 from mixkern.ops.sparse_attention.kernels.rows import (
     count_slots,
     named_rows,
 )
-from mixkern.ops.sparse_attention.kernels.softmax import LOWEST, finish
 
 TILE = gl.constexpr(64)  # heads of a job, rows of a tile, and columns of the tail
 HALF = gl.constexpr(256)
@@ -216,7 +216,7 @@ def _lead(
             shared.p.tiles.index(0).store(p)
             shared.factors.index(0).store(decay)
             if last:
-                share, log_total = finish(peak, total, sink)
+                share, log_total = finish(peak * LN2, total, sink)
                 shared.factors.index(1).store(share)
                 gl.store(lse + token.to(gl.int64) * heads + head, log_total, head < heads)
             hopper.fence_async_shared()

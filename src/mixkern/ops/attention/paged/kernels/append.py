@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import encode_fp8, widen
+from mixkern._device.pieces import sequence_at
 from mixkern._device.plans import launch, planned
 from mixkern.ops.attention.paged.inputs import Cache
 from mixkern.ops.attention.paged.kernels.decode import addressable, scale_argument, scale_of
@@ -67,13 +68,9 @@ def append_kernel(
     batch, token = (tl.program_id(0) // T).to(tl.int64), (tl.program_id(0) % T).to(tl.int64)
     if Offsets is None:
         sequence, stop = batch, T
-    else:  # the first sequence that stops after this token; the last, for padding
-        low, high = tl.zeros_like(B), B - 1
-        while low < high:
-            middle = (low + high) // 2
-            passed = tl.load(Offsets + middle + 1) <= token
-            low, high = tl.where(passed, middle + 1, low), tl.where(passed, high, middle)
-        sequence, stop = low.to(tl.int64), tl.load(Offsets + low + 1)
+    else:  # padding counts to the last sequence, and lies past its stop
+        sequence = sequence_at(Offsets, B, token).to(tl.int64)
+        stop = tl.load(Offsets + sequence + 1)
     position = tl.load(Lengths + sequence) - (stop - token)
     placed = (token < stop) & (position >= 0) & (position < capacity)
     entry, slot = position.to(tl.int32) // page_size, position.to(tl.int32) % page_size

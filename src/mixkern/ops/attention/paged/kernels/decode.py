@@ -16,9 +16,10 @@ from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.codes import as_bits, as_float, decode_fp8
 from mixkern._device.gpu import cdiv, gpu_of, power_of_2
 from mixkern._device.plans import allocate, launch, planned
+from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.attention.inputs import Rule
-from mixkern.ops.attention.kernels.shared import LOWEST, finish, first_key, key_stop, tanh
+from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.paged.inputs import Cache
 from mixkern.ops.attention.paged.kernels import configs
 from mixkern.ops.attention.paged.kernels.jobs import Job, find_job, read_sequence

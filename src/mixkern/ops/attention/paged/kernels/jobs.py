@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern.ops.attention.kernels.shared import View, dense_view, first_key, key_stop
+from mixkern.ops.attention.kernels.masks import View, dense_view, first_key, key_stop
 from mixkern.ops.attention.paged.kernels import configs
 
 MIN_KEYS = tl.constexpr(configs.MIN_KEYS)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mixkern._device.arithmetic import narrow
-from mixkern.ops.attention.kernels.shared import LOWEST, finish
+from mixkern._device.softmax import merge_splits
 
 NOTE = tl.constexpr(5)  # a split tile's first part, parts, batch row, first row and row count
 ROW_LANES = tl.constexpr(8)  # programs that share a tile's rows
@@ -58,20 +58,8 @@ def merge_kernel(
     for row in range(tl.program_id(1), rows, ROW_LANES):
         token, head = (first_row + row) // GROUP, kv_head * GROUP + (first_row + row) % GROUP
         sink = -float("inf") if Sinks is None else tl.load(Sinks + head).to(tl.float32)
-        acc = tl.zeros([PADDED_DV], tl.float32)
-        peak, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
-        for start in range(0, splits, BLOCK):
-            split = start + tl.arange(0, BLOCK)
-            at = ((first_part + split) * Hkv + kv_head) * ROWS + row
-            lses = tl.load(space.lses + at, split < splits, -float("inf"))
-            outs = tl.load(
-                space.outs + at[:, None] * PADDED_DV + columns, split[:, None] < splits, 0.0
-            )
-            new_peak = tl.maximum(peak, tl.max(lses))
-            weights, decay = tl.exp(lses - new_peak), tl.exp(peak - new_peak)
-            acc = acc * decay + tl.sum(outs * weights[:, None], 0)
-            peak, total = new_peak, total * decay + tl.sum(weights)
-        factor, lse = finish(peak, total, sink)
+        split_rows = (first_part * Hkv + kv_head) * ROWS + row, Hkv * ROWS, splits
+        out, lse = merge_splits(space.outs, space.lses, split_rows, sink, columns, PADDED_DV, BLOCK)
         tl.store(Lse + (batch * Hq + head) * Tq + token, lse)
         Row = Out + ((batch * Tq + token) * Hq + head) * DV
-        tl.store(Row + columns, narrow(acc * factor, Out.dtype.element_ty), columns < DV)
+        tl.store(Row + columns, narrow(out, Out.dtype.element_ty), columns < DV)

@@ -1,62 +1,13 @@
-"""Device functions of both the Triton and the Gluon kernels: what a row sees, and its softmax."""
-
-from typing import NamedTuple
+"""The parts of a running softmax: its soft cap, its sink, and the merge of split results."""
 
 import triton
 import triton.language as tl
 
 from mixkern._device.arithmetic import LN2, LOG2E
 from mixkern._versions.triton import INTERPRETED
-from mixkern.ops.attention import inputs
 
-FAR = tl.constexpr(inputs.FAR)
 # Where a row's running maximum starts. It is finite, so a hidden key's weight is 0 and not NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
-
-
-class View(NamedTuple):
-    """One sequence's mask: query i sees the keys of start..end that lie in i + low..i + high."""
-
-    start: tl.tensor
-    end: tl.tensor
-    low: tl.tensor
-    high: tl.tensor
-
-
-@triton.jit
-def dense_view(bounds: tl.tuple, batch: tl.tensor, Tq: tl.tensor, Tk: tl.tensor) -> View:
-    """`bounds` holds the first five fields of a Rule."""
-    kv_start, kv_end, q_offset, left, right = bounds
-    start, end = _clip(_of(kv_start, batch), 0, Tk), _clip(_of(kv_end, batch), 0, Tk)
-    if q_offset is None:
-        offset = (end - Tq).to(tl.int64)
-    else:
-        offset = tl.minimum(tl.maximum(_of(q_offset, batch).to(tl.int64), -FAR), FAR)
-    return View(start, end, _clip(offset - left, -Tq, Tk), _clip(offset + right + 1, -Tq, Tk))
-
-
-@triton.jit
-def _of(bound: tl.tensor, batch: tl.tensor) -> tl.tensor:
-    if bound.dtype.is_ptr():
-        return tl.load(bound + batch)
-    else:
-        return bound
-
-
-@triton.jit
-def _clip(x: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, least), most).to(tl.int32)
-
-
-@triton.jit
-def first_key(view: View, query: tl.tensor) -> tl.tensor:
-    return tl.maximum(query + view.low, view.start)
-
-
-@triton.jit
-def key_stop(view: View, query: tl.tensor) -> tl.tensor:
-    """One past the query's last key. A query without keys stops at or before its first."""
-    return tl.minimum(query + view.high, view.end)
 
 
 @triton.jit
@@ -94,3 +45,36 @@ def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tenso
     kept = tl.where(keys_lead, 1.0, lesser)
     total = total * kept + tl.where(keys_lead, lesser, 1.0)
     return kept / total, tl.where(keys_lead, peak, sink) + _log(total)
+
+
+@triton.jit
+def merge_splits(
+    Outs: tl.tensor,
+    Lses: tl.tensor,
+    parts: tl.tuple,
+    sink: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Some columns of one row's output, and its lse, from programs that each took some keys.
+
+    `Outs` is (rows, width) and `Lses` is (rows,), both without the sink. `parts` names the rows to
+    merge by their first, their step and their count. BLOCK of them are read at once.
+    """
+    first, step, count = parts
+    acc = tl.zeros(columns.shape, tl.float32)
+    peak, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    for start in range(0, count, BLOCK):
+        split = start + tl.arange(0, BLOCK)
+        rows, real = first + split * step, split < count
+        lses = tl.load(Lses + rows, real, -float("inf"))
+        outs = tl.load(
+            Outs + rows[:, None] * width + columns, real[:, None] & (columns < width), 0.0
+        )
+        new_peak = tl.maximum(peak, tl.max(lses))
+        weights, decay = tl.exp(lses - new_peak), tl.exp(peak - new_peak)
+        acc = acc * decay + tl.sum(outs * weights[:, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(weights)
+    factor, lse = finish(peak, total, sink)
+    return acc * factor, lse
