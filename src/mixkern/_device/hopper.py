@@ -2,6 +2,10 @@
 
 A ring carries tiles from a loading partition to the partitions that use them. Both sides number
 the tiles 0, 1, 2, ... over the whole kernel; that `step` picks the slot and the barriers' phase.
+
+Which barriers the compiler adds varies with Triton's version, so rely on none of them. Call
+`sync_partition` before one thread speaks for all (an arrival, a TMA store), and between a read of
+shared memory and another warp's write to it.
 """
 
 import functools

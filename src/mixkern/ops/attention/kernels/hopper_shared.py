@@ -86,7 +86,7 @@ def hide(
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))[None, :]
     # Only bits 1 and 2 of a column differ between threads. With those moved to the other side,
     # each entry is compared with a constant.
-    fixed, origin = columns & ~6, key + (columns & 6)
+    fixed, origin = columns & ~6, _opaque(key) + (columns & 6)
     if key < first_key(view, token + ROWS // PACK - 1):
         x = gl.where(fixed >= first_key(view, tokens) - origin, x, FILL)
     cut = key + KEYS > key_stop(view, token)
@@ -98,6 +98,12 @@ def hide(
             stop = gl.where((tokens >= live[0]) & (tokens < live[1]), stop, 0)
         x = gl.where(fixed < stop, x, FILL)
     return x
+
+
+@gluon.jit
+def _opaque(x: gl.tensor) -> gl.tensor:
+    """Hide that x counts steps. Triton 3.9 would keep a counter for each row, and spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, True, 1)
 
 
 @gluon.jit
