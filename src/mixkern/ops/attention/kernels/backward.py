@@ -17,6 +17,7 @@ from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
+from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
     LENGTHS,
@@ -48,10 +49,10 @@ class Saved(NamedTuple):
 
 @triton.jit
 def reweigh(
-    scores: tl.tensor, bias: tl.tensor, lse: tl.tensor, logits: tl.tuple, EXACT: tl.constexpr
+    scores: tl.tensor, bias: tl.tensor, lse: tl.tensor, factors: Factors, EXACT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The softmax's weights before masking, and the softcap's slope."""
-    tanh_scale, gain = logits
+    tanh_scale, gain = factors
     slope = 1.0
     if tanh_scale is not None:
         scores = tanh(scores * tanh_scale, EXACT)
@@ -104,15 +105,14 @@ def query_gradient_kernel(
     CleanDOut: tl.tensor,
     saved: Saved,
     strides: tl.tuple,
-    logits: tl.tuple,
+    factors: Factors,
     scale: tl.tensor,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
     left: tl.int64,
     right: tl.int64,
-    CuQ: tl.tensor,
-    CuK: tl.tensor,
+    offsets: tl.tuple,
     count: tl.tensor,
     Tq: tl.tensor,
     Tk: tl.tensor,
@@ -121,21 +121,21 @@ def query_gradient_kernel(
     GROUP: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    PADDED_DV: tl.constexpr,
-    ACROSS_HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """Rows are packed as in the forward kernel. With a bias, this also writes `norm`.
 
     A row that the bias hides whole may hold NaN, which its weights of 0 would keep. So the keys'
     kernel then reads clean copies of q and dout: a mask in its loop would stall its loads.
     """
+    ROWS: tl.constexpr = TILES.rows
+    KEYS: tl.constexpr = TILES.columns
+    PADDED_D: tl.constexpr = TILES.dim
+    PADDED_DV: tl.constexpr = TILES.v_dim
     Q, K, V, Sinks, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
-    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
-    batch, kv_head, slot = own_tile(slots, Hkv, ACROSS_HEADS)
+    call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
+    batch, kv_head, slot = own_tile(slots, Hkv, TILES.across_heads)
     sequence, first_row = locate(call, batch, slots - 1 - slot, ROWS, GROUP, False)
     if first_row >= sequence.Tq * GROUP:
         return
@@ -168,7 +168,7 @@ def query_gradient_kernel(
             bias = tl.load(
                 Bias[:, None] + far_keys[None, :] * bias_strides[3], present[None, :], 0.0
             )
-        weights, slope = reweigh(dot(q, k.T), bias, lse[:, None], logits, q.dtype == tl.float32)
+        weights, slope = reweigh(dot(q, k.T), bias, lse[:, None], factors, q.dtype == tl.float32)
         weights = hide(weights, sequence.view, tokens, first, last, key)
         if Bias is not None:
             total += tl.sum(weights, 1)
@@ -205,15 +205,14 @@ def key_gradient_kernel(
     DVs: tl.tensor,
     saved: Saved,
     strides: tl.tuple,
-    logits: tl.tuple,
+    factors: Factors,
     scale: tl.tensor,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
     left: tl.int64,
     right: tl.int64,
-    CuQ: tl.tensor,
-    CuK: tl.tensor,
+    offsets: tl.tuple,
     count: tl.tensor,
     Tq: tl.tensor,
     Tk: tl.tensor,
@@ -223,18 +222,18 @@ def key_gradient_kernel(
     heads: tl.tensor,
     D: tl.constexpr,
     DV: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    PADDED_DV: tl.constexpr,
-    ACROSS_HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-    QUERIES: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """A program sums over `heads` query heads of one group. Its products have keys for rows."""
+    KEYS: tl.constexpr = TILES.rows
+    QUERIES: tl.constexpr = TILES.columns
+    PADDED_D: tl.constexpr = TILES.dim
+    PADDED_DV: tl.constexpr = TILES.v_dim
     Q, K, V, _, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
-    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
     batch_lanes = Hq // heads
-    batch, lane, slot = own_tile(slots, batch_lanes, ACROSS_HEADS)
+    batch, lane, slot = own_tile(slots, batch_lanes, TILES.across_heads)
     sequence, key = locate(call, batch, slot, KEYS, 1, True)
     keys, view, kv_head = key + tl.arange(0, KEYS), turned(sequence), lane * heads // group
     present = (keys >= sequence.view.start) & (keys < sequence.view.end)
@@ -263,7 +262,7 @@ def key_gradient_kernel(
             at = Bias + batch * bias_strides[0] + head * bias_strides[1] + tokens * bias_strides[2]
             inside = present[:, None] & asking[None, :]
             bias = tl.load(at[None, :] + far[:, None] * bias_strides[3], inside, 0.0)
-        weights, slope = reweigh(dot(k, q.T), bias, lse[None, :], logits, k.dtype == tl.float32)
+        weights, slope = reweigh(dot(k, q.T), bias, lse[None, :], factors, k.dtype == tl.float32)
         weights = hide(weights, view, keys, first, stop - 1, query)
         if Bias is not None:
             weights *= tl.load(Norm + by_head, asking, 0.0)[None, :]
@@ -277,7 +276,10 @@ def key_gradient_kernel(
 
 
 def shared_arguments(saved: Saved, rule: Rule) -> tuple[object, ...]:
-    """The tensors, their strides, and the two factors around the softcap's tanh."""
+    """The tensors, their strides, and the two factors around the softcap's tanh.
+
+    The strides stay together, not in `Strided`s: that would cost the keys' kernel registers.
+    """
     q, k, v, _, bias = saved[:5]
     full = (*saved.lse.shape, k.shape[1])
     strides = (
@@ -286,8 +288,7 @@ def shared_arguments(saved: Saved, rule: Rule) -> tuple[object, ...]:
         v.stride(),
         None if bias is None else bias.expand(full).stride(),
     )
-    logits = rule.scale / rule.softcap if rule.softcap else None, rule.softcap or rule.scale
-    return tuple(saved), strides, logits
+    return tuple(saved), strides, factors_of(rule)
 
 
 def backward(
@@ -306,43 +307,23 @@ def backward(
     if saved.bias is not None:
         copies = allocate_like(saved.q), allocate_like(saved.dout)
         clean = saved._replace(q=copies[0], dout=copies[1])
-    sizes, group, lanes = (
-        (D, Dv, tiles.dim, tiles.v_dim, tiles.across_heads),
-        Hq // Hkv,
-        dk.shape[2],
-    )
+    group, lanes = Hq // Hkv, dk.shape[2]
 
-    rows, columns, warps, stages = tiles[:4]
-    slots = count_slots(Tq * group, rows, packing)
+    slots = count_slots(Tq * group, tiles.rows, packing)
     launch(
         query_gradient_kernel,
         (B * Hkv * slots,),
-        dq,
-        *copies,
-        *shared_arguments(saved, rule),
-        *inputs,
-        slots,
-        Hkv,
-        group,
-        *sizes,
-        rows,
-        columns,
-        num_warps=warps,
-        num_stages=stages,
+        *(dq, *copies, *shared_arguments(saved, rule), *inputs),
+        *(slots, Hkv, group, D, Dv, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
     )
-    slots = count_slots(Tk, rows, packing)
-    counts = slots, Hq, group, Hq // lanes
+    slots = count_slots(Tk, tiles.rows, packing)
     launch(
         key_gradient_kernel,
         (B * lanes * slots,),
-        dk,
-        dv,
-        *shared_arguments(clean, rule),
-        *inputs,
-        *counts,
-        *sizes,
-        rows,
-        columns,
-        num_warps=warps,
-        num_stages=stages,
+        *(dk, dv, *shared_arguments(clean, rule), *inputs),
+        *(slots, Hq, group, Hq // lanes, D, Dv, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
     )

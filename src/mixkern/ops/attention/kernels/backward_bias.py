@@ -11,6 +11,7 @@ from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.kernels.backward import Saved, reweigh, shared_arguments
 from mixkern.ops.attention.kernels.configs import BackwardTiles
 from mixkern.ops.attention.kernels.forward import load_rows
+from mixkern.ops.attention.kernels.logits import Factors
 from mixkern.ops.attention.kernels.masks import dense_view, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import reach
 
@@ -25,7 +26,7 @@ def bias_gradient_kernel(
     Parts: tl.tensor,
     saved: Saved,
     strides: tl.tuple,
-    logits: tl.tuple,
+    factors: Factors,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
@@ -41,12 +42,13 @@ def bias_gradient_kernel(
     width: tl.tensor,
     D: tl.constexpr,
     DV: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    PADDED_DV: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     """Sums over `batches` × `heads`, and over a tile's rows or keys where `Parts` has too few."""
+    ROWS: tl.constexpr = TILES.rows
+    KEYS: tl.constexpr = TILES.columns
+    PADDED_D: tl.constexpr = TILES.dim
+    PADDED_DV: tl.constexpr = TILES.v_dim
     Q, K, V, _, Bias, DOut, Lse, Delta, Norm = saved
     q_strides, k_strides, v_strides, bias_strides = strides
     tile, across, down = tl.program_id(0), tl.cdiv(Tk, KEYS), tl.cdiv(Tq, ROWS)
@@ -75,7 +77,7 @@ def bias_gradient_kernel(
             row = Bias + batch * bias_strides[0] + head * bias_strides[1] + tokens * bias_strides[2]
             bias = tl.load(row[:, None] + far[None, :] * bias_strides[3], seen, 0.0)
             by_head = ((batch * Hq + head) * Tq + tokens)[:, None]
-            weights = reweigh(scores, bias, tl.load(Lse + by_head), logits, q.dtype == tl.float32)[
+            weights = reweigh(scores, bias, tl.load(Lse + by_head), factors, q.dtype == tl.float32)[
                 0
             ]
             norm = tl.load(Norm + by_head)
@@ -108,7 +110,7 @@ def bias_gradient(bias: Tensor, saved: Saved, rule: Rule, tiles: BackwardTiles) 
         *shared_arguments(saved, rule),
         *rule[:5],
         *(Tq, Tk, Hq, Hq // Hkv, B // own_batches, Hq // own_heads, height, width),
-        *(D, Dv, tiles.dim, tiles.v_dim, rows, keys),
+        *(D, Dv, tiles),
         num_warps=warps,
         num_stages=1,
     )

@@ -1,18 +1,25 @@
-"""Tile sizes for attention's kernels."""
+"""Which kernel runs a pass of attention, and with which tiles."""
 
 import math
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from mixkern._device.gpu import Gpu, power_of_2
+from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
+from mixkern.ops.attention.paged.kernels.configs import FEW_ROWS
 
 NARROW = 512  # a window of at most this many keys is mostly edges
 # With fewer logits a call is over before the host has built the Hopper kernel's descriptors.
 HOPPER_LOGITS = 2**24
 HOPPER_ROWS = 64  # with fewer, the Hopper kernel's tiles would be mostly empty
+DECODE_ROWS = 128  # a call with more rows per KV head has better kernels than the decode one
+DECODE_KEYS = 1024  # and one with fewer keys is over before that kernel's second launch
 L2_BYTES = 2**25  # how much of Hopper's L2 cache the keys and values in use may fill
 
 
 class Problem(NamedTuple):
+    """In a packed row, `rows` and `keys` are those of a typical sequence."""
+
+    lanes: int  # batch rows × KV heads
+    length: int  # of a batch row's keys
     rows: int  # of one KV head: queries × group
     group: int
     keys: int  # the most that one query sees
@@ -21,6 +28,8 @@ class Problem(NamedTuple):
     v_dim: int
     element_bytes: int
     biased: bool
+    packed: bool
+    tiled: bool  # whether it has HOPPER_LOGITS, and descriptors can address its tensors
 
     @property
     def narrow(self) -> bool:
@@ -37,20 +46,26 @@ class Tiles(NamedTuple):
     v_dim: int
 
 
-class HopperTiles(NamedTuple):
+class Pipeline(NamedTuple):
     warpgroups: int
-    keys: int
     stages: int
     q_stages: int
     take_turns: bool
-    resident: int  # programs on one multiprocessor
+    hold_q: bool  # in registers
+    lazy: bool  # whether most steps skip rescaling the sums
+    math_registers: int  # of a thread that attends,
+    load_registers: int  # and of one that loads
+
+
+class HopperTiles(NamedTuple):
+    pipeline: Pipeline
+    keys: int
     pack: int  # heads in a tile
     dim: int
     v_dim: int
+    registers: int  # of a thread at the launch
     section_heads: int  # KV heads that are worked on together
     programs: int
-    hold_q: bool  # in registers
-    lazy: bool  # whether most steps skip rescaling the sums
 
 
 class BackwardTiles(NamedTuple):
@@ -82,6 +97,46 @@ class HopperBackwardTiles(NamedTuple):
     @property
     def sums_dq(self) -> bool:
         return self.passes[0].gives == "qkv"
+
+
+class Choice(NamedTuple):
+    kernel: Literal["triton", "hopper", "decode"]
+    tiles: Any  # that kernel's, for the pass. The decode kernel's are paged attention's to choose
+    head_splits: int = 1  # programs that share a group's heads, for the keys' gradients
+
+
+@chooser
+def choose(
+    problem: Problem, gpu: Gpu, backward: bool = False, deterministic: bool = False
+) -> Choice:
+    hopper = problem.tiled and gpu.hopper and _suits_hopper(problem)
+    if backward:
+        splits = head_splits(problem.group, problem.lanes * problem.length, gpu)
+        if hopper and not problem.narrow:  # its tiles are too tall for a narrow window
+            return Choice("hopper", hopper_backward_tiles(problem, gpu, deterministic), splits)
+        return Choice("triton", backward_tiles(problem, gpu), splits)
+    if _suits_decode(problem, gpu):
+        return Choice("decode", None)
+    if hopper:
+        return Choice("hopper", hopper_tiles(problem, gpu))
+    return Choice("triton", tiles(problem, gpu))
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    return (
+        problem.rows >= HOPPER_ROWS
+        and problem.element_bytes == 2
+        and not problem.biased
+        and problem.v_dim % 8 == 0  # the output's rows
+    )
+
+
+def _suits_decode(problem: Problem, gpu: Gpu) -> bool:
+    """Whether the call is a decode step, or cannot fill the chip."""
+    if problem.biased or problem.packed or problem.keys < DECODE_KEYS:
+        return False
+    few = problem.lanes * cdiv(problem.rows, 64) <= 2 * gpu.multiprocessors
+    return problem.rows <= (DECODE_ROWS if few else FEW_ROWS)
 
 
 def tiles(problem: Problem, gpu: Gpu) -> Tiles:
@@ -116,9 +171,15 @@ def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
         shape = (2, 32, 6, 3, False, 2)
     else:
         shape = (3, 128, 3, 2, True, 1)
-    pack = math.gcd(problem.group, 8)
-    spread = heads_in_cache(problem), gpu.multiprocessors
-    return HopperTiles(*shape, pack, dim, v_dim, *spread, hold_q=dim == 128, lazy=dim <= 128)
+    warpgroups, keys, stages, q_stages, take_turns, resident = shape
+    # The loader counts as a warpgroup, and hands the others all but 32 or 40 of its registers.
+    share = 512 // (resident * (warpgroups + 1)) // 8 * 8
+    gift = (share - 32) // warpgroups // 8 * 8
+    registers = share + gift, share - gift * warpgroups
+    hold_q, lazy = dim == 128, dim <= 128
+    pipeline = Pipeline(warpgroups, stages, q_stages, take_turns, hold_q, lazy, *registers)
+    spread = heads_in_cache(problem), resident * gpu.multiprocessors
+    return HopperTiles(pipeline, keys, math.gcd(problem.group, 8), dim, v_dim, share, *spread)
 
 
 def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
@@ -133,11 +194,6 @@ def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
     else:
         shape = (64, 64, 4, 3)
     return BackwardTiles(*shape, problem.narrow, dim, v_dim)
-
-
-def suits_hopper_backward(problem: Problem) -> bool:
-    """Its tiles are too tall for a narrow window."""
-    return not problem.narrow
 
 
 def hopper_backward_tiles(problem: Problem, gpu: Gpu, deterministic: bool) -> HopperBackwardTiles:

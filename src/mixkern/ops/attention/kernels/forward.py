@@ -8,11 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.plans import launch
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.configs import Tiles
+from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
     LENGTHS,
@@ -21,6 +23,12 @@ from mixkern.ops.attention.kernels.sequences import (
     count_slots,
     locate,
 )
+
+
+@triton.jit
+def row_starts(X: Strided, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Pointers to X[i, j, k, 0], for int64 indices."""
+    return X.pointer + (i * X.strides[0] + j * X.strides[1] + k * X.strides[2])
 
 
 @triton.jit
@@ -91,26 +99,20 @@ def absorb(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "Hkv"])
 def forward_kernel(
-    Q: tl.tensor,
-    K: tl.tensor,
-    V: tl.tensor,
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    Bias: Strided,
+    Sinks: tl.tensor,
     Out: tl.tensor,
     Lse: tl.tensor,
-    Sinks: tl.tensor,
-    Bias: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    bias_strides: tl.tuple,
-    tanh_scale: tl.tensor,
-    gain: tl.tensor,
+    factors: Factors,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
     left: tl.int64,
     right: tl.int64,
-    CuQ: tl.tensor,
-    CuK: tl.tensor,
+    offsets: tl.tuple,
     count: tl.tensor,
     Tq: tl.tensor,
     Tk: tl.tensor,
@@ -119,13 +121,13 @@ def forward_kernel(
     GROUP: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    PADDED_DV: tl.constexpr,
-    SPLIT: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    ROWS: tl.constexpr = TILES.rows
+    KEYS: tl.constexpr = TILES.keys
+    PADDED_D: tl.constexpr = TILES.dim
+    PADDED_DV: tl.constexpr = TILES.v_dim
+    call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
     lane = tl.program_id(0) // slots
     batch, kv_head = (lane // Hkv).to(tl.int64), (lane % Hkv).to(tl.int64)
     slot = slots - 1 - tl.program_id(0) % slots  # the longest causal tiles first
@@ -137,17 +139,14 @@ def forward_kernel(
     tokens, heads = tl.minimum(rows // GROUP, sequence.Tq - 1), kv_head * GROUP + rows % GROUP
     far, k_first = (sequence.q_first + tokens).to(tl.int64), sequence.k_first.to(tl.int64)
 
-    Q += batch * q_strides[0] + far * q_strides[1] + heads * q_strides[2]
-    q = load_rows(Q, q_strides[3], None, D, PADDED_D)
-    K += batch * k_strides[0] + k_first * k_strides[1] + kv_head * k_strides[2]
-    V += batch * v_strides[0] + k_first * v_strides[1] + kv_head * v_strides[2]
-    kv = K, k_strides, V, v_strides
+    q = load_rows(row_starts(Q, batch, far, heads), Q.strides[3], None, D, PADDED_D)
+    Keys, Values = row_starts(K, batch, k_first, kv_head), row_starts(V, batch, k_first, kv_head)
+    kv = Keys, K.strides, Values, V.strides
     if Bias is None:
-        logits = tanh_scale, gain * LOG2E, None, None
+        logits = factors.tanh_scale, factors.gain * LOG2E, None, None
     else:
-        Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
-        Bias += k_first * bias_strides[3]
-        logits = tanh_scale, gain, Bias, bias_strides[3]
+        Biases = row_starts(Bias, batch, heads, far) + k_first * Bias.strides[3]
+        logits = factors.tanh_scale, factors.gain, Biases, Bias.strides[3]
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, top = first_key(view, first), key_stop(view, last)
@@ -160,7 +159,7 @@ def forward_kernel(
     )
     # Every row sees all the keys of `clear` steps, which follow the first `before`.
     before, clear = 0, 0
-    if SPLIT:
+    if TILES.split:
         before = tl.cdiv(first_key(view, last) - bottom, KEYS)
         clear = tl.maximum((key_stop(view, first) - bottom) // KEYS - before, 0)
         for step in range(before, before + clear):
@@ -196,30 +195,11 @@ def forward(
     launch(
         forward_kernel,
         (B * Hkv * slots,),
-        q,
-        k,
-        v,
-        out,
-        lse,
-        sinks,
-        bias,
-        q.stride(),
-        k.stride(),
-        v.stride(),
-        None if bias is None else bias.expand(B, Hq, Tq, Tk).stride(),
-        rule.scale / rule.softcap if rule.softcap else None,
-        rule.softcap or rule.scale,
+        *(strided(q), strided(k), strided(v)),
+        None if bias is None else strided(bias.expand(B, Hq, Tq, Tk)),
+        *(sinks, out, lse, factors_of(rule)),
         *call_arguments(rule, packing, Tq, Tk),
-        slots,
-        Hkv,
-        group,
-        D,
-        Dv,
-        tiles.rows,
-        tiles.keys,
-        tiles.dim,
-        tiles.v_dim,
-        tiles.split,
+        *(slots, Hkv, group, D, Dv, tiles),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )

@@ -41,6 +41,7 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     schedule,
     store_rows,
 )
+from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import View
 from mixkern.ops.attention.kernels.sequences import (
     Call,
@@ -52,6 +53,15 @@ from mixkern.ops.attention.kernels.sequences import (
 )
 
 GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
+
+
+class Tensors(NamedTuple):
+    """Contiguous, and addressed without descriptors."""
+
+    grad1: Tensor
+    grad2: Tensor
+    lse: Tensor
+    delta: Tensor
 
 
 class Tile(NamedTuple):
@@ -291,20 +301,15 @@ def hopper_backward_kernel(
     Walked1: tma.tensor_descriptor,
     Walked2: tma.tensor_descriptor,
     Sums: tma.tensor_descriptor,
-    Grad1: gl.tensor,
-    Grad2: gl.tensor,
-    Lse: gl.tensor,
-    Delta: gl.tensor,
-    tanh_scale: gl.tensor,
-    gain: gl.tensor,
+    direct: Tensors,
+    factors: Factors,
     scale: gl.tensor,
     kv_start: gl.tensor,
     kv_end: gl.tensor,
     q_offset: gl.tensor,
     left: gl.int64,
     right: gl.int64,
-    CuQ: gl.tensor,
-    CuK: gl.tensor,
+    offsets: gl.tuple,
     count: gl.tensor,
     Tq: gl.tensor,
     Tk: gl.tensor,
@@ -316,29 +321,30 @@ def hopper_backward_kernel(
     lane_heads: gl.tensor,
     SIZE1: gl.constexpr,
     SIZE2: gl.constexpr,
-    GIVES: gl.constexpr,
-    STAGES: gl.constexpr,
-    HELD_STAGES: gl.constexpr,
+    PASS: gl.constexpr,
 ) -> None:
-    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    GIVES: gl.constexpr = PASS.gives
+    STAGES: gl.constexpr = PASS.stages
+    call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
     work = Work(call, slots, lanes, batch_lanes, section_lanes)
     COLUMNS: gl.constexpr = Walked1.block_shape[3]
     NUMBERS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shape: gl.constexpr = [STAGES, 1, 1, 1, COLUMNS, Walked2.block_shape[4]]
-    held1 = make_ring(Held1, HELD_STAGES * GROUPS, GROUPS if GIVES == "qkv" else 1)
+    held1 = make_ring(Held1, PASS.held_stages * GROUPS, GROUPS if GIVES == "qkv" else 1)
     exchange = held1
     if GIVES == "qkv":
         exchange = hopper_sums.make_exchange(Sums, Held1.dtype, COLUMNS)
     buffers = (
         held1,
-        held1 if GIVES == "v" else make_ring(Held2, HELD_STAGES * GROUPS, 1),
+        held1 if GIVES == "v" else make_ring(Held2, PASS.held_stages * GROUPS, 1),
         make_ring(Walked1, STAGES, GROUPS),
         gl.allocate_shared_memory(Walked2.dtype, shape, Walked2.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
         gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
     )
-    sources = Held1, Held2, Walked1, Walked2, Lse, Delta
-    tensors, logits = (Grad1, Grad2, SIZE1, SIZE2, Lse, Delta), (tanh_scale, gain, scale)
+    sources = Held1, Held2, Walked1, Walked2, direct.lse, direct.delta
+    tensors = direct.grad1, direct.grad2, SIZE1, SIZE2, direct.lse, direct.delta
+    logits = factors.tanh_scale, factors.gain, scale
     sums = Sums, exchange
     gl.warp_specialize(
         [
@@ -363,7 +369,8 @@ def backward(
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
     dq, dk, dv = grads
     query_side, key_side, group = (saved.q, saved.dout), (saved.k, saved.v), Hq // Hkv
-    for gives, columns, stages, held_stages in tiles.passes:
+    for one_pass in tiles.passes:
+        gives, columns = one_pass.gives, one_pass.columns
         held, walked, grad = (
             (query_side, key_side, dq) if gives == "q" else (key_side, query_side, dk)
         )
@@ -380,13 +387,11 @@ def backward(
             from_any_start(walked[0], columns, tiles.dim),
             from_any_start(walked[1], columns, tiles.v_dim),
             None if sums is None else describe(sums, (ROWS.value, ROWS.value)),
-            *(grad, dv, saved.lse, saved.delta),
-            rule.scale / rule.softcap if rule.softcap else None,
-            (rule.softcap or rule.scale) * LOG2E.value,
-            rule.scale,
+            Tensors(grad, dv, saved.lse, saved.delta),
+            *(factors_of(rule, LOG2E.value), rule.scale),
             *call_arguments(rule, packing, Tq, Tk),
             *(slots, lanes, batch_lanes, min(section, lanes), group, lane_heads),
-            *(D, Dv, gives, stages, held_stages),
+            *(D, Dv, one_pass),
             num_warps=4,
             maxnreg=168,
         )

@@ -49,6 +49,7 @@ from mixkern.ops.attention.kernels.hopper_softmax import (
     partial_sums,
     rescale,
 )
+from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.sequences import (
     Call,
     Sequence,
@@ -133,14 +134,12 @@ def attend(
     rings: gl.tuple,
     work: Work,
     logits: gl.tuple,
-    GROUPS: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
-    HOLD_Q: gl.constexpr,
-    LAZY: gl.constexpr,
+    PIPELINE: gl.constexpr,
 ) -> None:
     Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
     Sinks, tanh_scale, gain = logits
+    GROUPS: gl.constexpr = PIPELINE.warpgroups
     TOKENS: gl.constexpr = Out.block_shape[1]
     PACK: gl.constexpr = Out.block_shape[2]
     DV: gl.constexpr = Out.block_shape[3]
@@ -151,7 +150,7 @@ def attend(
     rows = gl.arange(0, ROWS, BY_ROW)
     unused = gl.zeros([ROWS, KEYS], gl.float32, mma_layout(KEYS))
 
-    if TAKE_TURNS and ME == GROUPS - 1:
+    if PIPELINE.take_turns and ME == GROUPS - 1:
         give_turn(0)
     step = 0
     for wave in range(count_waves(work)):
@@ -161,7 +160,7 @@ def attend(
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
         q_slot = acquire(q_ring, wave * GROUPS + ME)
         q = q_slot.reshape([ROWS, D])
-        if HOLD_Q:  # each product then reads a third less shared memory
+        if PIPELINE.hold_q:  # each product then reads a third less shared memory
             q = q.load(gl.DotOperandLayout(0, mma_layout(KEYS), 2))
 
         k = matrix(acquire(k_ring, step)).permute((1, 0))
@@ -185,18 +184,18 @@ def attend(
             key -= KEYS
             p = as_operand(pairs, Out.dtype, acc)
             k = matrix(acquire(k_ring, step + 1)).permute((1, 0))
-            if TAKE_TURNS:  # so that one warpgroup's products overlap the others' softmax
+            if PIPELINE.take_turns:  # so that one warpgroup's products overlap the others' softmax
                 await_turn(ME)
             qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
             pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
-            if TAKE_TURNS:
+            if PIPELINE.take_turns:
                 give_turn((ME + 1) % GROUPS)
             scores = hopper.warpgroup_mma_wait(1, deps=(qk,))
             release(k_ring, step + 1)
             if tanh_scale is not None:
                 scores = tanh(scores * tanh_scale, False)
             scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
-            if LAZY:
+            if PIPELINE.lazy:
                 highest = gl.max(scores, 1) * gain
                 new_peak = gl.where(highest > peak + SLACK, highest, peak)
             else:
@@ -205,13 +204,13 @@ def attend(
             decay = gl.exp2(peak - new_peak)
             peak = new_peak
             total = total * per_row(decay, total) + partial_sums(weights)
-            if LAZY:
+            if PIPELINE.lazy:
                 finish_first(total)
             else:  # this passes at once, but its loop does the same for ptxas
                 acquire(v_ring, step)
             acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))  # p's registers are read till here
             release(v_ring, step)
-            acc = rescale(acc, decay) if LAZY else acc * per_row(decay, acc)
+            acc = rescale(acc, decay) if PIPELINE.lazy else acc * per_row(decay, acc)
             pairs = pack_pairs(weights, Out.dtype)
             step += 1
 
@@ -234,7 +233,7 @@ def attend(
         if not SPARE_Q:
             tma.store_wait(0)
             release(q_ring, wave * GROUPS + ME)
-    if TAKE_TURNS and ME == 0:
+    if PIPELINE.take_turns and ME == 0:
         await_turn(0)  # leave no barrier half way
     tma.store_wait(0)
 
@@ -249,15 +248,13 @@ def hopper_forward_kernel(
     SIZE: gl.constexpr,
     Lse: gl.tensor,
     Sinks: gl.tensor,
-    tanh_scale: gl.tensor,
-    gain: gl.tensor,
+    factors: Factors,
     kv_start: gl.tensor,
     kv_end: gl.tensor,
     q_offset: gl.tensor,
     left: gl.int64,
     right: gl.int64,
-    CuQ: gl.tensor,
-    CuK: gl.tensor,
+    offsets: gl.tuple,
     count: gl.tensor,
     Tq: gl.tensor,
     Tk: gl.tensor,
@@ -266,43 +263,37 @@ def hopper_forward_kernel(
     batch_lanes: gl.tensor,
     section_lanes: gl.tensor,
     group: gl.tensor,
-    GROUPS: gl.constexpr,
-    STAGES: gl.constexpr,
-    Q_STAGES: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
-    HOLD_Q: gl.constexpr,
-    LAZY: gl.constexpr,
-    MATH: gl.constexpr,  # registers of a thread that attends,
-    LOAD: gl.constexpr,  # and of one that loads
+    PIPELINE: gl.constexpr,
 ) -> None:
-    call = Call((kv_start, kv_end, q_offset, left, right), CuQ, CuK, count, Tq, Tk)
+    GROUPS: gl.constexpr = PIPELINE.warpgroups
+    call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
     work = Work(call, slots, lanes, batch_lanes, section_lanes)
     rings = (
-        make_ring(Q, Q_STAGES * GROUPS, 1),
-        make_ring(K, STAGES, GROUPS),
-        make_ring(V, STAGES, GROUPS),
+        make_ring(Q, PIPELINE.q_stages * GROUPS, 1),
+        make_ring(K, PIPELINE.stages, GROUPS),
+        make_ring(V, PIPELINE.stages, GROUPS),
     )
-    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, tanh_scale, gain)
+    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, factors.tanh_scale, factors.gain)
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
+                (attend, (0, results, rings, work, logits, PIPELINE)),
+                (attend, (1, results, rings, work, logits, PIPELINE)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 1],
-            [MATH, LOAD],
+            [PIPELINE.math_registers, PIPELINE.load_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
-                (attend, (1, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
-                (attend, (2, results, rings, work, logits, GROUPS, TAKE_TURNS, HOLD_Q, LAZY)),
+                (attend, (0, results, rings, work, logits, PIPELINE)),
+                (attend, (1, results, rings, work, logits, PIPELINE)),
+                (attend, (2, results, rings, work, logits, PIPELINE)),
                 (load, ((Q, K, V), rings, work, group, GROUPS)),
             ],
             [4, 4, 1],
-            [MATH, MATH, LOAD],
+            [PIPELINE.math_registers, PIPELINE.math_registers, PIPELINE.load_registers],
         )
 
 
@@ -319,37 +310,21 @@ def forward(
 ) -> None:
     (B, Tq, Hq, _), (_, Tk, Hkv, _) = q.shape, k.shape
     tokens = ROWS.value // tiles.pack
-    slots, batch_lanes = count_slots(Tq, tiles.warpgroups * tokens, packing), Hq // tiles.pack
+    slots = count_slots(Tq, tiles.pipeline.warpgroups * tokens, packing)
+    batch_lanes = Hq // tiles.pack
     lanes = B * batch_lanes
-    # The loader counts as a warpgroup, and hands the others all but 32 or 40 of its registers.
-    share = 512 // (tiles.resident * (tiles.warpgroups + 1)) // 8 * 8
-    math = share + (share - 32) // tiles.warpgroups // 8 * 8
+    section_lanes = min(tiles.section_heads * batch_lanes // Hkv, lanes)
     launch(
         hopper_forward_kernel,
-        (min(slots * lanes, tiles.programs * tiles.resident),),
+        (min(slots * lanes, tiles.programs),),
         describe(q, (1, tokens, tiles.pack, tiles.dim)),
         from_any_start(k, tiles.keys, tiles.dim),
         from_any_start(v, tiles.keys, tiles.v_dim),
         describe(out, (1, tokens, tiles.pack, tiles.v_dim)),
         *((None, None) if packing is None else (out, out.shape[3])),
-        lse,
-        sinks,
-        rule.scale / rule.softcap if rule.softcap else None,
-        (rule.softcap or rule.scale) * LOG2E.value,
+        *(lse, sinks, factors_of(rule, LOG2E.value)),
         *call_arguments(rule, packing, Tq, Tk),
-        slots,
-        lanes,
-        batch_lanes,
-        min(tiles.section_heads * batch_lanes // Hkv, lanes),
-        Hq // Hkv,
-        tiles.warpgroups,
-        tiles.stages,
-        tiles.q_stages,
-        tiles.take_turns,
-        tiles.hold_q,
-        tiles.lazy,
-        math,
-        share - (math - share) * tiles.warpgroups,
+        *(slots, lanes, batch_lanes, section_lanes, Hq // Hkv, tiles.pipeline),
         num_warps=4,
-        maxnreg=share,
+        maxnreg=tiles.registers,
     )

@@ -1,11 +1,11 @@
-"""Choosing between the Triton kernels and the Hopper ones."""
+"""Attention's two passes, each on the kernels that `configs.choose` picks."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixkern._device.gpu import Gpu, cdiv, gpu_of, tma_ready
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, allocate_like, planned, rehearsed
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels import backward as triton_backward
@@ -14,7 +14,6 @@ from mixkern.ops.attention.kernels import forward as triton_forward
 from mixkern.ops.attention.kernels.backward_bias import bias_gradient
 from mixkern.ops.attention.kernels.backward_rows import prepare
 from mixkern.ops.attention.paged.inputs import Cache
-from mixkern.ops.attention.paged.kernels import configs as decode_configs
 from mixkern.ops.attention.paged.kernels import decode
 
 
@@ -32,15 +31,12 @@ def forward(
     out, lse = allocate(q, B, Tq, Hq, v.shape[3]), allocate(q, B, Hq, Tq, dtype=torch.float32)
     if B * Tq * Hq == 0:
         return out, lse
-    gpu, problem = gpu_of(q), _problem(q, v, bias, rule, packing)
-    plain = bias is None and packing is None
-    if plain and decode_configs.suits_dense(problem.rows, B * k.shape[2], problem.keys, gpu):
+    kernel, tiles, _ = configs.choose(_problem(q, k, v, bias, rule, packing), gpu_of(q))
+    if kernel == "decode":
         decode.decode(q, Cache(k, v), sinks, rule, out, lse)
-    elif _suits_hopper(q, k, v, problem, gpu):
-        hopper_tiles = configs.hopper_tiles(problem, gpu)
-        hopper_forward.forward(q, k, v, sinks, rule, packing, out, lse, hopper_tiles)
+    elif kernel == "hopper":
+        hopper_forward.forward(q, k, v, sinks, rule, packing, out, lse, tiles)
     else:
-        tiles = configs.tiles(problem, gpu)
         triton_forward.forward(q, k, v, sinks, bias, rule, packing, out, lse, tiles)
     return out, lse
 
@@ -89,21 +85,18 @@ def _partial_gradients(
     bias_grad: bool,
     deterministic: bool,
 ) -> tuple[Any, ...]:
-    (B, _, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    gpu, problem = gpu_of(q), _problem(q, v, bias, rule, packing)
-    tiles = configs.backward_tiles(problem, gpu)
-    hopper_tiles = configs.hopper_backward_tiles(problem, gpu, deterministic)
-    suits = configs.suits_hopper_backward(problem) and tma_ready(dout)
-    hopper = suits and _suits_hopper(q, k, v, problem, gpu)
+    (B, Tk, Hkv, Dv), D = v.shape, q.shape[3]
+    problem = _problem(q, k, v, bias, rule, packing, dout)
+    kernel, tiles, head_splits = configs.choose(problem, gpu_of(q), True, deterministic)
 
-    summed_dim = hopper_tiles.dim if hopper and hopper_tiles.sums_dq else 0
+    summed_dim = tiles.dim if kernel == "hopper" and tiles.sums_dq else 0
     delta, dsinks, sums = prepare(out, dout, lse, dlse, sinks, summed_dim)
     norm = None if bias is None else allocate_like(lse)
     saved = triton_backward.Saved(q, k, v, sinks, bias, dout, lse, delta, norm)
-    heads = Hkv * configs.head_splits(Hq // Hkv, B * Hkv * Tk, gpu)
+    heads = Hkv * head_splits
     grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
-    if hopper:
-        hopper_backward.backward(saved, rule, packing, grads, sums, hopper_tiles)
+    if kernel == "hopper":
+        hopper_backward.backward(saved, rule, packing, grads, sums, tiles)
     else:
         triton_backward.backward(saved, rule, packing, grads, tiles)
     dbias = bias_gradient(bias, saved, rule, tiles) if bias is not None and bias_grad else None
@@ -111,27 +104,25 @@ def _partial_gradients(
 
 
 def _problem(
-    q: Tensor, v: Tensor, bias: Tensor | None, rule: Rule, packing: Packing | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    rule: Rule,
+    packing: Packing | None,
+    *others: Tensor,
 ) -> configs.Problem:
-    (_, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
-    if packing is not None:  # a typical sequence stands for them all
+    (B, queries, Hq, D), (_, length, Hkv, Dv) = q.shape, v.shape
+    Tq, Tk = queries, length
+    if packing is not None:
         count = len(packing.cu_q) - 1 or 1
         Tq, Tk = cdiv(Tq, count), min(packing.longest_k or cdiv(Tk, count), Tk)
     group, window = Hq // Hkv, rule.left + rule.right + 1
+    keys = min(window, Tk)
+    # A small call is spared the microseconds that `tma_ready` takes.
+    large = B * queries * Hq * keys >= configs.HOPPER_LOGITS
+    tiled = large and all(map(tma_ready, (q, k, v, *others)))
     return configs.Problem(
-        Tq * group, group, min(window, Tk), window < Tk, D, Dv, q.element_size(), bias is not None
-    )
-
-
-def _suits_hopper(q: Tensor, k: Tensor, v: Tensor, problem: configs.Problem, gpu: Gpu) -> bool:
-    return (
-        q.numel() // problem.dim * problem.keys >= configs.HOPPER_LOGITS
-        and gpu.hopper
-        and problem.rows >= configs.HOPPER_ROWS
-        and problem.element_bytes == 2
-        and not problem.biased
-        and problem.v_dim % 8 == 0  # the output's rows
-        and tma_ready(q)
-        and tma_ready(k)
-        and tma_ready(v)
+        *(B * Hkv, length, Tq * group, group, keys, window < Tk, D, Dv, q.element_size()),
+        *(bias is not None, packing is not None, tiled),
     )

@@ -15,7 +15,8 @@ from mixkern._device.pieces import sequence_at
 from mixkern.ops.attention.inputs import Packing, Rule
 from mixkern.ops.attention.kernels.masks import View, dense_view
 
-# The kernels' arguments that change with the lengths, and so must not cause a new build.
+# The kernels' arguments that change with the lengths, and so must not cause a new build. They
+# cannot travel in a tuple, inside which Triton ignores `do_not_specialize`.
 LENGTHS = ("kv_start", "kv_end", "q_offset", "left", "right", "count", "Tq", "Tk", "slots")
 
 
@@ -41,8 +42,8 @@ class Sequence(NamedTuple):
 def call_arguments(rule: Rule, packing: Packing | None, Tq: int, Tk: int) -> tuple[object, ...]:
     """What a kernel makes its Call from."""
     if packing is None:
-        return *rule[:5], None, None, None, Tq, Tk
-    return *rule[:5], packing.cu_q, packing.cu_k, len(packing.cu_q) - 1, Tq, Tk
+        return *rule[:5], (None, None), None, Tq, Tk
+    return *rule[:5], (packing.cu_q, packing.cu_k), len(packing.cu_q) - 1, Tq, Tk
 
 
 def count_slots(rows: int, size: int, packing: Packing | None) -> int:
@@ -65,7 +66,8 @@ def locate(
     else:
         Offsets = call.CuK if OF_KEYS else call.CuQ
         total = call.Tk if OF_KEYS else call.Tq
-        index = sequence_at((Offsets, total, PER_TOKEN, SIZE), call.count + 1, slot, _first_slot)
+        candidates = tl.minimum(call.count, slot) + 1  # sequence s starts at slot s or later
+        index = sequence_at((Offsets, total, PER_TOKEN, SIZE), candidates, slot, _first_slot)
         q_first, Tq = _run(call.CuQ, index, call.count, call.Tq)
         k_first, Tk = _run(call.CuK, index, call.count, call.Tk)
         bounds = Tk * 0, tl.where(index < call.count, Tk, 0), None, call.bounds[3], call.bounds[4]

@@ -14,12 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device import gather
+from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LOG2E, dot, narrow
 from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows, add_up
-from mixkern.ops.sparse_attention.kernels import configs, scaled
+from mixkern.ops.sparse_attention.kernels import configs, hopper_backward, scaled
 from mixkern.ops.sparse_attention.kernels.rows import (
     count_slots,
     gatherable,
@@ -68,17 +69,19 @@ def _backward(
     if lse.numel() == 0:
         return dq, delta
     gpu, dlse, rest = gpu_of(q), dlse.contiguous(), dq
-    deepseek = heads % 64 == 0 and dim == out.shape[2] == 512 and kv.element_size() == 2
-    aligned = all(map(gatherable, (q, dout, kv, out)))
-    if gpu.hopper and deepseek and aligned and indices is not None and indices.shape[1]:
-        from mixkern.ops.sparse_attention.kernels import hopper_backward
-
-        hopper_backward.backward(dout, dlse, out, lse, q, kv, indices, scale, dq, dkv, delta)
+    named = indices, _, count, ranges, runs, length = gather.naming(indices, ranges, kv.shape[0])
+    problem = configs.Problem(
+        *(tokens, heads, dim, out.shape[2], count, runs * length, q.dtype, kv.dtype != q.dtype),
+        aligned=all(map(gatherable, (q, dout, kv, out))),
+    )
+    kernel, tiles, _ = configs.choose(problem, gpu, "backward")
+    if kernel == "hopper":
+        named = gather.naming(indices, None, length)
+        hopper_backward.backward(dout, dlse, out, lse, q, kv, named, scale, dq, dkv, delta)
         if ranges is None:
             return dq, delta
-        indices, rest = None, torch.empty_like(dq)
+        named, rest = gather.naming(None, ranges, length), torch.empty_like(dq)
 
-    tiles = configs.gradients(heads, q.dtype, kv.dtype != q.dtype, gpu)
     jobs = tokens * cdiv(heads, tiles.heads)
     programs = min(jobs, tiles.resident * gpu.multiprocessors)
     scratch = (
@@ -88,11 +91,9 @@ def _backward(
     )
     launch(
         backward_kernel, (programs,),
-        q, q.stride(), dout, dout.stride(), source(kv, kv_scale, gpu),
-        *gather.naming(indices, ranges, kv.shape[0]), out, lse, dlse, scratch, rest, dkv, delta,
-        scale, jobs, H=heads, D=dim, DV=out.shape[2], RUN=scaled_run(kv, kv_scale),
-        HEADS=tiles.heads, KEYS=tiles.keys, DEPTH=tiles.depth, ROWS=tiles.rows,
-        COLUMNS=tiles.columns, num_warps=tiles.warps, num_stages=tiles.stages,
+        strided(q), strided(dout), source(kv, kv_scale, gpu), *named, out, lse, dlse, scratch,
+        rest, dkv, delta, scale, jobs, heads, dim, out.shape[2], scaled_run(kv, kv_scale), tiles,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return dq if rest is dq else dq.add_(rest), delta
 
@@ -102,13 +103,17 @@ def _backward(
     do_not_specialize_on_alignment=[*gather.POINTERS, "dlse"],
 )
 def backward_kernel(
-    q: tl.tensor, q_strides: tl.tuple, dout: tl.tensor, dout_strides: tl.tuple, kv: tl.tuple,
+    Q: Strided, DOut: Strided, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     out: tl.tensor, lse: tl.tensor, dlse: tl.tensor, scratch: tl.tuple,
     dq: tl.tensor, dkv: tl.tuple, deltas: tl.tensor, scale: float, jobs: int,
-    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
-    KEYS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    DEPTH: tl.constexpr = TILES.depth
+    ROWS: tl.constexpr = TILES.rows
+    COLUMNS: tl.constexpr = TILES.columns
     named = (indices, index_stride, count, ranges, runs, length)
     blocks: tl.constexpr = (H + HEADS - 1) // HEADS
     program, lane = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
@@ -119,9 +124,7 @@ def backward_kernel(
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         token, head = tl.cast(job // blocks, tl.int64), job % blocks * HEADS + lane
         real, at = (head < H) | (H % HEADS == 0), token * H + head
-        queries = (q + token * q_strides[0] + head.to(tl.int64) * q_strides[1], q_strides[2], real)
-        douts = dout + token * dout_strides[0] + head.to(tl.int64) * dout_strides[1]
-        grads = (douts, dout_strides[2], real)
+        queries, grads = _heads(Q, token, head, real), _heads(DOut, token, head, real)
         delta = _row_products(grads, out + at * DV, DV, DEPTH) - tl.load(dlse + at, real, 0.0)
         tl.store(deltas + at, delta, real)
         shift = tl.load(lse + at, real, 0.0) * LOG2E
@@ -136,8 +139,8 @@ def backward_kernel(
                 p = tl.where(valid, tl.exp2(logits * (scale * LOG2E) - shift[:, None]), 0.0)
                 ds = tl.where(valid, p * (dp - delta[:, None]), 0.0)
                 tl.store(listed + slot, row)
-                tl.store(weights + slot[None, :], narrow(p, q.dtype.element_ty))
-                tl.store(dlogits + slot[None, :], narrow(ds * scale, q.dtype.element_ty))
+                tl.store(weights + slot[None, :], narrow(p, dq.dtype.element_ty))
+                tl.store(dlogits + slot[None, :], narrow(ds * scale, dq.dtype.element_ty))
             tl.debug_barrier()
             for first in range(0, D, COLUMNS):
                 window = (listed, weights, dlogits, size)
@@ -149,6 +152,12 @@ def backward_kernel(
                 else:
                     store_columns(dq + at * D, acc, real, first, D)
             tl.debug_barrier()
+
+
+@triton.jit
+def _heads(X: Strided, token: tl.tensor, head: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """What `load_columns` needs to read these heads of a token."""
+    return X.pointer + token * X.strides[0] + head.to(tl.int64) * X.strides[1], X.strides[2], real
 
 
 @triton.jit
@@ -214,26 +223,30 @@ def target(
     """The probabilities of `indices`, summed over heads."""
     (tokens, heads, dim), gpu = q.shape, gpu_of(q)
     out = lse.new_empty(indices.shape)
-    tiles = configs.gradients(heads, q.dtype, kv.dtype != q.dtype, gpu)
     if out.numel():
+        problem = configs.Problem(
+            tokens, heads, dim, dim, out.shape[1], 0, q.dtype, kv.dtype != q.dtype, aligned=False
+        )
+        tiles = configs.choose(problem, gpu, "target").tiles
         launch(
             target_kernel, (tokens * cdiv(out.shape[1], tiles.keys),),
-            q, q.stride(), source(kv, kv_scale, gpu),
-            *gather.naming(indices, None, kv.shape[0]),
-            lse, out, scale, H=heads, D=dim, RUN=scaled_run(kv, kv_scale), HEADS=tiles.heads,
-            KEYS=tiles.keys, DEPTH=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages,
+            strided(q), source(kv, kv_scale, gpu), *gather.naming(indices, None, kv.shape[0]),
+            lse, out, scale, heads, dim, scaled_run(kv, kv_scale), tiles,
+            num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=gather.LENGTHS, do_not_specialize_on_alignment=gather.POINTERS)
 def target_kernel(
-    q: tl.tensor, q_strides: tl.tuple, kv: tl.tuple,
+    Q: Strided, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     lse: tl.tensor, out: tl.tensor, scale: float,
-    H: tl.constexpr, D: tl.constexpr, RUN: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, RUN: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    DEPTH: tl.constexpr = TILES.depth
     tiles = tl.cdiv(count, KEYS)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     slot = tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
@@ -242,7 +255,7 @@ def target_kernel(
     for first_head in range(0, H, HEADS):
         head = first_head + tl.arange(0, HEADS)
         real = (head < H) | (H % HEADS == 0)
-        queries = (q + token * q_strides[0] + head.to(tl.int64) * q_strides[1], q_strides[2], real)
+        queries = _heads(Q, token, head, real)
         logits, _ = _products(queries, None, kv, row, D, D, RUN, DEPTH)
         shift = tl.load(lse + token * H + head, real, float("inf"))
         total += tl.sum(tl.exp2((logits * scale - shift[:, None]) * LOG2E), 0)

@@ -11,13 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device import gather
+from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.gather import indexed_rows, load_columns, store_columns
-from mixkern._device.gpu import cdiv, gpu_of, power_of_2, tma_ready
+from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.softmax import LOWEST, finish, merge_splits
 from mixkern._device.windows import dense
-from mixkern.ops.sparse_attention.kernels import configs, scaled
+from mixkern.ops.sparse_attention.kernels import configs, hopper_forward, scaled
 from mixkern.ops.sparse_attention.kernels.rows import (
     gatherable,
     load_rows,
@@ -45,14 +46,13 @@ def forward(
     if lse.numel() == 0:
         return out, lse
     gpu, sinks = gpu_of(q), dense(sinks)
-    tiles = configs.attention(heads, dim, q.dtype, kv.dtype != q.dtype, gpu)
     named = _, _, count, _, runs, length = gather.naming(indices, ranges, kv.shape[0])
-    programs = tokens * cdiv(heads, tiles.heads)
-    splits = configs.attention_splits(programs, count + runs * length, gpu)
-    deepseek = dim in (512, 576) and v_dim == 512 and q.element_size() == kv.element_size() == 2
-    if gpu.hopper and splits == 1 and deepseek and tma_ready(q) and gatherable(kv):
-        from mixkern.ops.sparse_attention.kernels import hopper_forward
-
+    problem = configs.Problem(
+        *(tokens, heads, dim, v_dim, count, runs * length, q.dtype, kv.dtype != q.dtype),
+        aligned=tma_ready(q) and gatherable(kv),
+    )
+    kernel, tiles, splits = configs.choose(problem, gpu, "forward")
+    if kernel == "hopper":
         hopper_forward.forward(q, kv, named, sinks, scale, out, lse, gpu)
         return out, lse
 
@@ -62,14 +62,11 @@ def forward(
     halves = None
     if kv_scale is not None and q.dtype == torch.bfloat16:
         halves = allocate(q, *q.shape, dtype=torch.float16)
-    main = power_of_2(dim // 2 + 1, 16)
     launch(
-        forward_kernel, (programs, splits),
-        q, q.stride(), halves, source(kv, kv_scale, gpu), *named,
+        forward_kernel, (tokens * cdiv(heads, tiles.heads), splits),
+        strided(q), halves, source(kv, kv_scale, gpu), *named,
         None if splits > 1 else sinks, parts, part_lse, scale,
-        H=heads, D=dim, DV=v_dim, RUN=scaled_run(kv, kv_scale),
-        HEADS=tiles.heads, KEYS=tiles.keys, MAIN=main,
-        TAIL=power_of_2(dim - main, 16) if dim > main else 0,
+        heads, dim, v_dim, scaled_run(kv, kv_scale), tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
@@ -83,27 +80,30 @@ def forward(
     do_not_specialize=gather.LENGTHS, do_not_specialize_on_alignment=[*gather.POINTERS, "sinks"]
 )
 def forward_kernel(
-    q: tl.tensor, q_strides: tl.tuple, halves: tl.tensor, kv: tl.tuple,
+    Q: Strided, halves: tl.tensor, kv: tl.tuple,
     indices: tl.tensor, index_stride: int, count: int, ranges: tl.tensor, runs: int, length: int,
     sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, scale: float,
-    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, RUN: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    HEADS: tl.constexpr = TILES.heads
+    KEYS: tl.constexpr = TILES.keys
+    MAIN: tl.constexpr = TILES.main
+    TAIL: tl.constexpr = TILES.tail
     named = (indices, index_stride, count, ranges, runs, length)
     blocks: tl.constexpr = (H + HEADS - 1) // HEADS
     token = (tl.program_id(0) // blocks).to(tl.int64)
     head = tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
     real = (head < H) | (H % HEADS == 0)
-    q += token * q_strides[0] + head.to(tl.int64) * q_strides[1]
+    q = Q.pointer + (token * Q.strides[0] + head.to(tl.int64) * Q.strides[1])
     gain, shrink = scale * LOG2E, 1.0
     if halves is None:
-        query = load_columns(q, q_strides[2], real, 0, MAIN, D)
-        query_tail = load_columns(q, q_strides[2], real, MAIN, TAIL, D) if TAIL else query
+        query = load_columns(q, Q.strides[2], real, 0, MAIN, D)
+        query_tail = load_columns(q, Q.strides[2], real, MAIN, TAIL, D) if TAIL else query
     else:
         halves += (token * H + head) * D
         exponent = scaled.row_exponent(kv, named, token, KEYS, D // RUN)
         shrink, grow = scaled.power_of(-exponent), scaled.power_of(exponent)
-        gain *= scaled.halve_queries(q, q_strides[2], halves, real, D) * grow
+        gain *= scaled.halve_queries(q, Q.strides[2], halves, real, D) * grow
         query = load_columns(halves, 1, real, 0, MAIN, D)
         query_tail = load_columns(halves, 1, real, MAIN, TAIL, D) if TAIL else query
     inputs = (query, query_tail, kv, gain, shrink)

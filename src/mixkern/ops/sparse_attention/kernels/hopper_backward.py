@@ -6,6 +6,8 @@ leaves the logits' gradients, stacked over the probabilities, in a workspace. Th
 scatters dkv a slice of columns at a time, so that its atomics land in L2.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -39,21 +41,19 @@ def backward(
     lse: Tensor,
     q: Tensor,
     kv: Tensor,
-    indices: Tensor,
+    named: tuple[Any, ...],
     scale: float,
     dq: Tensor,
     dkv: Sums | None,
     delta: Tensor,
 ) -> None:
-    blocks, tiles = q.shape[1] // HEADS.value, cdiv(indices.shape[1], TILE.value)
+    """`named` is from `gather.naming`, and has no ranges."""
+    blocks, tiles = q.shape[1] // HEADS.value, cdiv(named[2], TILE.value)
     jobs, tile_size = len(q) * blocks, 2 * HEADS.value * TILE.value
     run = cdiv(jobs, cdiv(jobs * tiles * tile_size * q.element_size(), WORKSPACE_BYTES))
     workspace = q.new_empty(run, tiles, tile_size)
-    shared = (
-        (q, *q.stride()[:2], dout, *dout.stride()[:2]),
-        *gather.naming(indices, None, len(kv)),
-    )
-    scatter = configs.scatter()
+    shared = (q, *q.stride()[:2], dout, *dout.stride()[:2]), *named
+    scatter = configs.SCATTER
     for first in range(0, jobs, run):
         programs = min(run, jobs - first)
         launch(

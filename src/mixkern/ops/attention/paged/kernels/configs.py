@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from mixkern._device.gpu import Gpu, cdiv, power_of_2
+from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
 
 FEW_ROWS = 16
 MIN_KEYS = 256  # a part with fewer keys costs more to merge than it saves
-DENSE_ROWS = 128  # a dense call with more rows per KV head has better kernels
-DENSE_KEYS = 1024  # and one with fewer keys is over before a second launch
 # With this many tiles per resident program, even ragged lengths keep the chip full unsplit.
 AMPLE_WAVES = 8
 
@@ -18,7 +16,9 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that a multiprocessor holds at once
-    heads: int = 1  # KV heads in a program, one to a warp if there are several
+    heads: int  # KV heads in a program, one to a warp if there are several
+    dim: int
+    v_dim: int
 
     @property
     def registers(self) -> int:
@@ -27,49 +27,65 @@ class Tiles(NamedTuple):
 
 
 class Problem(NamedTuple):
-    rows: int  # a sequence's queries × group
+    sequences: int
+    queries: int  # of each sequence or, if they are packed, of all
+    packed: bool
+    keys: int  # the most that one query sees
     kv_heads: int
-    widest: int  # the larger head size
+    group: int
+    dim: int
+    v_dim: int
     element_bytes: int  # the larger of the queries' and the cache's
     direct: bool  # whether tiles can be copied from the cache to the MMA as they are
 
 
-def tiles(problem: Problem, gpu: Gpu) -> Tiles:
-    widest = power_of_2(problem.widest, 64)
+class Choice(NamedTuple):
+    tiles: Tiles
+    tile_count: int  # of one KV head; in a packed call, at most
+    parts: int
+    merge_block: int  # the parts that the merge reads in one step
+    merge_warps: int
+
+
+@chooser
+def choose(problem: Problem, gpu: Gpu) -> Choice:
+    B, Tq, packed, keys, Hkv, group, dim, v_dim = problem[:8]
+    # In a packed call, one sequence may have all the tokens that are left once each has one.
+    rows = group * (max(Tq - B + 1, 1) if packed else Tq)
+    tiles = Tiles(*_shape(problem, rows, gpu), power_of_2(dim, 16), power_of_2(v_dim, 16))
+    if packed:  # each sequence, and the padding, may end in a short tile
+        tile_count, ample = Tq * group // tiles.rows + min(B + 1, Tq), False
+    else:
+        tile_count = B * cdiv(rows, tiles.rows)
+        wave = tiles.resident * gpu.multiprocessors
+        ample = tile_count * Hkv // tiles.heads >= AMPLE_WAVES * wave
+    count = 0 if ample else parts(tiles, Hkv, keys, gpu)
+    merge = (8192 // max(tiles.v_dim, 64), 8) if count >= 9 * B else (8, 1)
+    return Choice(tiles, tile_count, count, *merge)
+
+
+def _shape(problem: Problem, rows: int, gpu: Gpu) -> tuple[int, int, int, int, int, int]:
+    """The first six fields of Tiles, for a sequence with this many rows."""
+    widest = power_of_2(max(problem.dim, problem.v_dim), 64)
     stages = 3 if gpu.roomy else 2
     if problem.element_bytes == 4:
-        return Tiles(FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2)
-    if problem.rows <= FEW_ROWS:
+        return FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2, 1
+    if rows <= FEW_ROWS:
         if widest > 64:
-            return Tiles(FEW_ROWS, 8192 // widest, 4, stages, 2)
+            return FEW_ROWS, 8192 // widest, 4, stages, 2, 1
         if problem.direct and problem.kv_heads % 4 == 0:
             # Memory serves one head's 128-byte rows more slowly than several heads' together.
-            return Tiles(FEW_ROWS, 32, 4, stages, 2, heads=4)
-        return Tiles(FEW_ROWS, 64, 4, stages, 4)
+            return FEW_ROWS, 32, 4, stages, 2, 4
+        return FEW_ROWS, 64, 4, stages, 4, 1
     if not problem.direct:
         # Too few rows for wgmma, for which keys and values would take turns at one shared address:
         # see tests/ptxas_fault.py.
-        return Tiles(32, 64 if widest == 64 else 32, 4, 2, 2)
+        return 32, 64 if widest == 64 else 32, 4, 2, 2, 1
     keys = 64 if widest <= 128 else 32
-    return Tiles(64, keys, 4, stages if widest == 64 else 2, 3 if widest == 64 else 2)
+    return 64, keys, 4, stages if widest == 64 else 2, 3 if widest == 64 else 2, 1
 
 
 def parts(tiles: Tiles, Hkv: int, keys: int, gpu: Gpu) -> int:
     """How many parts one KV head's work is cut into, or 0 if no tile's keys are to be split."""
     wanted = tiles.resident * gpu.multiprocessors * tiles.heads // Hkv
     return wanted if wanted > 1 and keys >= 2 * MIN_KEYS else 0
-
-
-def ample(tiles: Tiles, tile_count: int, Hkv: int, gpu: Gpu) -> bool:
-    return tile_count * Hkv // tiles.heads >= AMPLE_WAVES * tiles.resident * gpu.multiprocessors
-
-
-def suits_dense(rows: int, lanes: int, keys: int, gpu: Gpu) -> bool:
-    """Whether a dense call with `lanes` = B × Hkv is a decode step, or cannot fill the chip."""
-    few = rows <= DENSE_ROWS and lanes * cdiv(rows, 64) <= 2 * gpu.multiprocessors
-    return (few or rows <= FEW_ROWS) and keys >= DENSE_KEYS
-
-
-def merge_tiles(parts_per_tile: int, v_dim: int) -> tuple[int, int]:
-    """The parts that the merge reads in one step, and its warps."""
-    return (8192 // max(v_dim, 64), 8) if parts_per_tile > 8 else (8, 1)

@@ -6,19 +6,20 @@ In a program that takes several of them, every tile has one more axis in front.
 """
 
 import math
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.codes import as_bits, as_float, decode_fp8
-from mixkern._device.gpu import cdiv, gpu_of, power_of_2
+from mixkern._device.gpu import gpu_of
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.softmax import LOWEST, finish, tanh
-from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.attention.inputs import Rule
+from mixkern.ops.attention.kernels.forward import row_starts
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.paged.inputs import Cache
 from mixkern.ops.attention.paged.kernels import configs
@@ -30,15 +31,13 @@ from mixkern.ops.attention.paged.kernels.merge import (
     merge_kernel,
     workspace_floats,
 )
+from mixkern.ops.attention.paged.kernels.stored import Stored, scale_of, stored
 
 
-@triton.jit
-def scale_of(scale: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """A cache's scale is a number, or a pointer and its stride."""
-    if len(scale) == 2:
-        return tl.load(scale[0] + head * scale[1]).to(tl.float32)
-    else:
-        return scale[0]
+class Results(NamedTuple):
+    out: tl.tensor
+    lse: tl.tensor
+    space: tl.tensor  # for the partial results; None unless keys are split
 
 
 @triton.jit
@@ -56,15 +55,15 @@ def _load_rows(
 
 
 @triton.jit
-def _as_operand(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if stored.dtype == dtype:
-        return stored
-    elif stored.dtype == tl.uint8:  # FP8, on a GPU that has no such type
-        return narrow(decode_fp8(stored, "e4m3"), dtype)
-    elif stored.dtype.is_fp8():
-        return stored.to(dtype)
+def _as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if x.dtype == dtype:
+        return x
+    elif x.dtype == tl.uint8:  # FP8, on a GPU that has no such type
+        return narrow(decode_fp8(x, "e4m3"), dtype)
+    elif x.dtype.is_fp8():
+        return x.to(dtype)
     else:
-        return narrow(stored.to(tl.float32), dtype)
+        return narrow(x.to(tl.float32), dtype)
 
 
 @triton.jit
@@ -88,20 +87,13 @@ def _page_ids(Table: tl.tensor, keys: tl.tensor, stop: tl.tensor, PAGE: tl.const
     ]
 )
 def decode_kernel(
-    Q: tl.tensor,
-    K: tl.tensor,
-    V: tl.tensor,
-    Out: tl.tensor,
-    Lse: tl.tensor,
+    Q: Strided,
+    K: Stored,
+    V: Stored,
+    results: Results,
     Sinks: tl.tensor,
     Table: tl.tensor,
     Offsets: tl.tensor,
-    Space: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    k_scale: tl.tuple,
-    v_scale: tl.tuple,
     gain: tl.tensor,
     softcap: tl.tensor,
     kv_start: tl.tensor,
@@ -120,12 +112,14 @@ def decode_kernel(
     GROUP: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
-    HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    PADDED_DV: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
+    HEADS: tl.constexpr = TILES.heads
+    ROWS: tl.constexpr = TILES.rows
+    KEYS: tl.constexpr = TILES.keys
+    PADDED_D: tl.constexpr = TILES.dim
+    PADDED_DV: tl.constexpr = TILES.v_dim
+    Out, Lse, Space = results
     number, lane = tl.program_id(0) // (Hkv // HEADS), tl.program_id(0) % (Hkv // HEADS)
     kv_head = lane if HEADS == 1 else lane * HEADS + tl.arange(0, HEADS)[:, None]
     call = Offsets, (kv_start, kv_end, q_offset, left, right), B, Tq, Tk
@@ -155,12 +149,10 @@ def decode_kernel(
     sequence, head = job.sequence.to(tl.int64), kv_head.to(tl.int64)
     batch = sequence if Offsets is None else 0
     tokens, heads = (first_token + queries).to(tl.int64), head * GROUP + (first_row + rows) % GROUP
-    Q += batch * q_strides[0] + tokens * q_strides[1] + heads * q_strides[2]
-    q = _load_rows(Q, q_strides[3], real, D, PADDED_D)
-    K += head * k_strides[2]
-    V += head * v_strides[2]
-    gain *= scale_of(k_scale, head if HEADS == 1 else _column(head))
-    if q.dtype == tl.bfloat16 and K.dtype.element_ty.primitive_bitwidth == 8:
+    q = _load_rows(row_starts(Q, batch, tokens, heads), Q.strides[3], real, D, PADDED_D)
+    KHead, VHead = K.pointer + head * K.strides[2], V.pointer + head * V.strides[2]
+    gain *= scale_of(K.scale, head if HEADS == 1 else _column(head))
+    if q.dtype == tl.bfloat16 and KHead.dtype.element_ty.primitive_bitwidth == 8:
         q, size = _as_float16(q)  # FP8 becomes float16 in a quarter of the instructions
         gain *= size
     firsts, stops = first_key(view, queries), tl.minimum(key_stop(view, queries), top)
@@ -180,9 +172,9 @@ def decode_kernel(
             page, slots = ahead.to(tl.int64), (keys.to(tl.uint32) % PAGE).to(tl.int64)
             present = (ahead >= 0) & (ahead < pages)
             ahead = _page_ids(Table, keys + KEYS, top, PAGE)
-        Keys = K + page * k_strides[0] + slots * k_strides[1]
-        Values = V + page * v_strides[0] + slots * v_strides[1]
-        k = _as_operand(_load_rows(Keys, k_strides[3], present, D, PADDED_D), q.dtype)
+        Keys = KHead + page * K.strides[0] + slots * K.strides[1]
+        Values = VHead + page * V.strides[0] + slots * V.strides[1]
+        k = _as_operand(_load_rows(Keys, K.strides[3], present, D, PADDED_D), q.dtype)
         logits = dot(q, k.T if HEADS == 1 else k.permute(0, 2, 1)) * gain  # in base 2
         if softcap is not None:
             logits = tanh(logits, q.dtype == tl.float32) * (softcap * LOG2E)
@@ -191,7 +183,7 @@ def decode_kernel(
             logits = tl.where(visible, logits, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(logits, -1))
         weights, decay = tl.exp2(logits - _column(new_peak)), tl.exp2(peak - new_peak)
-        v = _as_operand(_load_rows(Values, v_strides[3], present, DV, PADDED_DV), q.dtype)
+        v = _as_operand(_load_rows(Values, V.strides[3], present, DV, PADDED_DV), q.dtype)
         acc = dot(narrow(weights, q.dtype), v, acc * _column(decay))
         peak, total = new_peak, total * decay + tl.sum(weights, -1)
 
@@ -199,7 +191,7 @@ def decode_kernel(
     if Sinks is not None:
         sink = tl.where(job.splits == 1, tl.load(Sinks + heads).to(tl.float32), sink)
     factor, lse = finish(peak * LN2, total, sink)
-    acc *= _column(factor * scale_of(v_scale, head))
+    acc *= _column(factor * scale_of(V.scale, head))
     columns, Hq = tl.arange(0, PADDED_DV), Hkv * GROUP
     if job.splits == 1:
         tl.store(Lse + (batch * Hq + heads) * Tq + tokens, lse, real)
@@ -215,23 +207,10 @@ def decode_kernel(
                 tl.store(space.notes + job.note * NOTE + i, note[i])
 
 
-def addressable(pool: Tensor) -> Tensor:
-    """An FP8 cache goes as bytes where Triton cannot convert that type."""
-    if pool.dtype == torch.float8_e4m3fn and (INTERPRETED or not gpu_of(pool).fp8):
-        return pool.view(torch.uint8)
-    return pool
-
-
 def _aligned(pool: Tensor) -> bool:
     """Whether Triton can tell that every row is whole 16-byte pieces."""
     *outer, inner = pool.stride()
     return inner == 1 and math.gcd(pool.data_ptr(), pool.shape[3], *outer) % 16 == 0
-
-
-def scale_argument(scale: Tensor | float) -> tuple[Tensor, int] | tuple[float]:
-    if isinstance(scale, Tensor):
-        return scale, scale.stride(0) if scale.ndim else 0
-    return (scale,)
 
 
 @planned
@@ -241,83 +220,36 @@ def decode(
     """Fill `out` and `lse`. Packed queries come as a batch of one."""
     k, v, table, offsets, k_scale, v_scale = cache
     (B, Tq, Hq, D), (pages, Tk, Hkv, Dv) = q.shape, v.shape
-    gpu, group, page_size = gpu_of(q), Hq // Hkv, None
+    group, page_size = Hq // Hkv, None
     if table is not None:
         B, page_size, Tk = table.shape[0], Tk, table.shape[1] * Tk
-    k, v = addressable(k), addressable(v)
+    problem = configs.Problem(
+        *(B, Tq, offsets is not None, min(Tk, rule.left + rule.right + 1), Hkv, group, D, Dv),
+        max(q.element_size(), k.element_size()),
+        k.dtype == q.dtype and _aligned(k) and _aligned(v),
+    )
+    tiles, tile_count, parts, merge_block, merge_warps = configs.choose(problem, gpu_of(q))
 
-    # In a packed call, one sequence may have all the tokens that are left once each has one.
-    rows = group * (Tq if offsets is None else max(Tq - B + 1, 1))
-    direct = k.dtype == q.dtype and _aligned(k) and _aligned(v)
-    element_bytes = max(q.element_size(), k.element_size())
-    tiles = configs.tiles(configs.Problem(rows, Hkv, max(D, Dv), element_bytes, direct), gpu)
-    if offsets is None:
-        tile_count = B * cdiv(rows, tiles.rows)
-    else:  # each sequence, and the padding, may end in a short tile
-        tile_count = Tq * group // tiles.rows + min(B + 1, Tq)
-    parts = configs.parts(tiles, Hkv, min(Tk, rule.left + rule.right + 1), gpu)
-    if offsets is None and configs.ample(tiles, tile_count, Hkv, gpu):
-        parts = 0
-    v_dim, space = power_of_2(Dv, 16), None
-    if parts:
-        space = allocate(lse, workspace_floats(parts, Hkv, tiles.rows, v_dim))
-
+    space = allocate(lse, workspace_floats(parts, Hkv, tiles.rows, tiles.v_dim)) if parts else None
     launch(
         decode_kernel,
         ((tile_count + parts) * Hkv // tiles.heads,),
-        q,
-        k,
-        v,
-        out,
-        lse,
-        sinks,
-        table,
-        offsets,
-        space,
-        q.stride(),
-        k.stride(),
-        v.stride(),
-        scale_argument(k_scale),
-        scale_argument(v_scale),
+        *(strided(q), stored(k, k_scale), stored(v, v_scale), Results(out, lse, space)),
+        *(sinks, table, offsets),
         rule.scale / rule.softcap if rule.softcap else rule.scale * LOG2E.value,
         rule.softcap or None,
         *rule[:5],
         0 if table is None else table.stride(0),
-        pages,
-        parts or None,
-        B,
-        Tq,
-        Tk,
-        Hkv,
-        page_size,
-        group,
-        D,
-        Dv,
-        tiles.heads,
-        tiles.rows,
-        tiles.keys,
-        power_of_2(D, 16),
-        v_dim,
+        *(pages, parts or None, B, Tq, Tk, Hkv, page_size, group, D, Dv, tiles),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         maxnreg=tiles.registers,
     )
     if parts:
-        block, warps = configs.merge_tiles(parts // B, v_dim)
         launch(
             merge_kernel,
             (min(tile_count, parts // 2) * Hkv, ROW_LANES.value),
-            space,
-            out,
-            lse,
-            sinks,
-            parts,
-            Tq,
-            Hkv,
-            group,
-            Dv,
-            tiles.rows,
-            v_dim,
-            block,
-            num_warps=warps,
+            *(space, out, lse, sinks, parts, Tq, Hkv),
+            *(group, Dv, tiles.rows, tiles.v_dim, merge_block),
+            num_warps=merge_warps,
         )
