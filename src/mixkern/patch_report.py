@@ -23,7 +23,14 @@ class Left(NamedTuple):
 
 @dataclass(frozen=True)
 class PatchReport:
-    """The layers that `patch` replaced, and those that it had to leave. Print it for a summary."""
+    """The layers that `patch` replaced, and those that it had to leave. Print it for a summary.
+
+    Attributes:
+        model: the name of the model's class.
+        replaced: for each layer that now runs on mixkern, its `name`, its class as `layer`, and
+            the `operation` that it runs.
+        left: for each layer that mixkern could not take, its `name`, `layer` and the `reason`.
+    """
 
     model: str
     replaced: tuple[Replaced, ...]

@@ -50,7 +50,7 @@ def mamba_chunk_scan_combined(
     return_varlen_states: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Any:
-    """`ssd`. `chunk_size` has no effect on the result, so mixkern chooses its own.
+    """`mixkern.ssd`, with a `chunk_size` that is unused, since it does not change the result.
 
     `cu_seqlens` counts only with `return_varlen_states`, and then says where sequences start.
     `state_dtype` is the dtype of those states; between chunks, states are always float32.
@@ -134,6 +134,8 @@ def rmsnorm_fn(
 
 
 class RMSNorm(torch.nn.Module):
+    """`rmsnorm_fn` as a module, with a learned weight and no bias."""
+
     def __init__(
         self,
         hidden_size: int,
@@ -149,9 +151,11 @@ class RMSNorm(torch.nn.Module):
         self.bias: Tensor | None = None
 
     def reset_parameters(self) -> None:
+        """Set the weight to ones."""
         torch.nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        """Normalise x (..., hidden_size), and gate it by z if that is given."""
         options = self.eps, self.group_size, self.norm_before_gate
         return rmsnorm_fn(x, self.weight, self.bias, z, *options)
 

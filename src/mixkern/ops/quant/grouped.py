@@ -240,6 +240,7 @@ class GroupedTensor(MemberShapes):
         self.layout, self._shortcut = [], Shortcut()
 
     def has_data(self) -> bool:
+        """Whether the group holds its buffers, as it does until `clear`."""
         return self.data is not None or self.columnwise is not None
 
     def __repr__(self) -> str:

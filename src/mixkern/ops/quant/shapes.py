@@ -21,6 +21,7 @@ class MemberShapes:
 
     @property
     def num_tensors(self) -> int:
+        """The number of members."""
         return len(self.layout.offsets) - 1 if isinstance(self.layout, Rows) else len(self.layout)
 
     @property
@@ -36,18 +37,23 @@ class MemberShapes:
         return 1, total(self.layout)
 
     def all_same_shape(self) -> bool:
+        """Whether all members have the same shape."""
         return self.all_same_first_dim() and self.all_same_last_dim()
 
     def all_same_first_dim(self) -> bool:
+        """Whether all members have the same number of rows."""
         return _same(self._sizes(0))
 
     def all_same_last_dim(self) -> bool:
+        """Whether all members have the same number of columns."""
         return _same(self._sizes(1))
 
     def get_common_first_dim(self) -> int:
+        """The members' number of rows. Raises ValueError if they do not share one."""
         return self._common(0, "first")
 
     def get_common_last_dim(self) -> int:
+        """The members' number of columns. Raises ValueError if they do not share one."""
         return self._common(1, "last")
 
     def _common(self, axis: int, name: str) -> int:

@@ -39,6 +39,7 @@ class QuantizedTensor:
 
     @property
     def shape(self) -> torch.Size:
+        """(M, K), counted in values, however many share a byte."""
         if self.data is None:
             columns, rows = self._only_copy().shape
             return torch.Size((rows, columns))
@@ -47,6 +48,7 @@ class QuantizedTensor:
 
     @property
     def device(self) -> torch.device:
+        """Where the payloads and scales are."""
         return self._only_copy().device if self.data is None else self.data.device
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
