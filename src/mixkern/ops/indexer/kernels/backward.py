@@ -4,7 +4,8 @@ One kernel walks a token's keys for dq and dweights. For chosen keys it also sca
 shares its keys with many tokens, so there a second kernel walks a block of keys' tokens instead.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,7 +18,7 @@ from mixkern._device.arithmetic import dot, narrow, relu
 from mixkern._device.codes import decode_bytes, readable
 from mixkern._device.gather import indexed_rows, load_columns, store_columns
 from mixkern._device.gpu import Gpu, cdiv, gpu_of
-from mixkern._device.plans import launch
+from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.row_sums import Sums, add_to_rows, add_up
 from mixkern._device.windows import clip, dense
 from mixkern.ops.indexer.kernels import configs
@@ -25,13 +26,23 @@ from mixkern.ops.indexer.kernels import configs
 _TOKENS = tl.constexpr(256)  # that a program walks for its block of keys
 
 
+class _Call(NamedTuple):
+    grad: Tensor
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    window: tuple[Tensor | None, ...]  # start, end and k_scale
+    scale: float
+
+
 def _inputs(q: Tensor, k: Tensor, weights: Tensor, gpu: Gpu) -> tuple[Any, ...]:
     """The first arguments of each kernel here."""
     return strided(readable(q, gpu)), strided(weights), strided(readable(k, gpu))
 
 
+@planned
 def scores_at(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, scale: float) -> Tensor:
-    out = q.new_empty(indices.shape, dtype=torch.float32)
+    out = allocate(q, *indices.shape, dtype=torch.float32)
     if out.numel():
         (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
         tiles = configs.choose("indexed", tokens, length, heads, dim, q.dtype, gpu).tiles
@@ -55,36 +66,46 @@ def backward(
     k_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q (in its dtype), k, weights and k_scale. FP8 gets empty ones."""
-    (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
+    tokens, length = q.shape[0], k.shape[0]
     quantized = q.dtype == torch.float8_e4m3fn
     dq, dk = q.new_empty(0 if quantized else q.shape), grad.new_zeros(0 if quantized else k.shape)
     dweights, dscale = grad.new_empty(weights.shape), grad.new_zeros(length)
     if tokens == 0:
         return dq, dk, dweights, dscale
-    tiles = configs.choose("backward", tokens, length, heads, dim, q.dtype, gpu).tiles
-    inputs = _inputs(q, k, weights, gpu)
-    window, blocks = (dense(start), dense(end), dense(k_scale)), cdiv(heads, tiles.heads)
-
-    def by_token(dk: Sums | None) -> None:
-        launch(
-            by_token_kernel, (tokens, blocks),
-            *inputs, *gather.naming(indices, None, length), *window, grad, *grad.stride(),
-            None if quantized else dq, dk, dweights, scale,
-            heads, dim, tiles, num_stages=tiles.stages,
-        )  # fmt: skip
-
-    def by_key(dk: Sums | None, dscale: Sums | None) -> None:
-        programs = cdiv(length, tiles.keys) * cdiv(tokens, _TOKENS.value)
-        launch(
-            by_key_kernel, (programs, blocks),
-            *inputs, *window, grad, *grad.stride(), dk, dscale, scale, tokens, length,
-            heads, dim, tiles, num_stages=tiles.stages,
-        )  # fmt: skip
-
+    call = _Call(grad, q, k, weights, (dense(start), dense(end), dense(k_scale)), scale)
+    by_token = partial(_by_token, call, indices, None if quantized else dq, dweights)
     add_up(by_token, None if indices is None else dk)
     if indices is None and length:
+        by_key = partial(_by_key, call)
         add_up(by_key, None if quantized else dk, None if k_scale is None else dscale)
     return dq, dk, dweights, dscale
+
+
+@planned
+def _by_token(
+    call: _Call, indices: Tensor | None, dq: Tensor | None, dweights: Tensor, dk: Sums | None
+) -> None:
+    grad, q, k, weights, window, scale = call
+    (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
+    tiles = configs.choose("backward", tokens, length, heads, dim, q.dtype, gpu).tiles
+    launch(
+        by_token_kernel, (tokens, cdiv(heads, tiles.heads)),
+        *_inputs(q, k, weights, gpu), *gather.naming(indices, None, length), *window,
+        grad, *grad.stride(), dq, dk, dweights, scale, heads, dim, tiles, num_stages=tiles.stages,
+    )  # fmt: skip
+
+
+@planned
+def _by_key(call: _Call, dk: Sums | None, dscale: Sums | None) -> None:
+    grad, q, k, weights, window, scale = call
+    (tokens, heads, dim), length, gpu = q.shape, k.shape[0], gpu_of(q)
+    tiles = configs.choose("backward", tokens, length, heads, dim, q.dtype, gpu).tiles
+    programs = cdiv(length, tiles.keys) * cdiv(tokens, _TOKENS.value)
+    launch(
+        by_key_kernel, (programs, cdiv(heads, tiles.heads)),
+        *_inputs(q, k, weights, gpu), *window, grad, *grad.stride(), dk, dscale,
+        scale, tokens, length, heads, dim, tiles, num_stages=tiles.stages,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import dot, narrow
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
-from mixkern._device.plans import launch
+from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels import configs, hopper_gradient
 from mixkern.ops.moe.kernels.groups import (
@@ -34,8 +34,14 @@ SUMMED = tl.constexpr(64)  # the side of a tile of the bias's gradient
 def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
     if w.scales is None:
         return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype)
+    return _quantized_input_gradient(dout, w, sizes)
+
+
+@planned
+def _quantized_input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
+    assert w.scales is not None
     (M, N), K, E, gpu = dout.shape, w.columns, len(sizes), gpu_of(dout)
-    out, width = dout.new_empty(M, K), dout.element_size()
+    out, width = allocate(dout, M, K), dout.element_size()
     tiles = configs.choose("input_gradient", configs.Problem(M, E, N, K, width, width), gpu).tiles
     launch(
         input_gradient_kernel,
@@ -97,9 +103,10 @@ def input_gradient_kernel(
     tl.store(Out + rows[:, None] * K + columns, out, dout.live[:, None] & (columns < K))
 
 
+@planned
 def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     (M, N), K, E, gpu = dout.shape, x.shape[1], len(sizes), gpu_of(x)
-    out, sizes = x.new_empty(E, N, K), sizes.contiguous()
+    out, sizes = allocate(x, E, N, K), sizes.contiguous()
     width, ready = x.element_size(), tma_ready(dout) and tma_ready(x)
     problem = configs.Problem(M, E, N, K, width, width, ready, tma_ready(out))
     kernel, tiles = configs.choose("weight_gradient", problem, gpu)
