@@ -53,7 +53,9 @@ def test_no_option(backend, dtype):
 @every_backend
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_option(backend, dtype):
-    inputs = scan_inputs(T=270, dtype=dtype, extras=EVERY_OPTION)
+    # The interpreter takes seconds a row, and all dtypes find their rows alike.
+    rows = 1 if (DEVICE, backend) == ("cpu", "triton") and dtype != torch.float32 else 2
+    inputs = scan_inputs(rows, 270, dtype=dtype, extras=EVERY_OPTION)
     _, final = check_against_reference(
         mixkern.ssd, inputs, backend, **SOFT, **FINAL, dt_limit=(0.05, 0.3)
     )
