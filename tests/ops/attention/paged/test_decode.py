@@ -106,7 +106,7 @@ def test_dense_calls_with_few_queries(Tq, options):
     j = torch.arange(1100, device=DEVICE).expand(2, -1).T
     absent = ((j < options.get("kv_start", 0)) | (j >= options.get("kv_end", 1100))).T
     tensors["k"][absent] = tensors["v"][absent] = torch.nan
-    with mock.patch.object(decode, "decode", wraps=decode.decode) as spy, in_parts(8):
+    with mock.patch.object(decode, "attend", wraps=decode.attend) as spy, in_parts(8):
         cases.check(tensors, "triton", gradients=False, **options)
     spy.assert_called_once()
 

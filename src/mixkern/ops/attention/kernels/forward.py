@@ -193,13 +193,9 @@ def forward(
     group = Hq // Hkv
     slots = count_slots(Tq * group, tiles.rows, packing)
     launch(
-        forward_kernel,
-        (B * Hkv * slots,),
-        *(strided(q), strided(k), strided(v)),
+        forward_kernel, (B * Hkv * slots,),
+        strided(q), strided(k), strided(v),
         None if bias is None else strided(bias.expand(B, Hq, Tq, Tk)),
-        *(sinks, out, lse, factors_of(rule)),
-        *call_arguments(rule, packing, Tq, Tk),
-        *(slots, Hkv, group, D, Dv, tiles),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
+        sinks, out, lse, factors_of(rule), *call_arguments(rule, packing, Tq, Tk),
+        slots, Hkv, group, D, Dv, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

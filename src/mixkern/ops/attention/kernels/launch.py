@@ -33,7 +33,7 @@ def forward(
         return out, lse
     kernel, tiles, _ = configs.choose(_problem(q, k, v, bias, rule, packing), gpu_of(q))
     if kernel == "decode":
-        decode.decode(q, Cache(k, v), sinks, rule, out, lse)
+        decode.attend(q, Cache(k, v), sinks, rule, out, lse)
     elif kernel == "hopper":
         hopper_forward.forward(q, k, v, sinks, rule, packing, out, lse, tiles)
     else:
@@ -123,6 +123,6 @@ def _problem(
     large = B * queries * Hq * keys >= configs.HOPPER_LOGITS
     tiled = large and all(map(tma_ready, (q, k, v, *others)))
     return configs.Problem(
-        *(B * Hkv, length, Tq * group, group, keys, window < Tk, D, Dv, q.element_size()),
-        *(bias is not None, packing is not None, tiled),
-    )
+        B * Hkv, length, Tq * group, group, keys, window < Tk, D, Dv, q.element_size(),
+        bias is not None, packing is not None, tiled,
+    )  # fmt: skip

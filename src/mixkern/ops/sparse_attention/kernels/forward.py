@@ -43,22 +43,25 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, dim = q.shape
     out, lse = allocate(q, tokens, heads, v_dim), allocate(q, tokens, heads, dtype=torch.float32)
-    if lse.numel() == 0:
+    if tokens * heads == 0:
         return out, lse
     gpu, sinks = gpu_of(q), dense(sinks)
     named = _, _, count, _, runs, length = gather.naming(indices, ranges, kv.shape[0])
     problem = configs.Problem(
-        *(tokens, heads, dim, v_dim, count, runs * length, q.dtype, kv.dtype != q.dtype),
-        aligned=tma_ready(q) and gatherable(kv),
+        tokens, heads, dim, v_dim, count, runs * length, q.dtype, kv.dtype != q.dtype, True
     )
     kernel, tiles, splits = configs.choose(problem, gpu, "forward")
+    # Alignment is asked about only where it matters, which spares a decode step microseconds.
+    if kernel == "hopper" and not (tma_ready(q) and gatherable(kv)):
+        kernel, tiles, splits = configs.choose(problem._replace(aligned=False), gpu, "forward")
     if kernel == "hopper":
         hopper_forward.forward(q, kv, named, sinks, scale, out, lse, gpu)
         return out, lse
 
     parts, part_lse = out, lse
     if splits > 1:
-        parts, part_lse = allocate(lse, splits, *out.shape), allocate(lse, splits, *lse.shape)
+        parts = allocate(lse, splits, tokens, heads, v_dim)
+        part_lse = allocate(lse, splits, tokens, heads)
     halves = None
     if kv_scale is not None and q.dtype == torch.bfloat16:
         halves = allocate(q, *q.shape, dtype=torch.float16)

@@ -3,6 +3,8 @@
 A token's slots are its indices, then the rows of each of its ranges.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +18,7 @@ from mixkern._device.gpu import Gpu
 def gatherable(x: Tensor) -> bool:
     """Whether Triton can tell that x's rows are made of aligned 16-byte pieces."""
     *outer, inner = x.stride()
-    return inner == 1 and x.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in outer)
+    return inner == 1 and math.gcd(x.data_ptr(), *outer) % 16 == 0
 
 
 def source(kv: Tensor, kv_scale: Tensor | None, gpu: Gpu) -> tuple[object, ...]:

@@ -6,7 +6,6 @@ In a program that takes several of them, every tile has one more axis in front.
 """
 
 import math
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -32,12 +31,6 @@ from mixkern.ops.attention.paged.kernels.merge import (
     workspace_floats,
 )
 from mixkern.ops.attention.paged.kernels.stored import Stored, scale_of, stored
-
-
-class Results(NamedTuple):
-    out: tl.tensor
-    lse: tl.tensor
-    space: tl.tensor  # for the partial results; None unless keys are split
 
 
 @triton.jit
@@ -90,7 +83,7 @@ def decode_kernel(
     Q: Strided,
     K: Stored,
     V: Stored,
-    results: Results,
+    results: tl.tuple,
     Sinks: tl.tensor,
     Table: tl.tensor,
     Offsets: tl.tensor,
@@ -119,7 +112,7 @@ def decode_kernel(
     KEYS: tl.constexpr = TILES.keys
     PADDED_D: tl.constexpr = TILES.dim
     PADDED_DV: tl.constexpr = TILES.v_dim
-    Out, Lse, Space = results
+    Out, Lse, Space = results  # Space is for partial results, if keys are split
     number, lane = tl.program_id(0) // (Hkv // HEADS), tl.program_id(0) % (Hkv // HEADS)
     kv_head = lane if HEADS == 1 else lane * HEADS + tl.arange(0, HEADS)[:, None]
     call = Offsets, (kv_start, kv_end, q_offset, left, right), B, Tq, Tk
@@ -213,8 +206,7 @@ def _aligned(pool: Tensor) -> bool:
     return inner == 1 and math.gcd(pool.data_ptr(), pool.shape[3], *outer) % 16 == 0
 
 
-@planned
-def decode(
+def attend(
     q: Tensor, cache: Cache, sinks: Tensor | None, rule: Rule, out: Tensor, lse: Tensor
 ) -> None:
     """Fill `out` and `lse`. Packed queries come as a batch of one."""
@@ -234,7 +226,7 @@ def decode(
     launch(
         decode_kernel,
         ((tile_count + parts) * Hkv // tiles.heads,),
-        *(strided(q), stored(k, k_scale), stored(v, v_scale), Results(out, lse, space)),
+        *(strided(q), stored(k, k_scale), stored(v, v_scale), (out, lse, space)),
         *(sinks, table, offsets),
         rule.scale / rule.softcap if rule.softcap else rule.scale * LOG2E.value,
         rule.softcap or None,
@@ -253,3 +245,7 @@ def decode(
             *(group, Dv, tiles.rows, tiles.v_dim, merge_block),
             num_warps=merge_warps,
         )
+
+
+# Dense attention calls `attend` inside its own plan, and would pay for a second look-up.
+decode = planned(attend)
