@@ -4,7 +4,7 @@ from mixkern import distributed
 from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
-from mixkern.ops.indexer import indexer_loss, indexer_scores
+from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.norm import gated_rms_norm
 from mixkern.ops.quant import (
@@ -22,7 +22,7 @@ from mixkern.ops.quant import (
 )
 from mixkern.ops.sparse_attention import grouped_output_lora, softmax_with_sink, sparse_attention
 from mixkern.ops.ssd import ssd, ssd_step
-from mixkern.ops.topk import indexer_topk, select_topk
+from mixkern.ops.topk import select_topk
 from mixkern.patch_report import PatchReport
 
 __all__ = [

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import mixkern
 from mixkern import distributed
+from mixkern._core.backends import LIMITS
 from mixkern.distributed import shard, unshard
 from tests.ops.attention.cases import inputs
 from tests.ops.moe.cases import layer
@@ -140,22 +141,25 @@ def past_a_limit(group, name):
     """Only rank 0 is past the limit, which is lowered to just what rank 1 needs."""
     extra, ids = int(group.rank() == 0), torch.zeros(4, 2, dtype=torch.int64, device=DEVICE)
     function, limit, value, arguments = {
-        "queries": ("attention", "ops.attention.op.MAX_ROWS", 16, inputs(1, 8 + extra, 4)),
-        "keys": ("attention", "ops.attention.op.MAX_ROWS", 7, inputs(1, 2, 4, 1, 1)),
+        "queries": ("attention", "B × Tq × Hq", 16, inputs(1, 8 + extra, 4)),
+        "keys": ("attention", "Tk", 7, inputs(1, 2, 4, 1, 1)),
         "ssd": ("ssd", "_core.sequences.MAX_LENGTH", 8, scan_inputs(T=8 + extra)),
         "conv": ("causal_conv1d", "_core.sequences.MAX_LENGTH", 8, conv_inputs(T=8 + extra)),
-        "experts": ("moe_experts", "ops.moe.op.MAX_GROUPS", 2, layer(T=4, E=2 + extra)),
+        "experts": ("moe_experts", "E", 2, layer(T=4, E=2 + extra)),
         "arrivals": (
             "moe_experts",
-            "ops.moe.api.MAX_ROWS",
+            "_core.checks.MAX_ROWS",
             8,
             layer(T=4, k=2) | {"expert_ids": ids},
         ),
     }[name]
     if name == "keys":  # the last query, which is rank 0's, sees all 8
         arguments["causal"] = True
-    backend = "triton" if function == "attention" or name == "experts" else "torch"
-    with mock.patch(f"mixkern.{limit}", value), pytest.raises(ValueError, match=r"most|up to"):
+    if limit in LIMITS[function]:
+        backend, lowered = "triton", mock.patch.dict(LIMITS[function], {limit: value})
+    else:
+        backend, lowered = "torch", mock.patch(f"mixkern.{limit}", value)
+    with lowered, pytest.raises(ValueError, match="most"):
         getattr(distributed, function)(**arguments, backend=backend, group=group)
     return unshard(torch.full((1, 2), group.rank()), group=group).tolist()
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import warnings
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -13,6 +14,9 @@ from mixkern._core.checks import check_choice
 Backend = Literal["auto", "triton", "torch", "reference"]
 BACKENDS = ("auto", "triton", "torch", "reference")
 
+# For each operation that has kernels, the most that they take of each size. `define_op` fills it.
+LIMITS: dict[str, Mapping[str, int]] = {}
+
 _warned: set[tuple[str, str]] = set()
 
 
@@ -22,15 +26,23 @@ def check_backend(backend: str) -> None:
     check_choice("backend", backend, BACKENDS)
 
 
-def use_kernels(operation: str, backend: str, x: Tensor, limit: str | None = None) -> bool:
+def use_kernels(
+    operation: str, backend: str, x: Tensor, sizes: Mapping[str, int] | None = None
+) -> bool:
     """Whether a call whose main input is `x` runs on the kernels.
 
-    `limit` is the reason why the kernels cannot take this call's sizes, if there is one.
+    `sizes` has this call's value of each of the operation's `LIMITS`.
     Call it inside a registered op, where torch.compile does not trace the warning.
     """
     if backend != "triton" and not (backend == "auto" and x.is_cuda):
         return False
-    reason = missing_kernels(x.device) or limit
+    reason = missing_kernels(x.device)
+    if sizes and not reason:
+        limits = LIMITS[operation]
+        for name, size in sizes.items():
+            if size > limits[name]:
+                reason = f"{name} is {size}; the kernels take at most {limits[name]}"
+                break
     if x.dtype == torch.float64:
         reason = "the kernels do not compute in float64"
     if reason is None:

@@ -11,6 +11,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FP8 = torch.float8_e4m3fn
 MAX_KEYS = 1 << 30  # indices are int32, with room for a tile's overhang
+MAX_ROWS = 2**30  # row numbers are int32, with room for a tile's overhang
 
 
 class DtypeError(TypeError, ValueError):
@@ -142,3 +143,15 @@ def check_offsets(name: str, offsets: Tensor, total: int) -> None:
 def check_keys(name: str, keys: int) -> None:
     if keys > MAX_KEYS:
         raise ValueError(f"{name} has {keys} keys; it needs at most {MAX_KEYS}")
+
+
+def check_rows(name: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"{name} makes {count} rows; it needs to make at most {MAX_ROWS}")
+
+
+def check_topk(topk: int) -> int:
+    topk = check_int("topk", topk, least=1)
+    if topk > MAX_KEYS:
+        raise ValueError(f"topk is {topk}; it needs to be at most {MAX_KEYS}")
+    return topk

@@ -5,12 +5,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from mixkern._core.backends import LIMITS
 from mixkern._core.checks import check_choice
 from mixkern._core.ops import full_precision
-from mixkern.ops.conv import causal_conv1d
-from mixkern.ops.conv.api import step_holding
+from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
 
-MAX_HELD = 16  # the step kernel keeps a whole state in registers
+MAX_HELD = LIMITS["causal_conv1d_step"]["the state's length"]
 
 
 def causal_conv1d_fn(
@@ -60,8 +60,8 @@ def causal_conv1d_update(
         raise ValueError(f"conv_state holds {held} tokens; it needs at least {needed}")
     if x.ndim == 2 and cache_seqlens is None and held <= MAX_HELD:
         with full_precision(x):
-            return step_holding(
-                "held", conv_state.mT, x, weight, bias, silu, conv_state_indices, "auto"
+            return causal_conv1d_step(
+                conv_state.mT, x, weight, bias, activation=silu, state_indices=conv_state_indices
             )
 
     tokens = x if x.ndim == 3 else x[..., None]

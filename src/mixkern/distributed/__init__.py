@@ -7,8 +7,8 @@ torch.compile fails on tracing these calls, so each one is marked to run outside
 
 from mixkern.distributed.dense import attention
 from mixkern.distributed.experts import moe_experts
-from mixkern.distributed.layout import shard, unshard
 from mixkern.distributed.mamba import causal_conv1d, ssd
+from mixkern.distributed.sharding import shard, unshard
 from mixkern.distributed.sparse import sparse_attention
 
 __all__ = [

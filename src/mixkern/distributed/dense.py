@@ -7,13 +7,12 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, use_kernels
 from mixkern._core.checks import Arguments
+from mixkern._core.masks import FAR, check_bias, check_bounds, check_window
 from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import exchange
-from mixkern.distributed.layout import Layout, end_to_end
 from mixkern.distributed.ranks import Group, Ranks, common
-from mixkern.ops.attention import api
-from mixkern.ops.attention import op as dispatch
-from mixkern.ops.attention.inputs import FAR
+from mixkern.distributed.sharding import Sharding, end_to_end
+from mixkern.ops.attention import attention as local_attention
 
 
 @untraced
@@ -53,8 +52,8 @@ def attention(
     placed = {"bias": bias, "kv_start": kv_start, "kv_end": kv_end, "q_offset": q_offset}
     ranks = Ranks.of(group)
     sizes = ranks.agree("attention", 1, {"q": q, "k": k, "v": v}, options | placed)
-    queries = Layout.of(ranks, "q", common(sizes, "q"))
-    keys = Layout.of(ranks, "k", common(sizes, "k", "v"))
+    queries = Sharding.of(ranks, "q", common(sizes, "q"))
+    keys = Sharding.of(ranks, "k", common(sizes, "k", "v"))
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D")
     k = args.main("k", k, "B Tk Hkv D")
@@ -62,11 +61,11 @@ def attention(
     args.small("bias", bias, None)
     B, Tq, Tk = len(q), queries.total, keys.total
     if bias is not None:
-        bias = api.check_bias(bias, (B, q.shape[2], Tq, Tk))
-    start, end, offset = api.check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
+        bias = check_bias(bias, (B, q.shape[2], Tq, Tk))
+    start, end, offset = check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
     start, end = _clipped(start, 0, Tk), _clipped(end, 0, Tk)
     offset = end - Tq if offset is None else _clipped(offset, -FAR, FAR)
-    left, right = api.check_window(causal, window)
+    left, right = check_window(causal, window)
     starts, ends, offsets = (_values(bound) for bound in (start, end, offset))
 
     def seen(piece: range) -> range:
@@ -76,8 +75,8 @@ def attention(
 
     if backend == "triton":  # a piece that is too large for the kernels raises on every rank
         for piece in queries.pieces:
-            extent = B * len(piece) * q.shape[2], len(seen(piece)), q.shape[3], v.shape[3]
-            use_kernels("attention", backend, q, dispatch.kernel_limit(*extent))
+            extent = {"B × Tq × Hq": B * len(piece) * q.shape[2], "Tk": len(seen(piece))}
+            use_kernels("attention", backend, q, {"D": q.shape[3], "Dv": v.shape[3], **extent})
 
     wanted = [_joined(*map(seen, queries.held(rank))) for rank in range(ranks.size)]
     k, v = exchange(keys.route(1, wanted), [k, v])
@@ -86,7 +85,7 @@ def attention(
         run = seen(piece)
         shift = next((n for there, n in end_to_end(wanted[ranks.me]) if run.start in there), 0)
         here = slice(run.start + shift, run.stop + shift)
-        result = api.attention(
+        result = local_attention(
             *(part, k[:, here], v[:, here]),
             bias=None if bias is None else _cut(_cut(bias, 2, piece), 3, run),
             kv_start=None if kv_start is None else start - run.start,

@@ -8,12 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixkern._core.backends import Backend, use_kernels
-from mixkern._core.checks import FLOATS, INDICES, Arguments, wide
+from mixkern._core.checks import FLOATS, INDICES, Arguments, check_rows, wide
 from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import Route, Side, exchange
 from mixkern.distributed.ranks import Group, Ranks, common
-from mixkern.ops.moe import api
-from mixkern.ops.moe import op as dispatch
+from mixkern.ops.moe import moe_experts as local_moe_experts
 from mixkern.ops.quant import GroupedTensor
 
 
@@ -57,7 +56,7 @@ def moe_experts(
     args.tensor("expert_ids", expert_ids, "T k", INDICES)
     args.tensor("expert_weights", expert_weights, "T k", FLOATS)
     if backend == "triton":
-        use_kernels("moe_experts", backend, hidden, dispatch.kernel_limit(max(experts)))
+        use_kernels("moe_experts", backend, hidden, {"E": max(experts)})
 
     # A token goes to a rank once, however many of its experts are there.
     firsts = list(accumulate(experts, initial=0))
@@ -69,14 +68,14 @@ def moe_experts(
     table = sent.new_empty(ranks.size, ranks.size)
     dist.all_to_all_single(table, sent.repeat(ranks.size, 1), group=ranks.group)
     table = table.cpu()
-    api.check_rows("expert_ids, on the busiest rank,", int(table.sum(0).max()) * args.sizes["k"])
+    check_rows("expert_ids, on the busiest rank,", int(table.sum(0).max()) * args.sizes["k"])
     counts, arriving = table[ranks.me].tolist(), table[:, ranks.me].tolist()
     route = Route(ranks, 0, _in_rank_order(counts), _in_rank_order(arriving), one_to_one=True)
 
     rows = [x.index_select(0, tokens) for x in (hidden, expert_ids, expert_weights)]
     guests, ids, gains = exchange(route, rows)
     ids = ids - firsts[ranks.me]  # another rank's expert is now out of range
-    results = api.moe_experts(guests, ids, gains, **weights, **options)
+    results = local_moe_experts(guests, ids, gains, **weights, **options)
     (results,) = exchange(route.back(), [results])
     out = hidden.new_zeros(hidden.shape, dtype=wide(hidden.dtype))
     # Rank by rank: a GPU sums repeated indices in any order, and a checkpoint's second pass

@@ -8,15 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.backends import Backend
-from mixkern._core.checks import Arguments, wide
+from mixkern._core.checks import FLOATS, Arguments, wide
 from mixkern._core.sequences import check_length
 from mixkern._versions.torch import untraced
-from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
-from mixkern.ops.conv import api as conv_api
-from mixkern.ops.ssd import api
-from mixkern.ops.ssd.portable import step_sizes
+from mixkern.distributed.sharding import Sharding
+from mixkern.ops.conv import causal_conv1d as local_causal_conv1d
+from mixkern.ops.ssd import ssd as local_ssd
 
 
 @untraced
@@ -48,22 +47,27 @@ def ssd(
     options = {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "dt": dt, "B": B, "C": C, "z": z, "seq_idx": seq_idx}
-    layout = _agree("ssd", group, split, shared | options | sequences.to_compare())
+    sharding = _agree("ssd", group, split, shared | options | sequences.to_compare())
     args = Arguments()
-    x, B, C, z = api.check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
+    # These are cut into pieces. The local calls check the rest, alike on every rank.
+    x = args.main("x", x, "b T H P")
+    B, C = args.main("B", B, "b T G N"), args.main("C", C, "b T G N")
+    z = None if z is None else args.main("z", z, "b T H P")
+    args.tensor("dt", dt, "b T H", FLOATS)
     dtype = wide(x.dtype)
 
     def total_step(tokens: Tokens, rows: Tensor) -> Tensor:
         raw = tokens["dt"].where(rows[:, None, None], 0).to(dtype)
-        delta, _ = step_sizes(raw, dt_bias, dt_softplus, *dt_limit)
+        raw = raw if dt_bias is None else raw + dt_bias.to(dtype)
+        delta = (F.softplus(raw, threshold=50) if dt_softplus else raw).clamp(*dt_limit)
         return delta.sum(1) * rows[:, None]
 
     def decay(state: Tensor, step: Tensor, _: int) -> Tensor:
         rate = A.to(dtype).clamp(min=torch.finfo(dtype).min)  # a step of 0 times −inf is NaN
         return state * (step * rate).exp()[..., None, None]
 
-    layer = Layer(api.ssd, shared | options, "H P N", None, total_step, decay)
-    return run(layer, args, layout, _given(split | {"x": x, "B": B, "C": C, "z": z}), sequences)
+    layer = Layer(local_ssd, shared | options, "H P N", None, total_step, decay)
+    return run(layer, args, sharding, _given(split | {"x": x, "B": B, "C": C, "z": z}), sequences)
 
 
 @untraced
@@ -85,9 +89,11 @@ def causal_conv1d(
     shared = {"weight": weight, "bias": bias, "activation": activation, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "seq_idx": seq_idx}
-    layout = _agree("causal_conv1d", group, split, shared | sequences.to_compare())
+    sharding = _agree("causal_conv1d", group, split, shared | sequences.to_compare())
     args = Arguments()
-    x = conv_api.check_tensors(args, "b T C", x, weight, bias, activation, backend)
+    x = args.main("x", x, "b T C")
+    args.tensor("weight", weight, "C W", FLOATS)
+    args.sizes["W-1"] = max(args.sizes["W"] - 1, 0)
 
     def nothing(_: Tokens, rows: Tensor) -> Tensor:
         return x.new_empty(len(rows), 0)
@@ -95,15 +101,15 @@ def causal_conv1d(
     def shift(state: Tensor, _: Tensor, length: int) -> Tensor:
         return F.pad(state[:, length:], (0, 0, 0, min(length, state.shape[1])))
 
-    layer = Layer(conv_api.causal_conv1d, shared, "W-1 C", args.sizes["W-1"], nothing, shift)
-    return run(layer, args, layout, _given(split | {"x": x}), sequences)
+    layer = Layer(local_causal_conv1d, shared, "W-1 C", args.sizes["W-1"], nothing, shift)
+    return run(layer, args, sharding, _given(split | {"x": x}), sequences)
 
 
-def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Layout:
+def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Sharding:
     ranks = Ranks.of(group)
     lengths = common(ranks.agree(operation, 1, split, shared), *split)
     check_length(max(lengths))
-    return Layout.of(ranks, "x", lengths)
+    return Sharding.of(ranks, "x", lengths)
 
 
 def _given(tensors: dict[str, Any]) -> Tokens:

@@ -16,7 +16,7 @@ from mixkern._core.checks import Arguments, check_flag, check_offsets, wide
 from mixkern._core.pools import check_states, from_pool
 from mixkern._core.sequences import check_packing
 from mixkern.distributed.exchange import exchange
-from mixkern.distributed.layout import Layout
+from mixkern.distributed.sharding import Sharding
 
 Tokens = dict[str, Tensor]  # the arguments that have a token axis, x first
 
@@ -54,7 +54,7 @@ class _Piece(NamedTuple):
     passes: Tensor  # (b,): whether it also lasts to the end
 
 
-def run(layer: Layer, args: Arguments, layout: Layout, tokens: Tokens, given: Sequences) -> Any:
+def run(layer: Layer, args: Arguments, sharding: Sharding, tokens: Tokens, given: Sequences) -> Any:
     initial, cu_seqlens, indices, keep_final = given
     check_flag("return_final_states", keep_final)
     check_packing(args, cu_seqlens, tokens.get("seq_idx"))
@@ -62,44 +62,44 @@ def run(layer: Layer, args: Arguments, layout: Layout, tokens: Tokens, given: Se
     check_states(args, "initial_states", initial, layer.state_axes, indices, pooled)
     offsets = None
     if cu_seqlens is not None:
-        check_offsets("cu_seqlens", cu_seqlens.cpu(), layout.total)
+        check_offsets("cu_seqlens", cu_seqlens.cpu(), sharding.total)
         offsets = cu_seqlens.tolist()
     if initial is None:
         x, axes = tokens["x"], ["sequences", *layer.state_axes.split()]
         initial = x.new_zeros((), dtype=wide(x.dtype)).expand([args.sizes[axis] for axis in axes])
     if indices is None:
-        y, final = _run(layer, layout, tokens, initial, offsets, keep_final)
+        y, final = _run(layer, sharding, tokens, initial, offsets, keep_final)
     else:
-        y, final = _through_pool(layer, layout, tokens, initial, offsets, indices)
+        y, final = _through_pool(layer, sharding, tokens, initial, offsets, indices)
     return (y, final) if keep_final else y
 
 
 def _run(
     layer: Layer,
-    layout: Layout,
+    sharding: Sharding,
     tokens: Tokens,
     initial: Tensor,
     offsets: list[int] | None,
     keep_final: bool,
 ) -> tuple[Tensor, Tensor]:
-    ranks, device = layout.ranks, initial.device
+    ranks, device = sharding.ranks, initial.device
     inputs = [x for x in (*tokens.values(), *layer.shared.values(), initial) if torch.is_tensor(x)]
     if offsets is None:
-        pieces = list(_rows(layout, tokens, initial))
+        pieces = list(_rows(sharding, tokens, initial))
     else:
         # Each piece owns the sequences that end in it.
-        ended = Layout(ranks, [0, *(bisect_right(offsets, cut) - 1 for cut in layout.cuts[1:])])
-        pieces = list(_documents(layout, tokens, initial, offsets, ended))
+        ended = Sharding(ranks, [0, *(bisect_right(offsets, cut) - 1 for cut in sharding.cuts[1:])])
+        pieces = list(_documents(sharding, tokens, initial, offsets, ended))
 
     summaries = zip(*(_summary(layer, piece) for piece in pieces), strict=True)
     stacked = [torch.stack(pair) for pair in summaries]
-    added, effects, passes = Layout.even(ranks, 2 * ranks.size).gather(stacked, 0, inputs)
+    added, effects, passes = Sharding.even(ranks, 2 * ranks.size).gather(stacked, 0, inputs)
     states = [torch.zeros_like(added[0])]
-    for extent, own, effect, alive in zip(layout.pieces, added, effects, passes, strict=True):
+    for extent, own, effect, alive in zip(sharding.pieces, added, effects, passes, strict=True):
         states.append(own + layer.carry(_only(states[-1], alive), effect, len(extent)))
 
     ys, finals = [], []
-    for number, piece in zip(layout.numbers(ranks.me), pieces, strict=True):
+    for number, piece in zip(sharding.numbers(ranks.me), pieces, strict=True):
         rows = len(piece.enters)
         first = piece.initial[:rows] + _only(states[number], piece.enters)
         y, final = layer.function(
@@ -116,11 +116,13 @@ def _run(
     return torch.cat(ys, 1), states[-1]
 
 
-def _rows(layout: Layout, tokens: Tokens, initial: Tensor) -> Iterator[_Piece]:
+def _rows(sharding: Sharding, tokens: Tokens, initial: Tensor) -> Iterator[_Piece]:
     """The pieces of rows that `seq_idx`, if anything, cuts."""
-    parts, always = _split(layout, tokens), initial.new_ones(len(initial), dtype=torch.bool)
-    before = _ids_before(layout, tokens["seq_idx"]) if "seq_idx" in tokens else None
-    for i, (number, part) in enumerate(zip(layout.numbers(layout.ranks.me), parts, strict=True)):
+    parts, always = _split(sharding, tokens), initial.new_ones(len(initial), dtype=torch.bool)
+    before = _ids_before(sharding, tokens["seq_idx"]) if "seq_idx" in tokens else None
+    for i, (number, part) in enumerate(
+        zip(sharding.numbers(sharding.ranks.me), parts, strict=True)
+    ):
         enters = passes = always
         if before is not None:
             same = torch.cat([before[i], part["seq_idx"]], 1).diff() == 0
@@ -129,23 +131,23 @@ def _rows(layout: Layout, tokens: Tokens, initial: Tensor) -> Iterator[_Piece]:
         yield _Piece(part, None, _only(initial, always & (number == 0)), enters, passes)
 
 
-def _ids_before(layout: Layout, seq_idx: Tensor) -> list[Tensor]:
+def _ids_before(sharding: Sharding, seq_idx: Tensor) -> list[Tensor]:
     """For each of this rank's pieces, the id of the token before it, if there is one."""
     wanted = [
-        [range(max(piece.start - 1, 0), piece.start) for piece in layout.held(rank)]
-        for rank in range(layout.ranks.size)
+        [range(max(piece.start - 1, 0), piece.start) for piece in sharding.held(rank)]
+        for rank in range(sharding.ranks.size)
     ]
-    (ids,) = exchange(layout.route(1, wanted), [seq_idx])
-    return ids.split([len(run) for run in wanted[layout.ranks.me]], 1)
+    (ids,) = exchange(sharding.route(1, wanted), [seq_idx])
+    return ids.split([len(run) for run in wanted[sharding.ranks.me]], 1)
 
 
 def _documents(
-    layout: Layout, tokens: Tokens, initial: Tensor, offsets: list[int], ended: Layout
+    sharding: Sharding, tokens: Tokens, initial: Tensor, offsets: list[int], ended: Sharding
 ) -> Iterator[_Piece]:
     """The pieces of one packed row. An empty sequence is added, so that one always goes on."""
     count, offsets = len(initial), [*offsets, offsets[-1]]
-    numbers, parts = layout.numbers(layout.ranks.me), _split(layout, tokens)
-    for number, piece, owned, part in zip(numbers, layout.mine, ended.mine, parts, strict=True):
+    numbers, parts = sharding.numbers(sharding.ranks.me), _split(sharding, tokens)
+    for number, piece, owned, part in zip(numbers, sharding.mine, ended.mine, parts, strict=True):
         own = [
             min(max(n - piece.start, 0), len(piece)) for n in offsets[owned.start : owned.stop + 2]
         ]
@@ -157,8 +159,8 @@ def _documents(
         yield _Piece(part, own, states, *torch.tensor(flags, device=initial.device))
 
 
-def _split(layout: Layout, tokens: Tokens) -> list[Tokens]:
-    pieces = zip(*(layout.split(x, 1) for x in tokens.values()), strict=True)
+def _split(sharding: Sharding, tokens: Tokens) -> list[Tokens]:
+    pieces = zip(*(sharding.split(x, 1) for x in tokens.values()), strict=True)
     return [dict(zip(tokens, piece, strict=True)) for piece in pieces]
 
 
@@ -178,19 +180,19 @@ def _summary(layer: Layer, piece: _Piece) -> tuple[Tensor, Tensor, Tensor]:
 @torch.no_grad()
 def _through_pool(
     layer: Layer,
-    layout: Layout,
+    sharding: Sharding,
     tokens: Tokens,
     pool: Tensor,
     offsets: list[int] | None,
     indices: Tensor,
 ) -> tuple[Tensor, Tensor]:
     def forward(initial: Tensor) -> tuple[Tensor, Tensor]:
-        return _run(layer, layout, tokens, initial, offsets, True)
+        return _run(layer, sharding, tokens, initial, offsets, True)
 
     y, final, used = from_pool(forward, pool, indices)
     if offsets is None:
         return _only(y, used), final
-    positions = torch.cat([torch.arange(p.start, p.stop, device=y.device) for p in layout.mine])
+    positions = torch.cat([torch.arange(p.start, p.stop, device=y.device) for p in sharding.mine])
     ends = torch.tensor(offsets[1:], dtype=torch.int64, device=y.device)
     kept = F.pad(used, (0, 1))[torch.bucketize(positions, ends, right=True)]
     return _only(y[0], kept)[None], final

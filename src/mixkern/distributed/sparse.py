@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-import mixkern
 from mixkern._core.backends import Backend
 from mixkern._core.checks import FLOATS, FP8, Arguments, autocast
 from mixkern._versions.torch import untraced
-from mixkern.distributed.layout import Layout
 from mixkern.distributed.ranks import Group, Ranks, common
+from mixkern.distributed.sharding import Sharding
+from mixkern.ops.sparse_attention import sparse_attention as local_sparse_attention
 
 
 @untraced
@@ -50,6 +50,6 @@ def sparse_attention(
     args.tensor("kv", kv, "S D", (*FLOATS, FP8))
     args.small("kv_scale", kv_scale, "S blocks")
     scales = [] if kv_scale is None else [kv_scale.detach()]
-    kv, *scales = Layout.of(ranks, "kv", rows).gather([autocast(kv), *scales], 0)
+    kv, *scales = Sharding.of(ranks, "kv", rows).gather([autocast(kv), *scales], 0)
     kv_scale = scales[0] if scales else None
-    return mixkern.sparse_attention(q, kv, indices, ranges=ranges, kv_scale=kv_scale, **options)
+    return local_sparse_attention(q, kv, indices, ranges=ranges, kv_scale=kv_scale, **options)

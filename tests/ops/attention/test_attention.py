@@ -120,7 +120,7 @@ def test_tiles_for_wide_heads(Tq, D, dtype):
 @needs_triton
 def test_heads_past_the_kernels_limit():
     tensors = inputs(B=1, D=257)
-    with pytest.raises(ValueError, match="head sizes up to 256, not 257"):
+    with pytest.raises(ValueError, match="is 257; the kernels take at most 256"):
         attention(**tensors, backend="triton")
     check(tensors, "torch")
 

@@ -213,3 +213,13 @@ def test_what_cannot_be_saved(path):
     assert path.read_bytes() == before
     with pytest.raises(FileNotFoundError, match=r"nowhere.weights"):
         mixkern.save(path.parent / "nowhere" / "weights", {})
+
+
+def test_objects_that_the_first_release_pickled_still_open():
+    saved = torch.load(FIXTURES / "pickled-0.1.0.pt", weights_only=False)
+    for quantized, values in saved:
+        torch.testing.assert_close(quantized.dequantize(), values, rtol=0, atol=0)
+    group, values = saved[0]
+    for _ in range(2):
+        group.quantize([2 * x for x in values])
+    torch.testing.assert_close(group.dequantize(), [2 * x for x in values], rtol=0, atol=0)

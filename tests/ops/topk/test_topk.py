@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixkern import indexer_scores, indexer_topk, select_topk
-from mixkern.ops.topk import api
+from mixkern.ops.indexer import selection
 from tests.ops.sparse.inputs import indexer_inputs, integers, quantized, windows
 from tests.support import BACKENDS, DEVICE, misaligned, needs_triton, randn, replayed, transposed
 
@@ -124,7 +124,7 @@ def test_empty(backend, tokens, keys):
 @backends
 @pytest.mark.parametrize("fp8", [False, True])
 def test_indexer_topk_is_the_two_steps(backend, fp8, monkeypatch):
-    monkeypatch.setattr(api, "_SCORE_BYTES", 4 * 4 * 1200)  # four tokens at a time
+    monkeypatch.setattr(selection, "SCORE_BYTES", 4 * 4 * 1200)  # four tokens at a time
     tensors, window = indexer_inputs(10, 1200, 64, 128, torch.bfloat16), windows(10, 1200)
     tensors = (quantized(tensors) if fp8 else tensors) | window
     expected = select_topk(indexer_scores(**tensors, backend=backend), 100, **window)
@@ -142,7 +142,7 @@ def test_indexer_topk_matches_the_reference(backend):
 
 @backends
 def test_indexer_topk_over_blocks_of_keys(backend, monkeypatch):
-    monkeypatch.setattr(api, "_BLOCK_KEYS", 128)
+    monkeypatch.setattr(selection, "BLOCK_KEYS", 128)
     tensors = {k: x.round() for k, x in indexer_inputs(5, 300, 16, 32, torch.float16).items()}
     tensors["weights"][1], tensors["k"][100:140] = 0, torch.nan
     edges = [[-(2**31), 110, 120, 250, 200], [2**31 - 1, 300, 135, 299, 9]]
@@ -157,7 +157,7 @@ def test_indexer_topk_over_blocks_of_keys(backend, monkeypatch):
 def test_blocks_of_keys_in_a_cuda_graph(monkeypatch):
     tensors = indexer_inputs(5, 300, 16, 32, torch.float16) | windows(5, 300) | {"topk": 40}
     with monkeypatch.context() as patch:
-        patch.setattr(api, "_BLOCK_KEYS", 128)
+        patch.setattr(selection, "BLOCK_KEYS", 128)
         replay = replayed(lambda: indexer_topk(**tensors))
     tensors["end"].copy_(integers(0, 300, 5))
     assert torch.equal(replay(), indexer_topk(**tensors))

@@ -6,12 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mixkern import attention, attention_varlen
+from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.documents import Documents
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.refusals import refuse, refuse_dropout, refuse_unread
-from mixkern.ops.attention.op import MAX_DIM
+from mixkern.ops.attention import attention, attention_varlen
 
 _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
 
@@ -68,7 +68,13 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, documents: Documents, **opti
 
 
 def _sizes(module: nn.Module) -> list[tuple[str, int, int]]:
-    return [("head size", max(getattr(module, name, 0) or 0 for name in _HEAD_SIZES), MAX_DIM)]
+    return [
+        (
+            "head size",
+            max(getattr(module, name, 0) or 0 for name in _HEAD_SIZES),
+            LIMITS["attention"]["D"],
+        )
+    ]
 
 
 ATTENTION = Adapter("mixkern.attention", _sizes)

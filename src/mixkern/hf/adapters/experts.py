@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mixkern import moe_experts
+from mixkern._core.backends import LIMITS
 from mixkern._core.checks import FLOATS
 from mixkern._versions.transformers import has_default_gate, runs_stock_experts
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.refusals import refuse
-from mixkern.ops.moe.op import MAX_GROUPS
+from mixkern.ops.moe import moe_experts
 
 _ACTIVATIONS = {
     (True, "SiLU"): "swiglu",
@@ -97,4 +97,6 @@ def _is_named_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
 
 
-EXPERTS = Adapter("mixkern.moe_experts", lambda x: [("number", x.num_experts, MAX_GROUPS)])
+EXPERTS = Adapter(
+    "mixkern.moe_experts", lambda x: [("number", x.num_experts, LIMITS["moe_experts"]["E"])]
+)

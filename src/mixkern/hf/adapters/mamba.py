@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 
-from mixkern import causal_conv1d, causal_conv1d_step, gated_rms_norm, ssd, ssd_step
+from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.refusals import refuse, refuse_unread
-from mixkern.ops.conv.api import MAX_WIDTH
-from mixkern.ops.norm.api import MAX_GROUP
-from mixkern.ops.ssd.op import MAX_STATE
+from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
+from mixkern.ops.norm import gated_rms_norm
+from mixkern.ops.ssd import ssd, ssd_step
 
 
 def mix(
@@ -178,9 +178,13 @@ def _scan_arguments(mixer: Any, xBC: Tensor, dt: Tensor) -> dict[str, Any]:
 def _sizes(mixer: Any) -> list[tuple[str, int, int]]:
     group = mixer.intermediate_size // mixer.n_groups
     return [
-        ("state size", mixer.ssm_state_size, MAX_STATE),
-        ("filter width", mixer.conv_kernel_size, MAX_WIDTH),
-        ("norm width", group * getattr(mixer, "mamba_rms_norm", True), MAX_GROUP),
+        ("state size", mixer.ssm_state_size, LIMITS["ssd"]["N"]),
+        ("filter width", mixer.conv_kernel_size, LIMITS["causal_conv1d"]["W"]),
+        (
+            "norm width",
+            group * getattr(mixer, "mamba_rms_norm", True),
+            LIMITS["gated_rms_norm"]["group_size"],
+        ),
     ]
 
 

@@ -15,8 +15,9 @@ from mixkern._core.checks import (
     check_offsets,
     wide,
 )
+from mixkern._core.masks import FAR, check_bias, check_bounds, check_window
 from mixkern.ops.attention import reference
-from mixkern.ops.attention.inputs import FAR, UNLIMITED, Packing, Rule, check_counts
+from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
 from mixkern.ops.attention.op import attend
 
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
@@ -81,7 +82,7 @@ def attention(
     bounds = check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
     rule = Rule(*bounds, *check_window(causal, window), *check_factors(scale, softcap, D))
     if backend != "reference":
-        return attend(q, k, v, sinks, bias, rule, None, return_lse, backend)
+        return attend(Attention(q, k, v, sinks, bias, rule, None), backend, None, return_lse)
     out, lse = reference.attention(q, k, v, sinks, bias, *rule)
     return (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
 
@@ -155,7 +156,8 @@ def attention_varlen(
         results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
-        results = attend(q, k, v, sinks, None, rule, packing, return_lse, backend, hidden_keys)
+        call = Attention(q, k, v, sinks, None, rule, packing)
+        results = attend(call, backend, hidden_keys, return_lse)
     # Unlike an index, a squeeze has a backward that copies nothing.
     return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)
 
@@ -194,51 +196,3 @@ def check_factors(scale: float | None, softcap: float | None, D: int) -> tuple[f
                 f"or from {MIN_FACTOR} to {MAX_FACTOR} in magnitude"
             )
     return scale, softcap
-
-
-def check_bias(bias: Tensor, full: tuple[int, int, int, int]) -> Tensor:
-    shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
-    if bias.ndim > 4 or any(n != 1 and n != m for n, m in zip(shape, full, strict=True)):
-        raise ValueError(
-            f"bias has shape {tuple(bias.shape)}; it needs to broadcast to (B, Hq, Tq, Tk) = {full}"
-        )
-    return bias.view(shape)
-
-
-def check_bounds(
-    args: Arguments,
-    Tq: int,
-    Tk: int,
-    kv_start: int | Tensor | None,
-    kv_end: int | Tensor | None,
-    q_offset: int | Tensor | None,
-) -> tuple[int | Tensor, int | Tensor, int | Tensor | None]:
-    start = 0 if kv_start is None else _bound(args, "kv_start", kv_start, 0, Tk)
-    end = Tk if kv_end is None else _bound(args, "kv_end", kv_end, 0, Tk)
-    if q_offset is not None:
-        q_offset = _bound(args, "q_offset", q_offset, -FAR, FAR)
-    elif not isinstance(end, Tensor):
-        q_offset = end - Tq
-    return start, end, q_offset
-
-
-def _bound(args: Arguments, name: str, value: int | Tensor, least: int, most: int) -> int | Tensor:
-    if isinstance(value, Tensor):
-        args.index(name, value, "B")
-        return value
-    return min(max(check_int(name, value), least), most)
-
-
-def check_window(causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
-    """How many keys a query sees before its own position, and how many after."""
-    check_flag("causal", causal)
-    if window is None:
-        left = right = UNLIMITED
-    elif isinstance(window, (tuple, list)):
-        if len(window) != 2:
-            raise ValueError(f"window is {window!r}; it needs to be an int or (left, right)")
-        sides = [check_int("a side of window", side, least=-1) for side in window]
-        left, right = (UNLIMITED if side == -1 else min(side, UNLIMITED) for side in sides)
-    else:
-        left = right = min(check_int("window", window, least=1) - 1, UNLIMITED)
-    return left, 0 if causal else right

@@ -1,12 +1,8 @@
-"""How a call turns scores into logits, in the form that every backend takes."""
+"""Attention's arguments, as every backend takes them."""
 
 from typing import NamedTuple
 
 from torch import Tensor
-
-# Offsets are clipped to ±FAR and a window's sides to UNLIMITED, so their sums fit in int64.
-FAR = 2**60
-UNLIMITED = 2**61
 
 
 class Rule(NamedTuple):
@@ -33,6 +29,21 @@ class Packing(NamedTuple):
     cu_q: Tensor
     cu_k: Tensor
     longest_k: int | None  # a hint for choosing tiles
+
+
+class Attention(NamedTuple):
+    q: Tensor  # all three have four axes; packed sequences are a batch of one
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    bias: Tensor | None
+    rule: Rule
+    packing: Packing | None
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """Those that get gradients."""
+        return self.q, self.k, self.v, self.sinks, self.bias
 
 
 def check_counts(cu_q: Tensor, cu_k: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Attention as registered ops, with its choice of backend and its gradients."""
+"""Attention's registered ops, and its autograd."""
 
 import functools
 from types import ModuleType
@@ -7,72 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixkern._core.autograd import (
+    Needs,
+    Tensors,
+    differentiable,
+    empty_gradients,
+)
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.ops import distinct, first_order, needs_grad, register
+from mixkern._core.ops import define_op
 from mixkern.ops.attention import portable, portable_packed
-from mixkern.ops.attention.inputs import Packing, Rule, check_counts
+from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
 
 MAX_DIM = 256
 MAX_ROWS = 2**29  # the kernels add up to three such counts in int32
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    rule: Rule,
-    packing: Packing | None,
-    return_lse: bool,
-    backend: str,
-    hidden: Tensor | None = None,
-) -> Any:
-    """The output, or it and the lse, for checked 4-D arguments."""
-    start, end, offset, left, right, scale, softcap = rule
-    if scale <= 0:  # the kernels take a row's maximum before they scale it
-        q, scale = q * (-1 if scale else 0), -scale or 1.0
-    cu_q, cu_k, longest = packing or (None, None, None)
-    # A schema has no union of int and tensor, so each bound takes one argument of each kind.
-    tensors = (
-        q,
-        k,
-        v,
-        sinks,
-        bias,
-        _if_tensor(start),
-        _if_tensor(end),
-        _if_tensor(offset),
-        cu_q,
-        cu_k,
-        hidden,
-    )
-    numbers = _if_int(start), _if_int(end), _if_int(offset), longest, left, right, scale, softcap
-    if not needs_grad(q, k, v, sinks, bias):
-        results = _forward(*tensors, *numbers, backend)
-        return results if return_lse else results[0]
-    return _Attention.apply(*distinct(*tensors), *numbers, backend, return_lse)
+def attend(call: Attention, backend: str, hidden: Tensor | None, return_lse: bool) -> Any:
+    """The output, or it and the lse."""
+    if (scale := call.rule.scale) <= 0:  # the kernels take a row's maximum before they scale it
+        q, rule = call.q * (-1 if scale else 0), call.rule._replace(scale=-scale or 1.0)
+        call = call._replace(q=q, rule=rule)
+    return _attention(call.inputs, call, backend, hidden, return_lse)
 
 
-def _if_tensor(bound: int | Tensor | None) -> Tensor | None:
-    return bound if isinstance(bound, Tensor) else None
-
-
-def _if_int(bound: int | Tensor | None) -> int | None:
-    return None if isinstance(bound, Tensor) else bound
-
-
-def _either(tensor: Tensor | None, number: int | None) -> Any:
-    return number if tensor is None else tensor.contiguous()
-
-
-def _packing(cu_q: Tensor | None, cu_k: Tensor | None, longest: int | None) -> Packing | None:
-    if cu_q is None or cu_k is None:
-        return None
-    check_counts(cu_q, cu_k)  # for a compiled call
-    # A launcher that gets one tensor twice has no plan, so the second is made an alias.
-    return Packing(cu_q.contiguous(), cu_k.contiguous().detach(), longest)
+def _prepared(call: Attention, hidden: Tensor | None) -> tuple[Any, ...]:
+    """The same fields, with the short vectors contiguous and the hidden keys masked."""
+    q, k, v, sinks, bias, rule, packing = call
+    if not (type(rule.kv_start) is type(rule.kv_end) is type(rule.q_offset) is int):
+        rule = Rule(*[x if x is None or type(x) in (int, float) else x.contiguous() for x in rule])  # type: ignore[arg-type,union-attr]
+    if packing is not None:
+        cu_q, cu_k, longest = packing
+        check_counts(cu_q, cu_k)  # for a compiled call
+        # A launcher that gets one tensor twice has no plan, so the second is made an alias.
+        packing = Packing(cu_q.contiguous(), cu_k.contiguous().detach(), longest)
+    if hidden is not None and hidden.numel():
+        k, v, bias = _hide(k, v, hidden)
+    return q, k, v, None if sinks is None else sinks.contiguous(), bias, rule, packing
 
 
 def _hide(k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,141 +56,71 @@ def _hide(k: Tensor, v: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return k, v, k.new_zeros(1, 1, 1, Tk).masked_fill_(mask, -torch.inf)
 
 
-def kernel_limit(rows: int, Tk: int, D: int, Dv: int) -> str | None:
-    """Why the kernels cannot take these sizes, if they cannot. `rows` is B × Tq × Hq."""
-    if D > MAX_DIM or Dv > MAX_DIM:
-        return f"its kernels take head sizes up to {MAX_DIM}, not {max(D, Dv)}"
-    if rows > MAX_ROWS or Tk > MAX_ROWS:
-        return f"its kernels take B × Tq × Hq and Tk up to {MAX_ROWS:,}"
-    return None
+def _on_kernels(call: Attention, backend: str) -> bool:
+    (B, Tq, Hq, D), (_, Tk, _, Dv) = call.q.shape, call.v.shape
+    operation = "attention" if call.packing is None else "attention_varlen"
+    sizes = {"D": D, "Dv": Dv, "B × Tq × Hq": B * Tq * Hq, "Tk": Tk}
+    return use_kernels(operation, backend, call.q, sizes)
 
 
-def _on_kernels(backend: str, q: Tensor, v: Tensor, packing: Packing | None) -> bool:
-    (B, Tq, Hq, D), (_, Tk, _, Dv) = q.shape, v.shape
-    limit = kernel_limit(B * Tq * Hq, Tk, D, Dv)
-    return use_kernels("attention" if packing is None else "attention_varlen", backend, q, limit)
-
-
-@functools.cache
+@functools.cache  # an import statement would add a microsecond to every call
 def _kernels() -> ModuleType:
     from mixkern.ops.attention.kernels import launch
 
     return launch
 
 
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    B, Tq, Hq, _D = q.shape
-    return q.new_empty(B, Tq, Hq, v.shape[3]), q.new_empty(B, Hq, Tq, dtype=wide(q.dtype))
+def _empty_results(call: Attention, *_: Any) -> tuple[Tensor, Tensor]:
+    q, (B, Tq, Hq, _D) = call.q, call.q.shape
+    return q.new_empty(B, Tq, Hq, call.v.shape[3]), q.new_empty(B, Hq, Tq, dtype=wide(q.dtype))
 
 
-@register("attention", fake=_empty_results)
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    offsets: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    hidden: Tensor | None,
-    start: int | None,
-    end: int | None,
-    offset: int | None,
-    longest: int | None,
-    left: int,
-    right: int,
-    scale: float,
-    softcap: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
-    rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
-    if hidden is not None and hidden.numel():
-        k, v, bias = _hide(k, v, hidden)
-    if _on_kernels(backend, q, v, packing):
-        return _kernels().forward(q, k, v, _either(sinks, None), bias, rule, packing)
+@define_op(
+    "attention",
+    fake=_empty_results,
+    serves=["attention", "attention_varlen"],
+    limits={"D": MAX_DIM, "Dv": MAX_DIM, "B × Tq × Hq": MAX_ROWS, "Tk": MAX_ROWS},
+)
+def _forward(call: Attention, backend: str, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+    q, k, v, sinks, bias, rule, packing = _prepared(call, hidden)
+    if _on_kernels(call, backend):
+        return _kernels().forward(q, k, v, sinks, bias, rule, packing)
     if packing is not None:
         return portable_packed.forward(q, k, v, sinks, bias, rule, packing)
     return portable.forward(q, k, v, sinks, bias, rule)
 
 
-def _empty_gradients(
-    dout: Tensor,
-    dlse: Tensor | None,
-    bias_grad: bool,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    dsinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
-    dbias = q.new_empty(0) if bias is None else bias.new_empty(bias.shape if bias_grad else 0)
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks, dbias
-
-
-@register("attention_backward", fake=_empty_gradients)
+@define_op(
+    "attention_backward",
+    fake=lambda call, backend, _, needs, *rest: empty_gradients(call, backend, needs),
+)
 def _backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    bias_grad: bool,
+    call: Attention,
+    backend: str,
+    hidden: Tensor | None,
+    needs: Needs,
     out: Tensor,
     lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    offsets: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    hidden: Tensor | None,
-    start: int | None,
-    end: int | None,
-    offset: int | None,
-    longest: int | None,
-    left: int,
-    right: int,
-    scale: float,
-    softcap: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    bounds = _either(starts, start), _either(ends, end), _either(offsets, offset)
-    rule, packing = Rule(*bounds, left, right, scale, softcap), _packing(cu_q, cu_k, longest)
-    if hidden is not None and hidden.numel():
-        k, v, bias = _hide(k, v, hidden)
-    if q.numel() == 0 or k.numel() == 0:
-        packing = None  # no query sees a key, so only the sinks get a gradient
-    elif _on_kernels(backend, q, v, packing):
-        inputs = q, k, v, _either(sinks, None), bias
-        return _kernels().backward(dout, dlse, out, lse, *inputs, rule, packing, bias_grad)
-    dlse = torch.zeros_like(lse) if dlse is None else dlse
-    if packing is not None:
-        return portable_packed.backward(dout, dlse, q, k, v, sinks, bias, rule, packing)
-    return portable.backward(dout, dlse, q, k, v, sinks, bias, rule, bias_grad)
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> list[Tensor]:
+    q, k, v, sinks, bias, rule, packing = _prepared(call, hidden)
+    inputs, bias_grad = (q, k, v, sinks, bias, rule), needs[-1]
+    some = q.numel() > 0 and k.numel() > 0  # otherwise only the sinks get a gradient
+    if some and _on_kernels(call, backend):
+        found = _kernels().backward(dout, dlse, out, lse, *inputs, packing, bias_grad)
+    else:
+        dlse = torch.zeros_like(lse) if dlse is None else dlse
+        if some and packing is not None:
+            found = portable_packed.backward(dout, dlse, *inputs, packing)
+        else:
+            found = portable.backward(dout, dlse, *inputs, bias_grad)
+    return [gradient for gradient, wanted in zip(found, needs, strict=True) if wanted]
 
 
-class _Attention(torch.autograd.Function):
-    """Takes the forward op's arguments, of which 11 are tensors, and then `return_lse`."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Any:
-        out, lse = _forward(*args[:-1])
-        ctx.save_for_backward(out, lse, *args[:11])
-        ctx.options = args[11:-1]
-        return (out, lse) if args[-1] else out
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
-        grads = _backward(dout, dlse, wanted[4], *ctx.saved_tensors, *ctx.options)
-        return tuple(grads[i] if wants else None for i, wants in enumerate(wanted))
+@differentiable(_backward)
+def _attention(
+    call: Attention, backend: str, hidden: Tensor | None, return_lse: bool
+) -> tuple[Any, Tensors]:
+    results = _forward(call, backend, hidden)
+    return (results if return_lse else results[0]), results

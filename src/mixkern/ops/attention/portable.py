@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern.ops.attention.inputs import FAR, Rule
+from mixkern._core.masks import FAR
+from mixkern.ops.attention.inputs import Rule
 
 # Logits in a block: few enough for a CPU's cache, and enough to hide a GPU's launches.
 CPU_LOGITS = 2**21

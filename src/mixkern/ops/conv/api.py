@@ -5,23 +5,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mixkern._core.backends import Backend, check_backend, use_kernels
+from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag
-from mixkern._core.ops import (
-    distinct,
-    empty_gradients,
-    first_order,
-    needs_grad,
-    present,
-    register_call,
-    restored,
-)
-from mixkern._core.pools import Forward, check_states, through_pool
-from mixkern._core.sequences import any_tokens, check_packing, state_count
-from mixkern.ops.conv import portable, reference
+from mixkern._core.pools import check_states
+from mixkern._core.sequences import check_packing
+from mixkern.ops.conv import op
 from mixkern.ops.conv.inputs import Convolution
-
-MAX_WIDTH = 8  # the kernels unroll a filter, and a wider one takes long to compile
 
 
 def causal_conv1d(
@@ -51,20 +40,18 @@ def causal_conv1d(
     """
     check_flag("return_final_states", return_final_states)
     args = Arguments()
-    x = check_tensors(args, "b T C", x, weight, bias, activation, backend)
+    x = _check_tensors(args, "b T C", x, weight, bias, activation, backend)
     check_packing(args, cu_seqlens, seq_idx)
     pooled = state_indices is not None
     check_states(args, "initial_states", initial_states, "W-1 C", state_indices, pooled)
     call = Convolution(x, weight, bias, initial_states, cu_seqlens, seq_idx, activation == "silu")
-    if pooled:
+    if state_indices is not None:
         with torch.no_grad():
-            y, final = _pooled(*call, state_indices, backend)
+            y, final = op.pooled(call, backend, state_indices)
     elif backend == "reference":
-        y, final = _reference(call)
-    elif needs_grad(x, weight, bias, initial_states):
-        return _Convolution.apply(*distinct(*call), return_final_states, backend)
+        y, final = op.exact(call)
     else:
-        y, final = _forward(*call, return_final_states, backend)
+        return op.convolve(call.inputs, call, backend, return_final_states)
     return (y, final) if return_final_states else y
 
 
@@ -81,35 +68,22 @@ def causal_conv1d_step(
     """One token of `causal_conv1d`, without gradients. Updates `state` in place and returns y.
 
     Args:
-        state: (b, W − 1, C), or with `state_indices` a pool of any number of rows.
+        state: (b, W − 1, C), or with `state_indices` a pool of any number of rows. It may hold
+            more than W − 1 tokens: all of them move up, and the last W − 1 are read.
         x: (b, C).
         state_indices: (b,) distinct rows of the pool. One outside it gives zeros and no write.
     """
-    return step_holding("W-1", state, x, weight, bias, activation, state_indices, backend)
-
-
-def step_holding(
-    tokens: str,
-    state: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    state_indices: Tensor | None,
-    backend: str,
-) -> Tensor:
-    """`causal_conv1d_step` on a state whose second axis, `tokens`, may be longer than W − 1."""
     args = Arguments()
-    x = check_tensors(args, "b C", x, weight, bias, activation, backend)
+    x = _check_tensors(args, "b C", x, weight, bias, activation, backend)
     args.sizes["sequences"] = args.sizes["b"]
-    check_states(args, "state", state, f"{tokens} C", state_indices, in_place=True)
+    longer = isinstance(state, Tensor) and state.ndim == 3 and state.shape[1] > args.sizes["W-1"]
+    check_states(args, "state", state, "held C" if longer else "W-1 C", state_indices, True)
+    call = Convolution(x, weight, bias, state, None, None, activation == "silu")
     with torch.no_grad():
-        return _step(
-            x, weight, bias, state, None, None, activation == "silu", state_indices, backend
-        )
+        return op.step(call, backend, state_indices)
 
 
-def check_tensors(
+def _check_tensors(
     args: Arguments,
     axes: str,
     x: Tensor,
@@ -127,91 +101,3 @@ def check_tensors(
         raise ValueError(f"weight has shape {tuple(weight.shape)}; it needs at least one tap")
     args.sizes["W-1"] = args.sizes["W"] - 1
     return x
-
-
-def _on_kernels(call: Convolution, backend: str) -> bool:
-    W = call.weight.shape[1]
-    limit = f"W is {W}; the kernels take at most {MAX_WIDTH}" if W > MAX_WIDTH else None
-    any_work = any_tokens(call.x, call.cu_seqlens)
-    return use_kernels("causal_conv1d", backend, call.x, limit) and any_work
-
-
-def _reference(call: Convolution) -> tuple[Tensor, Tensor]:
-    any_tokens(call.x, call.cu_seqlens)
-    y, final = reference.causal_conv1d(*call)
-    return y.to(call.x.dtype).contiguous(), final.to(call.x.dtype).contiguous()
-
-
-def _empty_results(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
-    x, (C, W) = call.x, call.weight.shape
-    count = state_count(x, call.cu_seqlens) if keep_final else 0
-    return x.new_empty(x.shape), x.new_empty(count, W - 1, C)
-
-
-@register_call("causal_conv1d", fake=lambda call, keep_final, _: _empty_results(call, keep_final))
-def _forward(call: Convolution, keep_final: bool, backend: str) -> tuple[Tensor, Tensor]:
-    if not _on_kernels(call, backend):
-        return portable.forward(call, keep_final)
-    from mixkern.ops.conv.kernels import forward as conv
-
-    return conv.forward(call, keep_final)
-
-
-@register_call("causal_conv1d_backward", fake=lambda call, *_: empty_gradients(call))
-def _backward(call: Convolution, dy: Tensor, dfinal: Tensor | None, backend: str) -> list[Tensor]:
-    if not _on_kernels(call, backend):
-        return present(portable.backward(call, dy, dfinal), call)
-    from mixkern.ops.conv.kernels import backward as conv_backward
-
-    return present(conv_backward.backward(call, dy, dfinal), call)
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Any:
-        ctx.save_for_backward(*args[:6])
-        ctx.silu, ctx.backend = args[6], args[-1]
-        results = _forward(*args)
-        return results if args[-2] else results[0]
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor, dfinal: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        found = _backward(*tensors, ctx.silu, dy, dfinal, ctx.backend)
-        return *restored(found, tensors[:4]), *[None] * 5
-
-
-@register_call(
-    "causal_conv1d_pooled", fake=lambda call, *_: _empty_results(call, True), mutates=("initial",)
-)
-def _pooled(call: Convolution, indices: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    if not _on_kernels(call, backend):
-        return through_pool(_without_kernels(backend), call, indices)
-    from mixkern._device import pools
-    from mixkern.ops.conv.kernels import forward as conv
-
-    return pools.through_pool(conv.forward, call, indices)
-
-
-@register_call(
-    "causal_conv1d_step", fake=lambda call, *_: call.x.new_empty(call.x.shape), mutates=("initial",)
-)
-def _step(call: Convolution, indices: Tensor | None, backend: str) -> Tensor:
-    if not _on_kernels(call, backend):
-
-        def advance(call: Convolution, _: bool) -> tuple[Tensor, Tensor]:
-            assert call.initial is not None
-            state, x, W = call.initial, call.x[:, None], call.weight.shape[1]
-            reached = call._replace(x=x, initial=state[:, state.shape[1] - (W - 1) :])
-            y = _without_kernels(backend)(reached, False)[0]
-            return y[:, 0].clone(), torch.cat([state, x.to(state.dtype)], dim=1)[:, 1:]
-
-        return through_pool(advance, call, indices)[0]
-    from mixkern.ops.conv.kernels import forward as conv
-
-    return conv.step(call, indices)
-
-
-def _without_kernels(backend: str) -> Forward[Convolution]:
-    return (lambda call, _: _reference(call)) if backend == "reference" else portable.forward

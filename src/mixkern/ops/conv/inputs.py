@@ -13,3 +13,8 @@ class Convolution(NamedTuple):
     cu_seqlens: Tensor | None
     seq_idx: Tensor | None
     silu: bool
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """Those that get gradients."""
+        return self.x, self.weight, self.bias, self.initial

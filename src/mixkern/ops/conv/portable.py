@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.ops import Gradients
 from mixkern._core.portable import silu_slope
 from mixkern._core.sequences import Run, runs_of, state_count
 from mixkern.ops.conv.inputs import Convolution

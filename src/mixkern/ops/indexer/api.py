@@ -1,16 +1,22 @@
 """The indexer: a cheap score for every pair of token and key."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from mixkern._core.backends import Backend, check_backend, use_kernels
-from mixkern._core.checks import FLOATS, FP8, Arguments, check_float, check_keys, wide
-from mixkern._core.ops import distinct, first_order, needs_grad, register
-from mixkern.ops.indexer import portable, reference
-
-MAX_DIM = 256
+from mixkern._core.backends import Backend, check_backend
+from mixkern._core.checks import (
+    FLOATS,
+    FP8,
+    INDICES,
+    Arguments,
+    check_float,
+    check_keys,
+    check_topk,
+    wide,
+)
+from mixkern.ops.indexer import op, reference
+from mixkern.ops.indexer.inputs import Indexer
+from mixkern.ops.topk.reference import select_topk as exact_topk
 
 
 def indexer_scores(
@@ -38,22 +44,82 @@ def indexer_scores(
     Returns:
         float32 (T, S), with −inf outside each window. FP8 inputs get no gradient.
     """
-    q, k, scale = check_indexer(q, k, weights, start, end, scale, k_scale, backend)
-    if q.dtype == FP8:
-        q, k = q.detach(), k.detach()
+    call = _check(q, k, weights, start, end, scale, k_scale, backend)
     if backend == "reference":
-        return reference.indexer_scores(q, k, weights, start, end, scale, k_scale).to(wide(q.dtype))
-    return score(q, k, weights, start, end, None, scale, k_scale, backend)
+        return reference.indexer_scores(*call).to(wide(call.q.dtype))
+    return op.score(call.inputs, call, backend, None)
 
 
-def score(*inputs: Any) -> Tensor:
-    """`_scores`, with gradients."""
-    q, k, weights, _, _, _, _, k_scale, _ = inputs
-    call = _IndexerScores.apply if needs_grad(q, k, weights, k_scale) else _scores
-    return call(*distinct(*inputs))
+def indexer_loss(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    target: Tensor,
+    *,
+    scale: float | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The mean over tokens of KL(`target` ‖ softmax of the indexer's scores at `indices`).
+
+    Args:
+        q, k, weights, scale: as in `indexer_scores`, but not FP8.
+        indices: (T, K) keys. Those outside 0..S−1 are skipped.
+        target: (T, K), not negative, such as `sparse_attention(return_target=True)` gives. Each row
+            is normalised over its valid indices, and one with no mass counts as 0. No gradient.
+        backend: "auto", "triton", "torch" or "reference".
+
+    Returns:
+        A float32 scalar, which is 0 for no tokens.
+    """
+    args = Arguments()
+    args.tensor("q", q, "T H D", FLOATS)
+    args.tensor("indices", indices, "T K", INDICES)
+    args.tensor("target", target, "T K", FLOATS)
+    call = _check(q, k, weights, None, None, scale, None, backend)
+    dtype = wide(call.q.dtype)
+    if backend == "reference":
+        loss = reference.indexer_loss(call.q, call.k, weights, indices, target.detach(), call.scale)
+        return loss.to(dtype)
+
+    target = target.detach().to(dtype).where((indices >= 0) & (indices < k.shape[0]), 0)
+    mass = target.sum(1, keepdim=True)
+    target = target / mass.where(mass != 0, 1)
+    scores = op.score(call.inputs, call, backend, indices)
+    log_p = scores.where(mass != 0, 0).log_softmax(1).where(target != 0, 0)
+    return (torch.xlogy(target, target) - target * log_p).sum() / max(q.shape[0], 1)
 
 
-def check_indexer(
+def indexer_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    start: Tensor | None = None,
+    end: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    k_scale: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`select_topk` of `indexer_scores`, without holding all the scores.
+
+    For a `topk` of up to 32,768, it takes at most 512 MiB beyond the result, for any T and S.
+    The arguments are those two functions'. Each backend is exact on its own scores, so backends
+    may differ on near-ties.
+
+    Returns:
+        int32 (T, topk), in ascending order and padded with −1.
+    """
+    call = _check(q, k, weights, start, end, scale, k_scale, backend)
+    topk = check_topk(topk)
+    with torch.no_grad():
+        if backend == "reference":
+            return exact_topk(reference.indexer_scores(*call), topk, start, end)
+        return op.score_and_select(call, backend, topk)
+
+
+def _check(
     q: Tensor,
     k: Tensor,
     weights: Tensor,
@@ -62,8 +128,7 @@ def check_indexer(
     scale: float | None,
     k_scale: Tensor | None,
     backend: str,
-) -> tuple[Tensor, Tensor, float]:
-    """Validate an indexer call. Returns q and k as autocast casts them, and the scale."""
+) -> Indexer:
     check_backend(backend)
     args = Arguments()
     q = args.main("q", q, "T H D", (*FLOATS, FP8))
@@ -76,93 +141,7 @@ def check_indexer(
     _, heads, dim = q.shape
     if heads == 0 or dim == 0:
         raise ValueError(f"q has shape {tuple(q.shape)}; it needs H and D of at least 1")
-    return q, k, (heads * dim) ** -0.5 if scale is None else check_float("scale", scale)
-
-
-def kernel_limit(q: Tensor) -> str | None:
-    """Why the indexer's kernel cannot take q, if it cannot."""
-    dim = q.shape[2]
-    return f"D is {dim}; the kernels take at most {MAX_DIM}" if dim > MAX_DIM else None
-
-
-def _empty_scores(
-    q: Tensor, k: Tensor, weights: Any, start: Any, end: Any, indices: Tensor | None, *_: Any
-) -> Tensor:
-    columns = k.shape[0] if indices is None else indices.shape[1]
-    return q.new_empty(q.shape[0], columns, dtype=wide(q.dtype))
-
-
-@register("indexer_scores", fake=_empty_scores)
-def _scores(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    start: Tensor | None,
-    end: Tensor | None,
-    indices: Tensor | None,
-    scale: float,
-    k_scale: Tensor | None,
-    backend: str,
-) -> Tensor:
-    """The scores in the windows or, if there are `indices`, only at those."""
-    on_kernels = _on_kernels(q, indices, backend)
-    if on_kernels:
-        from mixkern.ops.indexer.kernels import backward as indexer_backward
-        from mixkern.ops.indexer.kernels import forward as kernels
-    if indices is not None:
-        scores_at = indexer_backward.scores_at if on_kernels else portable.scores_at
-        return scores_at(q, k, weights, indices, scale)
-    out = _empty_scores(q, k, weights, start, end, None)
-    if on_kernels:
-        kernels.scores(q, k, weights, start, end, scale, k_scale, out, True)
-    else:
-        portable.scores(q, k, weights, start, end, scale, k_scale, out)
-    return out
-
-
-def _on_kernels(q: Tensor, indices: Tensor | None, backend: str) -> bool:
-    operation = "indexer_scores" if indices is None else "indexer_loss"
-    return use_kernels(operation, backend, q, kernel_limit(q))
-
-
-def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *_: Any) -> Any:
-    q_shape, k_shape = ((0,), (0,)) if q.dtype == FP8 else (q.shape, k.shape)
-    return q.new_empty(q_shape), *map(grad.new_empty, (k_shape, weights.shape, k.shape[:1]))
-
-
-@register("indexer_scores_backward", fake=_empty_gradients)
-def _backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    start: Tensor | None,
-    end: Tensor | None,
-    indices: Tensor | None,
-    scale: float,
-    k_scale: Tensor | None,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if _on_kernels(q, indices, backend):
-        from mixkern.ops.indexer.kernels import backward as kernels
-
-        return kernels.backward(grad, q, k, weights, start, end, indices, scale, k_scale)
-    return portable.backward(grad, q, k, weights, start, end, indices, scale, k_scale)
-
-
-class _IndexerScores(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.scale, k_scale, ctx.backend = inputs
-        ctx.save_for_backward(*tensors, k_scale)
-        return _scores(*inputs)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, weights, start, end, indices, k_scale = ctx.saved_tensors
-        inputs = (q, k, weights, start, end, indices, ctx.scale, k_scale, ctx.backend)
-        dq, dk, dweights, dscale = _backward(grad, *inputs)
-        dq_dk = (None, None) if q.dtype == FP8 else (dq, dk.to(k.dtype))
-        dk_scale = None if k_scale is None else dscale.to(k_scale.dtype)
-        return *dq_dk, dweights.to(weights.dtype), None, None, None, None, dk_scale, None
+    scale = (heads * dim) ** -0.5 if scale is None else check_float("scale", scale)
+    if q.dtype == FP8:
+        q, k = q.detach(), k.detach()
+    return Indexer(q, k, weights, start, end, scale, k_scale)

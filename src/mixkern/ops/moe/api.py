@@ -3,15 +3,23 @@
 import torch
 from torch import Tensor
 
+from mixkern._core.autograd import needs_grad
 from mixkern._core.backends import Backend, check_backend
-from mixkern._core.checks import FLOATS, INDICES, Arguments, check_choice, check_flag, check_float
-from mixkern.ops.moe import layer, op, reference
-from mixkern.ops.moe.inputs import Activation, Operand, operand_of
+from mixkern._core.checks import (
+    FLOATS,
+    INDICES,
+    Arguments,
+    check_choice,
+    check_flag,
+    check_float,
+    check_rows,
+)
+from mixkern.ops.moe import op, reference
+from mixkern.ops.moe.inputs import Activation, Experts, Operand, Product, operand_of
 from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.rows import Rows
 
 ACTIVATIONS = ("swiglu", "gpt_oss", "relu2")
-MAX_ROWS = 2**30  # row numbers are int32, with room for a tile's overhang
 
 
 def grouped_matmul(
@@ -48,7 +56,8 @@ def grouped_matmul(
     if backend == "reference":
         values = _exact_rows(x, source), _exact_weights(w, weights)
         return reference.grouped_matmul(*values, group_sizes, bias).to(source.dtype)
-    return op.grouped_matmul(source, rows, weights, group_sizes, bias, backend)
+    call = Product(group_sizes, rows, weights)
+    return op.multiply((source, weights.data, bias), call, backend, bias, source.dtype)
 
 
 def moe_experts(
@@ -114,9 +123,9 @@ def moe_experts(
         values = _exact_weights(w_up, up), _exact_weights(w_down, down)
         out = reference.moe_experts(*routing, *values, b_up, b_down, activation, limit, fp8)
         return out.to(hidden.dtype)
-    return layer.moe_experts(
-        *routing, up, down, b_up, b_down, Activation(activation, limit), fp8, backend
-    )
+    call = Experts(hidden, expert_weights, up, down, b_down, Activation(activation, limit), fp8)
+    inputs = hidden, expert_weights, up.data, down.data, b_up, b_down
+    return op.run_experts(inputs, call, backend, expert_ids, b_up, needs_grad(*inputs))
 
 
 def _rows(args: Arguments, x: Tensor | GroupedTensor) -> tuple[Tensor, Operand]:
@@ -168,11 +177,6 @@ def _exact_rows(x: Tensor | GroupedTensor, source: Tensor) -> Tensor:
 
 def _exact_weights(w: Tensor | GroupedTensor, operand: Operand) -> Tensor:
     return operand.data if isinstance(w, Tensor) or not w.recipe else torch.stack(w.dequantize())
-
-
-def check_rows(name: str, count: int) -> None:
-    if count > MAX_ROWS:
-        raise ValueError(f"{name} makes {count} rows; it needs to make at most {MAX_ROWS}")
 
 
 def _check_sizes(sizes: Tensor, total: int, x: Tensor | GroupedTensor) -> None:

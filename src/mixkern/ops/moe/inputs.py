@@ -1,6 +1,5 @@
-"""What the steps of a product or an expert layer hand to each other."""
+"""The arguments of a product or an expert layer, and what their steps hand to each other."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,14 +27,6 @@ class Operand(NamedTuple):
         packed = self.recipe is not None and self.recipe.element == "e2m1"
         return self.data.shape[-1] * (2 if packed else 1)
 
-    def flatten(self) -> tuple[list[Tensor], str]:
-        """As the two arguments that a registered op takes for it."""
-        tensors = [x for x in (self.data, self.scales, self.amax) if x is not None]
-        if self.recipe is None:
-            return tensors, ""
-        scaling, element, square = self.recipe.format
-        return tensors, f"{scaling} {element} {'square' if square else 'row'}"
-
 
 def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:
     """Views of a quantized group's buffers, as rows (M, K) or as weights (E, N, K)."""
@@ -49,15 +40,8 @@ def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:
         across = recipe.scale_shape(shape)[1]
         scales = scales.view(scales.shape[0] // max(across, 1), across)
     data = data.view(*shape[:-2], *recipe.data_shape(shape[-2:]))
-    return Operand(data, scales, group.amax if recipe.scaling == "nvfp4" else None, recipe)
-
-
-def unflatten(tensors: Sequence[Tensor], format: str) -> Operand:
-    if not format:
-        return Operand(tensors[0])
-    scaling, element, block = format.split()
-    amax = tensors[2] if scaling == "nvfp4" else None
-    return Operand(tensors[0], tensors[1], amax, Recipe(scaling, element, block == "square"))
+    amax = group.amax if recipe.scaling == "nvfp4" else None
+    return Operand(data, scales, amax, Recipe(*recipe.format))
 
 
 class Activation(NamedTuple):
@@ -67,6 +51,24 @@ class Activation(NamedTuple):
     @property
     def gated(self) -> bool:
         return self.name != "relu2"
+
+
+class Product(NamedTuple):
+    sizes: Tensor
+    x: Operand
+    w: Operand
+
+
+class Experts(NamedTuple):
+    """The arguments of an expert layer that both of its passes read."""
+
+    hidden: Tensor
+    expert_weights: Tensor
+    up: Operand
+    down: Operand
+    b_down: Tensor | None
+    activation: Activation
+    fp8: bool
 
 
 class Routes(NamedTuple):

@@ -1,133 +1,128 @@
-"""The registered ops of `grouped_matmul`, and its autograd."""
+"""The registered ops of the grouped product and the expert layer, and their autograd."""
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mixkern._core.autograd import (
+    Needs,
+    Tensors,
+    differentiable,
+)
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
-from mixkern._core.ops import distinct, first_order, needs_grad, register
-from mixkern.ops.moe import portable
-from mixkern.ops.moe.inputs import Operand, unflatten
+from mixkern._core.ops import define_op
+from mixkern.ops.moe import layer, portable
+from mixkern.ops.moe.inputs import Experts, Product, Routes
+from mixkern.ops.moe.layer import empty_weight_gradient, weight_gradient
 
 MAX_GROUPS = 4096  # a program finds its group by summing all the sizes
 
 
-def kernel_limit(groups: int) -> str | None:
-    """Why the kernels cannot take so many groups, if they cannot."""
-    return f"E is {groups}; the kernels take at most {MAX_GROUPS}" if groups > MAX_GROUPS else None
-
-
-def steps_for(operation: str, backend: str, like: Tensor, groups: int) -> ModuleType:
+def _steps(operation: str, backend: str, like: Tensor, groups: int) -> ModuleType:
     """The torch backend or the kernels: two modules with the same functions."""
-    if use_kernels(operation, backend, like, kernel_limit(groups)):
+    if use_kernels(operation, backend, like, {"E": groups}):
         from mixkern.ops.moe import kernels
 
         return kernels
     return portable
 
 
-def by_columns(w: Tensor) -> bool:
-    """Whether w is a transposed view. Autograd would copy a gradient laid out in another way."""
-    return w.stride(1) == 1 and w.stride(2) > 1
+def _empty_product(call: Product, backend: str, bias: Any, dtype: torch.dtype) -> Tensor:
+    return call.sizes.new_empty(call.x.data.shape[0], call.w.data.shape[1], dtype=dtype)
 
 
-def weight_gradient(steps: ModuleType, dout: Tensor, x: Tensor, sizes: Tensor, w: Tensor) -> Tensor:
-    if by_columns(w):
-        return steps.weight_gradient(x, dout, sizes).mT
-    return steps.weight_gradient(dout, x, sizes)
+@define_op(
+    "grouped_matmul", fake=_empty_product, serves=["grouped_matmul"], limits={"E": MAX_GROUPS}
+)
+def _product(call: Product, backend: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    sizes, x, w = call
+    like = x.data if x.recipe is None else sizes.new_empty(0, dtype=dtype)
+    return _steps("grouped_matmul", backend, like, len(sizes)).matmul(x, w, sizes, bias, dtype)
 
 
-def empty_weight_gradient(w: Tensor) -> Tensor:
-    return w.new_empty(w.mT.shape).mT if by_columns(w) else w.new_empty(w.shape)
-
-
-def grouped_matmul(
-    source: Tensor, x: Operand, w: Operand, sizes: Tensor, bias: Tensor | None, backend: str
-) -> Tensor:
-    """`source` has the result's dtype, and takes x's gradient if it needs one."""
-    if needs_grad(source, w.data, bias):
-        return _GroupedMatmul.apply(*distinct(source, w.data, bias), x, w, sizes, backend)
-    return _forward(sizes, *x.flatten(), *w.flatten(), bias, source.dtype, backend)
-
-
-def _empty_result(sizes: Tensor, x: Sequence[Tensor], _: str, *rest: Any) -> Tensor:
-    w, _, _, dtype, _ = rest
-    return sizes.new_empty(x[0].shape[0], w[0].shape[1], dtype=dtype)
-
-
-@register("grouped_matmul", fake=_empty_result)
-def _forward(
-    sizes: Tensor,
-    x: Sequence[Tensor],
-    x_format: str,
-    w: Sequence[Tensor],
-    w_format: str,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    backend: str,
-) -> Tensor:
-    like = sizes.new_empty(0, dtype=dtype) if x_format else x[0]
-    steps = steps_for("grouped_matmul", backend, like, len(sizes))
-    return steps.matmul(unflatten(x, x_format), unflatten(w, w_format), sizes, bias, dtype)
-
-
-def _empty_gradients(dout: Tensor, sizes: Tensor, *rest: Any) -> list[Tensor]:
-    _, _, w, w_format, needs, _ = rest
+def _empty_product_gradients(call: Product, _: str, needs: Needs, dout: Tensor) -> list[Tensor]:
     gradients = (
-        dout.new_empty(dout.shape[0], unflatten(w, w_format).columns),
-        empty_weight_gradient(w[0]),
-        dout.new_empty(w[0].shape[:2], dtype=wide(dout.dtype)),
+        dout.new_empty(dout.shape[0], call.w.columns),
+        empty_weight_gradient(call.w.data),
+        dout.new_empty(call.w.data.shape[:2], dtype=wide(dout.dtype)),
     )
-    return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed]
+    return [gradient for gradient, wanted in zip(gradients, needs, strict=True) if wanted]
 
 
-@register("grouped_matmul_backward", fake=_empty_gradients)
-def _backward(
-    dout: Tensor,
-    sizes: Tensor,
-    x: Sequence[Tensor],
-    x_format: str,
-    w: Sequence[Tensor],
-    w_format: str,
-    needs: Sequence[bool],
-    backend: str,
-) -> list[Tensor]:
-    """Those of the gradients of x, w and the bias that `needs` asks for."""
-    steps = steps_for("grouped_matmul", backend, dout, len(sizes))
+@define_op("grouped_matmul_backward", fake=_empty_product_gradients)
+def _product_backward(call: Product, backend: str, needs: Needs, dout: Tensor) -> list[Tensor]:
+    (sizes, x, w), (needs_x, needs_w, needs_bias) = call, needs
+    steps = _steps("grouped_matmul", backend, dout, len(sizes))
     dout, gradients = dout.contiguous(), []
-    if needs[0]:
-        gradients.append(steps.input_gradient(dout, unflatten(w, w_format), sizes))
-    if needs[1]:
-        values = steps.decode_rows(unflatten(x, x_format), sizes, dout.dtype) if x_format else x[0]
-        gradients.append(weight_gradient(steps, dout, values, sizes, w[0]))
-    if needs[2]:
+    if needs_x:
+        gradients.append(steps.input_gradient(dout, w, sizes))
+    if needs_w:
+        values = x.data if x.recipe is None else steps.decode_rows(x, sizes, dout.dtype)
+        gradients.append(weight_gradient(steps, dout, values, sizes, w.data))
+    if needs_bias:  # autograd casts it to the bias's dtype
         gradients.append(steps.bias_gradient(dout, sizes))
     return gradients
 
 
-def spread(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients in their inputs' places. Autograd casts each to its input's dtype."""
-    found = iter(gradients)
-    return [next(found) if needed else None for needed in needs]
+@differentiable(_product_backward)
+def multiply(
+    call: Product, backend: str, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensors]:
+    return _product(call, backend, bias, dtype), ()
 
 
-class _GroupedMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        source, _, bias, x, w, sizes, ctx.backend = inputs
-        (x, ctx.x_format), (w, ctx.w_format) = x.flatten(), w.flatten()
-        ctx.save_for_backward(sizes, *x, *w)
-        ctx.x_count = len(x)
-        return _forward(sizes, x, ctx.x_format, w, ctx.w_format, bias, source.dtype, ctx.backend)
+def _empty_results(call: Experts, _: str, ids: Tensor, b_up: Any, keep: bool) -> list[Tensor]:
+    hidden, up, rows = call.hidden, call.up.data, ids.numel()
+    out = hidden.new_empty(hidden.shape)
+    if not keep:
+        return [out]
+    shapes = up.shape[0], rows, rows, ids.shape
+    routes = [hidden.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    return [out, hidden.new_empty(rows, up.shape[1]), *routes]
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        sizes, *saved = ctx.saved_tensors
-        x, w, needs = saved[: ctx.x_count], saved[ctx.x_count :], ctx.needs_input_grad
-        gradients = _backward(dout, sizes, x, ctx.x_format, w, ctx.w_format, needs[:3], ctx.backend)
-        return tuple(spread(gradients, needs))
+
+@define_op("moe_experts", fake=_empty_results, serves=["moe_experts"], limits={"E": MAX_GROUPS})
+def _experts(
+    call: Experts, backend: str, expert_ids: Tensor, b_up: Tensor | None, keep: bool
+) -> list[Tensor]:
+    steps = _steps("moe_experts", backend, call.hidden, call.up.data.shape[0])
+    return list(layer.forward(call, backend, steps, expert_ids, b_up, keep))
+
+
+def _empty_gradients(call: Experts, backend: str, needs: Needs, *_: Any) -> list[Tensor]:
+    hidden, weights = call.hidden, (call.up.data, call.down.data)
+    gradients = (
+        hidden.new_empty(hidden.shape),
+        hidden.new_empty(call.expert_weights.shape, dtype=wide(hidden.dtype)),
+        *(empty_weight_gradient(w) for w in weights),
+        *(hidden.new_empty(w.shape[:2], dtype=wide(hidden.dtype)) for w in weights),
+    )
+    return [gradient for gradient, wanted in zip(gradients, needs, strict=True) if wanted]
+
+
+@define_op("moe_experts_backward", fake=_empty_gradients)
+def _experts_backward(
+    call: Experts,
+    backend: str,
+    needs: Needs,
+    kept: Tensor,
+    sizes: Tensor,
+    tokens: Tensor,
+    slots: Tensor,
+    rows: Tensor,
+    dout: Tensor,
+) -> list[Tensor]:
+    steps = _steps("moe_experts", backend, call.hidden, len(sizes))
+    routes = Routes(sizes, tokens, slots, rows)
+    return layer.backward(call, backend, steps, needs, kept, routes, dout)
+
+
+@differentiable(_experts_backward)
+def run_experts(
+    call: Experts, backend: str, expert_ids: Tensor, b_up: Tensor | None, keep: bool
+) -> tuple[Tensor, Tensors]:
+    out, *kept = _experts(call, backend, expert_ids, b_up, keep)
+    return out, kept

@@ -1,26 +1,13 @@
 """The gated RMS norm."""
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from mixkern._core.backends import Backend, check_backend, use_kernels
+from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
-from mixkern._core.ops import (
-    distinct,
-    empty_gradients,
-    first_order,
-    needs_grad,
-    present,
-    register_call,
-    restored,
-)
-from mixkern.ops.norm import portable, reference
+from mixkern.ops.norm import op, reference
 from mixkern.ops.norm.inputs import Norm
-
-MAX_GROUP = 32768  # the kernels keep a whole group in registers
 
 
 def gated_rms_norm(
@@ -61,43 +48,4 @@ def gated_rms_norm(
     call = Norm(
         x.reshape(flat), weight, z if z is None else z.reshape(flat), eps, size, norm_before_gate
     )
-    run = _Norm.apply if needs_grad(x, weight, z) else _forward
-    return run(*distinct(*call), backend).view(x.shape)
-
-
-def _on_kernels(call: Norm, backend: str) -> bool:
-    too_wide = f"a group has {call.size} entries; the kernels take at most {MAX_GROUP}"
-    limit = too_wide if call.size > MAX_GROUP else None
-    return use_kernels("gated_rms_norm", backend, call.x, limit) and call.x.numel() > 0
-
-
-@register_call("gated_rms_norm", fake=lambda call, _: call.x.new_empty(call.x.shape))
-def _forward(call: Norm, backend: str) -> Tensor:
-    if not _on_kernels(call, backend):
-        return portable.forward(call)
-    from mixkern.ops.norm.kernels import norm
-
-    return norm.forward(call)
-
-
-@register_call("gated_rms_norm_backward", fake=lambda call, *_: empty_gradients(call))
-def _backward(call: Norm, dy: Tensor, backend: str) -> list[Tensor]:
-    if not _on_kernels(call, backend):
-        return present(portable.backward(call, dy), call)
-    from mixkern.ops.norm.kernels import norm
-
-    return present(norm.backward(call, dy), call)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.save_for_backward(*args[:3])
-        ctx.options, ctx.backend = args[3:-1], args[-1]
-        return _forward(*args)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        return *restored(_backward(*tensors, *ctx.options, dy, ctx.backend), tensors), *[None] * 4
+    return op.normalize(call.inputs, call, backend).view(x.shape)

@@ -12,3 +12,8 @@ class Norm(NamedTuple):
     eps: float
     size: int
     norm_before_gate: bool
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """Those that get gradients."""
+        return self.x, self.weight, self.z

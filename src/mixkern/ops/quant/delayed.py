@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import check_choice, check_float, check_int
-from mixkern._core.ops import register
+from mixkern._core.ops import define_op
 from mixkern.ops.quant.recipe import ELEMENTS, FLOAT32_MAX, Recipe
 
 MAX_MARGIN = 64
@@ -36,7 +36,7 @@ def update_scale(
 
 
 # An op, because the quotients of compiled code are not correctly rounded.
-@register("update_scale", fake=lambda *_: None, mutates=("scale", "amax", "history"))
+@define_op("update_scale", fake=lambda *_: None, mutates=["scale", "amax", "history"])
 def _advance(scale: Tensor, amax: Tensor, history: Tensor, target: float, longest: bool) -> None:
     history.copy_(torch.cat([amax.view(1, -1), history[:-1]]))
     peak = (history.amax(0) if longest else history[0]).view_as(scale)

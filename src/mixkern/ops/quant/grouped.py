@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixkern._core.autograd import needs_grad
 from mixkern._core.backends import Backend
 from mixkern._core.checks import Arguments, check_int
-from mixkern._core.ops import needs_grad
 from mixkern.ops.quant import checks, delayed, op
 from mixkern.ops.quant.quantizers import Device, Float8Quantizer, MXFP4Quantizer, Quantizer
 from mixkern.ops.quant.recipe import Recipe, Shape, split, total
@@ -163,11 +163,7 @@ class GroupedTensor(MemberShapes):
         has changed. Autocast leaves them alone, and no gradient flows.
         """
         self._check_held()
-        signature = None if torch.compiler.is_compiling() else signature_of(self, tensors)
-        if signature is None or not self._shortcut.run(self, tensors, signature):
-            self._write(checks.check_members(tensors, self.shape, self.device))
-            if signature is not None:
-                self._shortcut.accept(signature)
+        self._overwrite(tensors)
         if self.source is not None:
             self.source = None
         return self.split_into_quantized_tensors()
@@ -250,8 +246,21 @@ class GroupedTensor(MemberShapes):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        # In a copy, the views would be copies too, and the shortcut's table on the wrong device.
+        # In a copy, the views would be copies too, and the shortcut would lead to another's table.
         return self.__dict__ | {"_views": None, "_shortcut": Shortcut()}
+
+    def _overwrite(self, tensors: Sequence[Tensor]) -> None:
+        recipe, signature = self.recipe, None
+        plain = not torch.compiler.is_compiling() and self.columnwise is self.row_offsets is None
+        if self.quantizer is not None and recipe is not None and plain and not recipe.stochastic:
+            backend = self.quantizer.backend
+            signature = signature_of(tensors, backend, self.device)
+            buffers = self.data, self.scale_inv, self.amax, self.scale
+            if signature and self._shortcut.run(tensors, signature, recipe, backend, buffers):
+                return
+        self._write(checks.check_members(tensors, self.shape, self.device))
+        if signature is not None:
+            self._shortcut.accept(signature)
 
     def _allocate(self, zeroed: bool = True) -> "GroupedTensor":
         """Make the buffers of the copies that the quantizer has in use."""

@@ -2,16 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from mixkern._core.backends import use_kernels
-from mixkern._core.ops import register
+from mixkern._core.ops import define_op
 from mixkern.ops.quant import portable, reference
 from mixkern.ops.quant.recipe import Recipe, size, split
 from mixkern.ops.quant.rows import offsets_of
+
+
+class Runs(NamedTuple):
+    sizes: Tensor
+    offsets: Tensor
+    transposed: bool
 
 
 def quantize(
@@ -32,10 +39,13 @@ def quantize(
     With `group_sizes`, the members are runs of the one tensor's rows, or their transposes. Then
     `row_offsets` is written too, and whatever they leave of the buffers is zeroed.
     """
-    arguments = data, scale_inv, amax, scale, seed, tensors, group_sizes, row_offsets, transposed
-    everything = *arguments, backend, is_compiling(), *recipe
+    runs = None
+    if group_sizes is not None and row_offsets is not None:
+        runs = Runs(group_sizes, row_offsets, transposed)
     with torch.no_grad():
-        _quantize(*everything)
+        _quantize(
+            data, scale_inv, amax, scale, seed, tensors, runs, recipe, backend, is_compiling()
+        )
 
 
 def dequantize(
@@ -48,11 +58,16 @@ def dequantize(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     rows, columns = [shape[0] for shape in shapes], [shape[1] for shape in shapes]
-    options = dtype, backend, is_compiling(), *recipe.format
+    options = dtype, backend, is_compiling(), Recipe(*recipe.format)
     return split(_dequantize(data, scale_inv, amax, rows, columns, *options), shapes)
 
 
-@register("quantize", fake=lambda *_: None, mutates=("data", "scale_inv", "amax", "row_offsets"))
+@define_op(
+    "quantize",
+    fake=lambda *_: None,
+    mutates=["data", "scale_inv", "amax", "runs.offsets"],
+    serves=["quantize"],
+)
 def _quantize(
     data: Tensor,
     scale_inv: Tensor,
@@ -60,41 +75,28 @@ def _quantize(
     scale: Tensor | None,
     seed: Tensor | None,
     tensors: Sequence[Tensor],
-    group_sizes: Tensor | None,
-    row_offsets: Tensor | None,
-    transposed: bool,
+    runs: Runs | None,
+    recipe: Recipe,
     backend: str,
     compiled: bool,
-    scaling: str,
-    element: str,
-    square: bool,
-    power_of_2: bool,
-    round_up: bool,
-    amax_epsilon: float,
-    stochastic: bool,
-    signs: int | None,
-    amax_after: bool,
 ) -> None:
-    recipe = Recipe(
-        scaling, element, square, power_of_2, round_up, amax_epsilon, stochastic, signs, amax_after
-    )
     first = tensors[0]
     if use_kernels("quantize", backend, first):
         from mixkern.ops.quant.kernels import quantize as kernels
         from mixkern.ops.quant.kernels import tables
 
-        if group_sizes is None or row_offsets is None:
+        if runs is None:
             tiling = tables.tile_tensors(tensors, recipe, compiled)
         else:
-            buffers = data, scale_inv, row_offsets
-            tiling = tables.tile_runs(first, group_sizes, transposed, recipe, *buffers)
+            buffers = data, scale_inv, runs.offsets
+            tiling = tables.tile_runs(first, runs.sizes, runs.transposed, recipe, *buffers)
         kernels.quantize(first, tiling, recipe, data, scale_inv, amax, scale, seed)
         return
 
-    if group_sizes is not None and row_offsets is not None:
-        row_offsets.copy_(offsets_of(group_sizes, len(first)))
-        tensors = [first[start:end] for start, end in itertools.pairwise(row_offsets.tolist())]
-        tensors = [x.T for x in tensors] if transposed else tensors
+    if runs is not None:
+        runs.offsets.copy_(offsets_of(runs.sizes, len(first)))
+        tensors = [first[start:end] for start, end in itertools.pairwise(runs.offsets.tolist())]
+        tensors = [x.T for x in tensors] if runs.transposed else tensors
         data.zero_()
         scale_inv.zero_()
     generator = None if seed is None else torch.Generator(first.device).manual_seed(int(seed))
@@ -116,7 +118,7 @@ def _values(
     return data.new_empty(sum(map(size, zip(rows, columns, strict=True))), dtype=dtype)
 
 
-@register("dequantize", fake=_values)
+@define_op("dequantize", fake=_values, serves=["dequantize"])
 def _dequantize(
     data: Tensor,
     scale_inv: Tensor,
@@ -126,12 +128,10 @@ def _dequantize(
     dtype: torch.dtype,
     backend: str,
     compiled: bool,
-    scaling: str,
-    element: str,
-    square: bool,
+    recipe: Recipe,
 ) -> Tensor:
     """The members' values, back to back."""
-    recipe, shapes = Recipe(scaling, element, square), list(zip(rows, columns, strict=True))
+    shapes = list(zip(rows, columns, strict=True))
     out = _values(data, scale_inv, amax, rows, columns, dtype)
     # The kernels write no float64, and that is no reason to refuse it or to warn.
     if dtype != torch.float64 and use_kernels("dequantize", backend, out):

@@ -1,11 +1,9 @@
 """Attention of each token to its own choice of rows."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from mixkern._core.backends import Backend, check_backend, use_kernels
+from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import (
     FP8,
     Arguments,
@@ -15,10 +13,8 @@ from mixkern._core.checks import (
     check_keys,
     wide,
 )
-from mixkern._core.ops import distinct, first_order, needs_grad, register
-from mixkern.ops.sparse_attention import portable, reference
-
-MAX_DIM = 576
+from mixkern.ops.sparse_attention import op, reference
+from mixkern.ops.sparse_attention.inputs import SparseAttention
 
 
 def sparse_attention(
@@ -81,16 +77,15 @@ def sparse_attention(
         raise ValueError(f"v_dim is {v_dim}; it needs to be at most D={dim}")
     scale = dim**-0.5 if scale is None else check_float("scale", scale)
 
-    inputs = (q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
+    call = SparseAttention(q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
     if backend == "reference":
-        out, lse, target = reference.sparse_attention(*inputs)
+        out, lse, target = reference.sparse_attention(*call)
         out, lse, target = out.to(q.dtype), lse.to(wide(q.dtype)), target.detach().to(wide(q.dtype))
     else:
-        call = _SparseAttention.apply if needs_grad(q, kv, sinks) else _forward
-        out, lse = call(*distinct(*inputs, backend))
+        out, lse = op.attend(call.inputs, call, backend)
         if return_target and indices is not None:
             with torch.no_grad():
-                target = _target(q, kv, kv_scale, indices, lse, scale, backend)
+                target = op.target(q, kv, kv_scale, indices, lse, scale, backend)
     if return_target:
         return (out, lse, target) if return_lse else (out, target)
     return (out, lse) if return_lse else out
@@ -116,113 +111,3 @@ def _check_rows(
             f"it needs (S, blocks), where blocks divides D={kv.shape[1]}"
         )
     return kv, kv_scale.detach()
-
-
-def _on_kernels(q: Tensor, backend: str) -> bool:
-    dim = q.shape[2]
-    limit = f"D is {dim}; the kernels take at most {MAX_DIM}" if dim > MAX_DIM else None
-    return use_kernels("sparse_attention", backend, q, limit)
-
-
-def _empty_results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, v_dim, _ = rest
-    return q.new_empty(*q.shape[:2], v_dim), q.new_empty(q.shape[:2], dtype=wide(q.dtype))
-
-
-@register("sparse_attention", fake=_empty_results)
-def _forward(
-    q: Tensor,
-    kv: Tensor,
-    kv_scale: Tensor | None,
-    indices: Tensor | None,
-    ranges: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    v_dim: int,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    if _on_kernels(q, backend):
-        from mixkern.ops.sparse_attention.kernels import forward as kernels
-
-        return kernels.forward(q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
-    return portable.forward(q, kv, kv_scale, indices, ranges, sinks, scale, v_dim)
-
-
-def _empty_target(q: Tensor, kv: Tensor, kv_scale: Any, indices: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(indices.shape, dtype=wide(q.dtype))
-
-
-@register("sparse_attention_target", fake=_empty_target)
-def _target(
-    q: Tensor,
-    kv: Tensor,
-    kv_scale: Tensor | None,
-    indices: Tensor,
-    lse: Tensor,
-    scale: float,
-    backend: str,
-) -> Tensor:
-    if _on_kernels(q, backend):
-        from mixkern.ops.sparse_attention.kernels import backward as kernels
-
-        return kernels.target(q, kv, kv_scale, indices, lse, scale)
-    return portable.target(q, kv, kv_scale, indices, lse, scale)
-
-
-def _empty_gradients(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (lse, q, kv), wants_dkv = inputs[3:6], inputs[-2]
-    dkv = q.new_empty(kv.shape if wants_dkv else 0)
-    return q.new_empty(q.shape), dkv, lse.new_empty(q.shape[1])
-
-
-@register("sparse_attention_backward", fake=_empty_gradients)
-def _backward(
-    dout: Tensor,
-    dlse: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    kv: Tensor,
-    kv_scale: Tensor | None,
-    indices: Tensor | None,
-    ranges: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    wants_dkv: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, kv (empty unless wanted) and, in lse's dtype, the sinks."""
-    backward = portable.backward
-    if _on_kernels(q, backend):
-        from mixkern.ops.sparse_attention.kernels import backward as kernels
-
-        backward = kernels.backward
-    dkv = lse.new_zeros(kv.shape if wants_dkv else 0)
-    inputs = (q, kv, kv_scale, indices, ranges, scale)
-    dq, delta = backward(dout, dlse, out, lse, *inputs, dkv if wants_dkv else None)
-    if sinks is None:
-        return dq, dkv.to(q.dtype), lse.new_zeros(q.shape[1])
-    # An infinite sink has all of the softmax, or none.
-    sinks = sinks.to(lse.dtype)
-    share = torch.where(sinks.isinf(), sinks > 0, (sinks - lse).exp())
-    return dq, dkv.to(q.dtype), -(share * delta).sum(0)
-
-
-class _SparseAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        *tensors, ctx.scale, _, ctx.backend = inputs
-        out, lse = _forward(*inputs)
-        ctx.save_for_backward(out, lse, *tensors)
-        return out, lse
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, kv, kv_scale, indices, ranges, sinks = ctx.saved_tensors
-        inputs, wants_dkv = (q, kv, kv_scale, indices, ranges, sinks), ctx.needs_input_grad[1]
-        dq, dkv, dsinks = _backward(
-            dout, dlse, out, lse, *inputs, ctx.scale, wants_dkv, ctx.backend
-        )
-        dsink = None if sinks is None else dsinks.to(sinks.dtype)
-        return dq, dkv if wants_dkv else None, None, None, None, dsink, None, None, None

@@ -1,14 +1,14 @@
 """Two steps around sparse attention. Every backend but the reference runs PyTorch's own kernels."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from mixkern._core.autograd import Needs, Tensors, differentiable
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import Arguments, check_float, wide
-from mixkern._core.ops import first_order, needs_grad, register
+from mixkern._core.ops import define_op
 from mixkern._core.reference import softmax_with_sink as exact_softmax
 from mixkern.ops.sparse_attention import reference
 
@@ -78,8 +78,8 @@ def grouped_output_lora(
         )
     if backend == "reference":
         return reference.grouped_output_lora(o, wo_a, wo_b).to(o.dtype)
-    project = _ProjectGroups.apply if needs_grad(o, wo_a) else _project_groups
-    low_rank = project(o.reshape(math.prod(o.shape[:-2]), groups, width), wo_a)
+    x = o.reshape(math.prod(o.shape[:-2]), groups, width)
+    low_rank = _project((x, wo_a), x, wo_a)
     return torch.nn.functional.linear(low_rank.view(*o.shape[:-2], groups * rank), wo_b)
 
 
@@ -87,7 +87,7 @@ def _empty_projection(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:2], weight.shape[1])
 
 
-@register("project_groups", fake=_empty_projection)
+@define_op("project_groups", fake=_empty_projection)
 def _project_groups(x: Tensor, weight: Tensor) -> Tensor:
     """(N, G, C) by (G, R, C) to (N, G, R). The product reads and writes through strides."""
     out = _empty_projection(x, weight)
@@ -95,15 +95,12 @@ def _project_groups(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-class _ProjectGroups(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _project_groups(x, weight)
+def _gradients(x: Tensor, weight: Tensor, needs: Needs, grad: Tensor) -> list[Tensor]:
+    needs_x, needs_weight = needs
+    found = [_project_groups(grad, weight.mT)] if needs_x else []
+    return [*found, grad.permute(1, 2, 0) @ x.transpose(0, 1)] if needs_weight else found
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        dx = _project_groups(grad, weight.mT) if ctx.needs_input_grad[0] else None
-        return dx, grad.permute(1, 2, 0) @ x.transpose(0, 1) if ctx.needs_input_grad[1] else None
+
+@differentiable(_gradients)
+def _project(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensors]:
+    return _project_groups(x, weight), ()

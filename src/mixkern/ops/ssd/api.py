@@ -58,13 +58,20 @@ def ssd(
     """
     check_flag("return_final_states", return_final_states)
     args = Arguments()
-    x, B, C, z = check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
+    x, B, C, z = _check_tensors(args, "b T", x, dt, A, B, C, D, z, dt_bias)
     check_packing(args, cu_seqlens, seq_idx)
     pooled = state_indices is not None
     check_states(args, "initial_states", initial_states, "H P N", state_indices, pooled)
     options = _check_options(dt_softplus, dt_limit, backend)
     call = Scan(x, dt, A, B, C, D, z, dt_bias, initial_states, cu_seqlens, seq_idx, *options)
-    return op.scan(call, state_indices, return_final_states, backend)
+    if state_indices is not None:
+        with torch.no_grad():
+            y, final = op.pooled(call, backend, state_indices)
+    elif backend == "reference":
+        y, final = op.exact(call)
+    else:
+        return op.scan(call.inputs, call, backend, return_final_states)
+    return (y, final) if return_final_states else y
 
 
 def ssd_step(
@@ -93,16 +100,16 @@ def ssd_step(
         state_indices: (b,) distinct rows of the pool. One outside it gives zeros and no write.
     """
     args = Arguments()
-    x, B, C, z = check_tensors(args, "b", x, dt, A, B, C, D, z, dt_bias)
+    x, B, C, z = _check_tensors(args, "b", x, dt, A, B, C, D, z, dt_bias)
     args.sizes["sequences"] = args.sizes["b"]
     check_states(args, "state", state, "H P N", state_indices, in_place=True)
     options = _check_options(dt_softplus, dt_limit, backend)
     call = Scan(x, dt, A, B, C, D, z, dt_bias, state, None, None, *options)
     with torch.no_grad():
-        return op.step(*call, state_indices, backend)
+        return op.step(call, backend, state_indices)
 
 
-def check_tensors(
+def _check_tensors(
     args: Arguments,
     tokens: str,
     x: Tensor,

@@ -20,3 +20,8 @@ class Scan(NamedTuple):
     softplus: bool
     low: float
     high: float
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """Those that get gradients."""
+        return self.x, self.dt, self.A, self.B, self.C, self.D, self.z, self.dt_bias, self.initial

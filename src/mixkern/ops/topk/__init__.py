@@ -1,5 +1,5 @@
 """Each row's largest scores."""
 
-from mixkern.ops.topk.api import indexer_topk, select_topk
+from mixkern.ops.topk.api import select_topk
 
-__all__ = ["indexer_topk", "select_topk"]
+__all__ = ["select_topk"]

@@ -125,7 +125,7 @@ def test_prefill_over_fp8(D):
 @needs_triton
 def test_heads_past_the_kernels_limit():
     call = paged([20], Dv=257)
-    with pytest.raises(ValueError, match="head sizes up to 256, not 257"):
+    with pytest.raises(ValueError, match="is 257; the kernels take at most 256"):
         attention_paged(**call, backend="triton")
     check(call, "torch")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mixkern import append_paged, attention, attention_paged
-from mixkern.ops.attention.paged import op as paged_dispatch
+from mixkern.ops.attention.paged import op
 from tests.ops.attention import cases
 from tests.ops.attention.cases import BF16, ints
 from tests.ops.attention.paged.cases import bits, check, exact, paged
@@ -73,7 +73,7 @@ def test_wild_indices_stay_in_bounds(backend, page, lens, offsets):
     call["kv_lens"][1:], call["cu_seqlens_q"][2:] = ints(*lens), ints(*offsets)
     fenced = torch.zeros(2, len(call["k_cache"]) + 2, 16, 2, 64, dtype=BF16, device=DEVICE)
     cache = {name: call[name] for name in ("page_table", "kv_lens", "cu_seqlens_q")}
-    with mock.patch.object(paged_dispatch, "check_contents"):
+    with mock.patch.object(op, "check_contents"):
         out = attention_paged(**call, backend=backend)
         append_paged(*randn(2, 6, 2, 64, dtype=BF16), *fenced[:, 1:-1], **cache, backend=backend)
     assert not fenced[:, [0, -1]].any() and fenced.flatten(3).any(3).sum() <= 4

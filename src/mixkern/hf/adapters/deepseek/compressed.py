@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from mixkern import indexer_topk, sparse_attention
+from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.compressor import Groups, compress, group_tokens
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, row_starts, split_heads
 from mixkern.hf.adapters.deepseek.rotary import Rotation
 from mixkern.hf.inputs.batch import Batch
-from mixkern.ops.indexer.api import MAX_DIM as MAX_INDEX_DIM
-from mixkern.ops.sparse_attention.api import MAX_DIM
+from mixkern.ops.indexer import indexer_topk
+from mixkern.ops.sparse_attention import sparse_attention
 
 
 def attend(
@@ -102,8 +102,8 @@ def normalize(norm: Any, x: Tensor) -> Tensor:
 
 def _sizes(module: Any) -> list[tuple[str, int, int]]:
     return [
-        ("head size", module.head_dim, MAX_DIM),
-        ("index head size", module.config.index_head_dim, MAX_INDEX_DIM),
+        ("head size", module.head_dim, LIMITS["sparse_attention"]["D"]),
+        ("index head size", module.config.index_head_dim, LIMITS["indexer_topk"]["D"]),
     ]
 
 

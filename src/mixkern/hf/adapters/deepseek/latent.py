@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from mixkern import indexer_topk, sparse_attention
+from mixkern._core.backends import LIMITS
 from mixkern._versions.torch import has_forward_hooks
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
 from mixkern.hf.inputs.batch import Batch
-from mixkern.ops.indexer.api import MAX_DIM as MAX_INDEX_DIM
-from mixkern.ops.sparse_attention.api import MAX_DIM
+from mixkern.ops.indexer import indexer_topk
+from mixkern.ops.sparse_attention import sparse_attention
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, (B, T, pairs)
 
@@ -144,8 +144,12 @@ def _rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
 
 def _sizes(module: Any) -> list[tuple[str, int, int]]:
     return [
-        ("latent size", module.kv_lora_rank + module.qk_rope_head_dim, MAX_DIM),
-        ("index head size", module.config.index_head_dim, MAX_INDEX_DIM),
+        (
+            "latent size",
+            module.kv_lora_rank + module.qk_rope_head_dim,
+            LIMITS["sparse_attention"]["D"],
+        ),
+        ("index head size", module.config.index_head_dim, LIMITS["indexer_topk"]["D"]),
     ]
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mixkern.ops.attention import inputs
+from mixkern._core import masks
 
-FAR = tl.constexpr(inputs.FAR)
+FAR = tl.constexpr(masks.FAR)
 
 
 class View(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import (
     FLOATS,
+    FP8,
     INDICES,
     Arguments,
     DtypeError,
@@ -15,10 +16,10 @@ from mixkern._core.checks import (
     check_flag,
     check_float,
 )
-from mixkern.ops.attention.api import check_factors, check_heads, check_sinks, check_window
+from mixkern._core.masks import check_window
+from mixkern.ops.attention.api import check_factors, check_heads, check_sinks
 from mixkern.ops.attention.paged import op
-
-FP8 = torch.float8_e4m3fn
+from mixkern.ops.attention.paged.inputs import Cache
 
 
 def attention_paged(
@@ -64,15 +65,16 @@ def attention_paged(
     check_flag("return_lse", return_lse)
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D" if cu_seqlens_q is None else "T Hq D")
-    cache = _cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
+    _check_cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
+    k_scale, v_scale = _scale(args, "k_scale", k_scale), _scale(args, "v_scale", v_scale)
+    cache = Cache(k_cache, v_cache, page_table, cu_seqlens_q, k_scale, v_scale)
     sinks = check_sinks(args, sinks, smooth_softmax, q)
-    scales = *_scale(args, "k_scale", k_scale), *_scale(args, "v_scale", v_scale)
     (Hq, D), (Hkv, Dv) = q.shape[-2:], v_cache.shape[2:]
     check_heads(Hq, Hkv, D, Dv, "k_cache", "v_cache")
     left, right = check_window(causal, window)
     scale, softcap = check_factors(scale, softcap, D)
     with torch.no_grad():
-        out, lse = op.attend(q, *cache, *scales, sinks, left, right, scale, softcap, backend)
+        out, lse = op.attend(q, cache, kv_lens, sinks, left, right, scale, softcap, backend)
     return (out, lse) if return_lse else out
 
 
@@ -104,10 +106,11 @@ def append_paged(
     args = Arguments()
     tokens = "B T" if cu_seqlens_q is None else "T"
     k, v = args.main("k", k, f"{tokens} Hkv D"), args.main("v", v, f"{tokens} Hkv Dv")
-    cache = _cache(args, "k", k, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
-    scales = *_scale(args, "k_scale", k_scale), *_scale(args, "v_scale", v_scale)
-    for name, number in ("k_scale", scales[1]), ("v_scale", scales[3]):
-        if number == 0:
+    _check_cache(args, "k", k, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
+    k_scale, v_scale = _scale(args, "k_scale", k_scale), _scale(args, "v_scale", v_scale)
+    cache = Cache(k_cache, v_cache, page_table, cu_seqlens_q, k_scale, v_scale)
+    for name, number in ("k_scale", k_scale), ("v_scale", v_scale):
+        if not isinstance(number, Tensor) and number == 0:
             raise ValueError(f"{name} is 0; it needs to be a number that one can divide by")
     for name, x in ("k_cache", k_cache), ("v_cache", v_cache):
         if 0 in x.stride() and any(
@@ -116,13 +119,13 @@ def append_paged(
             raise ValueError(f"{name} has strides {x.stride()}; it needs memory for every element")
     with torch.no_grad():
         if torch.compiler.is_compiling():
-            op.append_half(k, k_cache, *cache[2:], *scales[:2], backend)
-            op.append_half(v, v_cache, *cache[2:], *scales[2:], backend)
+            op.append_half(k, k_cache, page_table, kv_lens, cu_seqlens_q, k_scale, backend)
+            op.append_half(v, v_cache, page_table, kv_lens, cu_seqlens_q, v_scale, backend)
         else:
-            op.append(k, v, *cache, *scales, backend)
+            op.append(k, v, cache, kv_lens, backend)
 
 
-def _cache(
+def _check_cache(
     args: Arguments,
     name: str,
     main: Tensor,
@@ -131,7 +134,7 @@ def _cache(
     page_table: Tensor,
     kv_lens: Tensor,
     cu_seqlens_q: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+) -> None:
     args.tensor("k_cache", k_cache, "pages page_size Hkv D", (*FLOATS, FP8))
     args.tensor("v_cache", v_cache, "pages page_size Hkv Dv", (k_cache.dtype,))
     args.tensor("page_table", page_table, "B max_pages", INDICES)
@@ -152,12 +155,10 @@ def _cache(
             f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}; "
             f"it needs (B + 1,) = ({kv_lens.shape[0] + 1},)"
         )
-    return k_cache, v_cache, page_table, kv_lens, cu_seqlens_q
 
 
-def _scale(args: Arguments, name: str, scale: float | Tensor | None) -> tuple[Tensor | None, float]:
-    """A schema has no union of number and tensor, so a scale takes one argument of each kind."""
+def _scale(args: Arguments, name: str, scale: float | Tensor | None) -> Tensor | float:
     if isinstance(scale, Tensor):
         args.small(name, scale, "Hkv" if scale.ndim else "")
-        return scale, 1.0
-    return None, 1.0 if scale is None else check_float(name, scale)
+        return scale
+    return 1.0 if scale is None else check_float(name, scale)

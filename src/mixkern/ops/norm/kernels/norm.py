@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.ops import Gradients
+from mixkern._core.autograd import Gradients
 from mixkern._device.addressing import read, strided, write
 from mixkern._device.arithmetic import sigmoid, silu
 from mixkern._device.gpu import gpu_of

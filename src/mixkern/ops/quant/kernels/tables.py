@@ -1,7 +1,6 @@
 """Building the table of members that lets one launch cover a group: on the host where the shapes
 are known there, and by a kernel where they are not."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._core.cache import entry
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import launch, planned
+from mixkern._versions.torch import current_stream
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant.kernels import configs
 from mixkern.ops.quant.kernels.configs import Pass, Tiles
@@ -27,8 +28,6 @@ from mixkern.ops.quant.kernels.members import (
     WIDTH,
 )
 from mixkern.ops.quant.recipe import Recipe, Shape, size
-
-KEPT_TABLES = 256
 
 # A member's values: bytes from the base, shape and strides.
 Place = tuple[int, Sequence[int], Sequence[int]]
@@ -72,21 +71,19 @@ def _tiling(
     if compiled or torch.cuda.is_current_stream_capturing():
         return _upload(key)
     device = base.get_device()
-    return _kept(key, device, triton.runtime.driver.active.get_current_stream(device))
-
-
-@functools.lru_cache(maxsize=KEPT_TABLES)
-def _kept(key: tuple, device: int, stream: int) -> Tiling:
-    """Kept by stream, since only that one is ordered after the copy and before the release."""
-    return _upload(key)
+    # Kept by stream, since only that one is ordered after the copy and before the release.
+    kept = entry(_upload, key, device, current_stream(device))
+    if kept.value is None:
+        kept.value = _upload(key)
+    return kept.value
 
 
 def _upload(key: tuple) -> Tiling:
-    built = _build(*key)
+    kept = entry(_build, key)
+    built = kept.value = kept.value or _build(*key)
     return built._replace(table=built.table.pin_memory().cuda(non_blocking=True))
 
 
-@functools.lru_cache(maxsize=KEPT_TABLES)
 def _build(
     places: tuple[Place, ...], itemsize: int, misalignment: int, recipe: Recipe, pass_: Pass
 ) -> Tiling:

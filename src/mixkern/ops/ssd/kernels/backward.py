@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._core.ops import Gradients
+from mixkern._core.autograd import Gradients
 from mixkern._device.addressing import at, read, strided, write
 from mixkern._device.arithmetic import LOG2E
 from mixkern._device.gpu import cdiv, gpu_of

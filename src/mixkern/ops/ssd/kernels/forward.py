@@ -15,21 +15,11 @@ from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.pools import clear_padding
 from mixkern.ops.ssd.inputs import Scan
-from mixkern.ops.ssd.kernels import configs
+from mixkern.ops.ssd.kernels import configs, hopper_forward
 from mixkern.ops.ssd.kernels.decay import decay, rates_of, steps, total
-from mixkern.ops.ssd.kernels.products import product
+from mixkern.ops.ssd.kernels.products import product, quarantine
 from mixkern.ops.ssd.kernels.slabs import skip_of
 from mixkern.ops.ssd.kernels.states import entering, summarise
-
-
-@triton.jit
-def quarantine(x: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """x with zeros for its non-finite entries, and the tokens t at which those stood.
-
-    In a product with a triangular matrix, 0 × NaN would reach the tokens before it.
-    """
-    finite = tl.abs(x) < float("inf")
-    return tl.where(finite, x, 0.0), tl.where(finite, 1 << 30, t)
 
 
 @triton.jit(do_not_specialize=["span", "group_heads"])
@@ -119,8 +109,6 @@ def forward(
         *(batch.sequences, span, H // G, P, N),
     )
     if kernel == "hopper":
-        from mixkern.ops.ssd.kernels import hopper_forward
-
         hopper_forward.scan(tiled, rest, batch.programs(span), tiles)
     else:
         launch(

@@ -22,7 +22,7 @@ from mixkern._device.plans import launch
 from mixkern._versions.triton import reinterpret, sync_partition, tma_load, tma_store
 from mixkern.ops.ssd.kernels.configs import Tiles
 from mixkern.ops.ssd.kernels.decay import steps
-from mixkern.ops.ssd.kernels.forward import quarantine
+from mixkern.ops.ssd.kernels.products import quarantine
 from mixkern.ops.ssd.kernels.states import entering
 
 SIDE = gl.constexpr(64)  # a chunk's tokens, and the rows of a state: one warpgroup's MMA height

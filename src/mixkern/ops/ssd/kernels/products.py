@@ -25,3 +25,13 @@ def operand(x: tl.tensor, main: tl.constexpr) -> tl.tensor:
 def product(a: tl.tensor, b: tl.tensor, main: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
     """acc + a @ b, where a factor is computed. `main` is the dtype of the main inputs."""
     return dot(operand(a, main), operand(b, main), acc)
+
+
+@triton.jit
+def quarantine(x: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x with zeros for its non-finite entries, and the tokens t at which those stood.
+
+    In a product with a triangular matrix, 0 × NaN would reach the tokens before it.
+    """
+    finite = tl.abs(x) < float("inf")
+    return tl.where(finite, x, 0.0), tl.where(finite, 1 << 30, t)

@@ -21,9 +21,9 @@ def shard(x: Tensor, dim: int = 1, *, group: Group = None) -> Tensor:
     then piece 2W − 1 − r. An early piece with a late one evens out causal attention's work.
     """
     _check_axis(x, dim)
-    layout = Layout.even(Ranks.of(group), x.shape[dim])
+    sharding = Sharding.even(Ranks.of(group), x.shape[dim])
     with torch.autocast("cpu", enabled=False):  # under it, cat refuses FP8 and the other half type
-        return torch.cat([x.narrow(dim, piece.start, len(piece)) for piece in layout.mine], dim)
+        return torch.cat([x.narrow(dim, piece.start, len(piece)) for piece in sharding.mine], dim)
 
 
 @untraced
@@ -32,29 +32,29 @@ def unshard(x: Tensor, dim: int = 1, *, group: Group = None) -> Tensor:
     ranks = Ranks.of(group)
     sizes = ranks.agree("unshard", dim, {"x": x}, {"dim": dim})
     _check_axis(x, dim)
-    return Layout.of(ranks, "x", sizes["x"]).gather([x], dim)[0]
+    return Sharding.of(ranks, "x", sizes["x"]).gather([x], dim)[0]
 
 
-class Layout(NamedTuple):
+class Sharding(NamedTuple):
     """An axis cut into two pieces for each rank."""
 
     ranks: Ranks
     cuts: list[int]
 
     @staticmethod
-    def even(ranks: Ranks, total: int) -> "Layout":
+    def even(ranks: Ranks, total: int) -> "Sharding":
         size, longer = divmod(total, 2 * ranks.size)
-        return Layout(ranks, [i * size + min(i, longer) for i in range(2 * ranks.size + 1)])
+        return Sharding(ranks, [i * size + min(i, longer) for i in range(2 * ranks.size + 1)])
 
     @staticmethod
-    def of(ranks: Ranks, name: str, lengths: list[int]) -> "Layout":
-        layout = Layout.even(ranks, sum(lengths))
-        needed = [sum(map(len, layout.held(rank))) for rank in range(ranks.size)]
+    def of(ranks: Ranks, name: str, lengths: list[int]) -> "Sharding":
+        sharding = Sharding.even(ranks, sum(lengths))
+        needed = [sum(map(len, sharding.held(rank))) for rank in range(ranks.size)]
         if lengths != needed:
             raise ValueError(
                 f"{name} has {lengths} tokens on the ranks; it needs {needed}, as shard gives"
             )
-        return layout
+        return sharding
 
     @property
     def total(self) -> int:
