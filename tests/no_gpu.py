@@ -19,7 +19,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
 from mixkern._core import backends
-from mixkern._device import gpu
+from mixkern._device import gpu, plans
 from tests.mock_cuda import cuda
 from tests.ptxas_fault import loses_a_swizzle, mixes_swizzles
 from tests.replays import checking_replays
@@ -110,5 +110,9 @@ def pretending(capability):
 def compiling_for(capability):
     """`pretending`, and check each planned launcher's replay while its kernels are at hand."""
     replays = checking_replays() if MOCKED else contextlib.nullcontext()
-    with pretending(capability) as builds, replays:
+    with pretending(capability) as builds, replays, mock.patch.object(plans, "_unplanned", _plain):
         yield builds
+
+
+def _plain():
+    return lambda kernel, grid, args, options, _: kernel[grid](*args, **options)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mixkern._core.accuracy import error_bound, relative_error
+from mixkern._device import plans
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [
@@ -79,8 +80,19 @@ def check_plan(function, make_inputs, **options):
     """From its third call with the same shapes, a launcher is replayed from a plan."""
     for _ in range(2):
         check_against_reference(function, make_inputs(), "triton", **options)
-    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+    with replays_only():
         check_against_reference(function, make_inputs(), "triton", **options)
+
+
+@contextlib.contextmanager
+def replays_only():
+    """Inside, a launch that does not come from a plan fails."""
+    refusal = mock.Mock(side_effect=AssertionError("not planned"))
+    with (
+        mock.patch("triton.JITFunction.run", refusal),
+        mock.patch.object(plans, "_unplanned", refusal),
+    ):
+        yield
 
 
 @contextlib.contextmanager

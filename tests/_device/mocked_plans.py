@@ -4,6 +4,7 @@ test_plans.py runs these with the interpreter off. tests/builds.py replays the o
 """
 
 import runpy
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -119,6 +120,24 @@ def test_a_wrong_replay_would_show():
         pytest.raises(AssertionError, match="differs in a replay"),
     ):
         check_replay(described, torch.zeros(16, 64, dtype=torch.half))
+
+
+def test_a_launch_outside_a_plan_repeats_tritons(builds):
+    x, out = torch.zeros(64), torch.zeros(64)
+    source = TensorDescriptor.from_tensor(torch.zeros(16, 64), [8, 64])
+    calls = [
+        (descriptor_kernel, (2,), (source, 8, source), {}),
+        *(
+            (mixed_kernel, (3, 2), ((None, (View(y, (n,)),)), None, out, 0.5, 7, True), options)
+            for y, n in [(x, 1), (x, 3), (x, 5), (x[1:], 3)]
+            for options in [{"SIZE": 32}, {"SIZE": 32, "num_warps": 2}]
+        ),
+    ]
+    for kernel, grid, args, options in calls * 2:
+        _, (wanted,) = cuda().watch(partial(kernel[grid], **options, enable_fp_fusion=True), *args)
+        _, (got,) = cuda().watch(partial(launch, **options), kernel, grid, *args)
+        assert got._replace(stream=wanted.stream) == wanted
+    assert len(builds) == 2 * len(calls) + 7  # Triton launched each of our seven variants once
 
 
 def test_the_third_call_is_replayed():

@@ -113,10 +113,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     options.setdefault("enable_fp_fusion", True)  # after 3.9, Triton's own default is False
     if _rehearsing.get():
         kernel.warmup(*args, grid=grid, **options)
-        return
-    compiled = kernel[grid](*args, **options)
-    if (recording := _recording.get()) is not None:
-        recording.add_launch(kernel, compiled, grid, args, options)
+    elif (recording := _recording.get()) is not None:
+        recording.add_launch(kernel, kernel[grid](*args, **options), grid, args, options)
+    else:
+        _unplanned()(kernel, grid, args, options, entry)
+
+
+@functools.cache  # this module loads no Triton, and an import statement takes a microsecond
+def _unplanned() -> Callable[..., None]:
+    from mixkern._versions.triton import launch_by_variant
+
+    return launch_by_variant
 
 
 def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:

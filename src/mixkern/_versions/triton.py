@@ -82,6 +82,31 @@ def direct_launch(
     return compiled.run, rest
 
 
+def launch_by_variant(
+    kernel: Any,
+    grid: tuple[int, ...],
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+    entry: Callable[..., Any],
+) -> None:
+    """`kernel[grid]`, without the checks and hooks that Triton repeats for a variant it has run.
+
+    `entry(*key).value` holds the compiled variants.
+    """
+    if not REPLAYABLE:
+        kernel[grid](*args, **options)
+        return
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    bound, variant, rest = kernel.device_caches[device][-1](*args, **options)
+    known = entry(kernel.fn, device, *variant, *rest.items())
+    if (compiled := known.value) is None:
+        known.value = kernel[grid](*args, **options)
+        return
+    handles = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
+    compiled.run(*(*grid, 1, 1)[:3], *handles, None, None, None, *bound.values())
+
+
 def device_facts(index: int) -> tuple[int, int, int]:
     """The current GPU's capability, its multiprocessors, and one program's shared bytes."""
     driver = triton.runtime.driver.active

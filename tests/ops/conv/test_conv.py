@@ -81,3 +81,13 @@ def test_a_view_that_ends_past_two_billion_elements():
     fused = torch.empty(1, 210_000, 10_576, dtype=torch.bfloat16, device=DEVICE)
     inputs = {"x": fused[..., :48].normal_(), "weight": randn(48, 4)}
     check_against_reference(mixkern.causal_conv1d, inputs, "auto", **OPTIONS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_step_on_a_longer_state(backend):
+    state, x, weight = randn(2, 6, 48), randn(2, 48), randn(48, 4)
+    tokens = torch.cat([state, x[:, None]], 1)
+    y = mixkern.causal_conv1d_step(state, x, weight, backend=backend)
+    expected = mixkern.causal_conv1d(tokens, weight, backend="reference")
+    assert_accurate(y, expected[:, -1], torch.float32)
+    assert torch.equal(state, tokens[:, 1:])

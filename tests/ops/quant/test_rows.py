@@ -1,14 +1,12 @@
 """Groups made from runs of rows, and from bytes that exist already."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import mixkern
 from mixkern import GroupedTensor
 from tests.ops.quant.cases import MAIN, assert_same, assert_same_bits, delayed, quiet_numpy, varied
-from tests.support import BACKENDS, DEVICE, misaligned, randn, replayed
+from tests.support import BACKENDS, DEVICE, misaligned, randn, replayed, replays_only
 
 pytestmark = quiet_numpy
 
@@ -165,7 +163,7 @@ def test_repeated_calls_are_replayed_from_plans(name):
 
     check()
     check()
-    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+    with replays_only():
         check()
 
 

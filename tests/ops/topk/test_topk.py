@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +6,16 @@ from hypothesis import strategies as st
 from mixkern import indexer_scores, indexer_topk, select_topk
 from mixkern.ops.indexer import selection
 from tests.ops.sparse.inputs import indexer_inputs, integers, quantized, windows
-from tests.support import BACKENDS, DEVICE, misaligned, needs_triton, randn, replayed, transposed
+from tests.support import (
+    BACKENDS,
+    DEVICE,
+    misaligned,
+    needs_triton,
+    randn,
+    replayed,
+    replays_only,
+    transposed,
+)
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -172,7 +179,7 @@ def test_a_repeated_call_is_planned():
         assert torch.equal(indexer_topk(**tensors, backend="triton"), expected)
 
     call(), call()
-    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+    with replays_only():
         call()
 
 

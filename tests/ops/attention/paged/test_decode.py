@@ -10,7 +10,7 @@ from mixkern.ops.attention.paged import op
 from tests.ops.attention import cases
 from tests.ops.attention.cases import BF16, ints
 from tests.ops.attention.paged.cases import bits, check, exact, paged
-from tests.support import BACKENDS, DEVICE, assert_accurate, check_plan, randn
+from tests.support import BACKENDS, DEVICE, assert_accurate, check_plan, randn, replays_only
 
 pytest.importorskip("triton")
 
@@ -122,5 +122,5 @@ def test_planned_calls():
         check(call, "triton")
 
     step(), step()
-    with mock.patch("triton.JITFunction.run", side_effect=AssertionError("not planned")):
+    with replays_only():
         step()
