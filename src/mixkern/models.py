@@ -8,34 +8,60 @@ from torch import nn
 from mixkern.patch_report import PatchReport
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(
+    model: nn.Module,
+    *,
+    fused_loss: bool = False,
+    fp8: bool = False,
+    norms: bool = True,
+    rotary: bool = True,
+    mlps: bool = True,
+    experts: bool = True,
+    lora: bool = True,
+) -> PatchReport:
     """Make a transformers causal decoder, or a module that wraps one, run on mixkern, in place.
 
     Only this instance changes: it gets its own copy of its config, and keeps its parameters and
-    `state_dict` keys. Patching twice is harmless. Returns a report to print.
+    `state_dict` keys. Patching again gives the model that the new keywords describe. Returns a
+    report to print.
+
+    Args:
+        fused_loss: in training mode, compute the loss from `labels` without forming the logits.
+        fp8: run the experts and the dense projections on block-FP8 products.
+        norms: False leaves the RMS norms stock.
+        rotary: False leaves the rotation of queries and keys stock.
+        mlps: False leaves the gated MLPs stock.
+        experts: False leaves the experts stock.
+        lora: False leaves PEFT's LoRA layers stock.
 
     Raises ValueError, with the model untouched, for an architecture or a layer that mixkern cannot
     get right.
     """
     _check(model)
+    from mixkern.hf.options import Options
     from mixkern.hf.patching import install, report
 
-    return report.make_report(model, install.patch(model))
+    options = Options(fused_loss, fp8, norms, rotary, mlps, experts, lora)
+    return report.make_report(model, install.patch(model, options))
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load a causal language model as `AutoModelForCausalLM.from_pretrained` does, and patch it.
 
-    Experts that the checkpoint holds in MXFP4 or block FP8 stay so, frozen, and are saved back byte
-    for byte. No code is fetched unless `use_kernels` or `trust_remote_code` asks for it.
+    The keywords of `patch` go to it. Experts that the checkpoint holds in MXFP4 or block FP8 stay
+    so, frozen, and are saved back byte for byte. No code is fetched unless `use_kernels` or
+    `trust_remote_code` asks for it.
 
     Raises ValueError for an architecture or a layout that mixkern cannot get right, before the
     weights are fetched, and for a damaged file or a missing or misshapen tensor, which it names.
     """
     from mixkern.hf.checkpoints.loading import load
+    from mixkern.hf.options import KEYWORDS, Options
+    from mixkern.hf.patching import install
 
+    options = Options(**{name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
     model, info = load(os.fspath(name_or_folder), kwargs)
-    patch(model)
+    install.patch(model, options)
     return (model, info) if kwargs.get("output_loading_info") else model
 
 

@@ -1,5 +1,6 @@
 """The adapter for the experts of a mixture-of-experts layer. Its router stays as it is."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,15 +9,31 @@ from mixkern._core.backends import LIMITS
 from mixkern._core.checks import FLOATS
 from mixkern._versions.transformers import has_default_gate, runs_stock_experts
 from mixkern.hf import packed_weights
-from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.adapters.adapter import Adapter, Layer
+from mixkern.hf.options import Options
 from mixkern.hf.refusals import refuse
 from mixkern.ops.moe import moe_experts
+from mixkern.patch_report import Left
 
 _ACTIVATIONS = {
     (True, "SiLU"): "swiglu",
     (True, "SiLUActivation"): "swiglu",
     (False, "ReLUSquaredActivation"): "relu2",
 }
+
+
+def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
+    for path, module in model.named_modules():
+        if not options.experts:
+            if packed_weights.is_packed(module):
+                raise ValueError(
+                    f"experts is False, but {path} is held quantized, which only mixkern runs; "
+                    "mixkern.unpatch(model) expands it"
+                )
+        elif replaces(module):
+            yield Layer(path, module, EXPERTS)
+        elif reason := obstacle(module):
+            yield Left(path, type(module).__name__, reason)
 
 
 def replaces(module: nn.Module) -> bool:

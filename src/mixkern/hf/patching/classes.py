@@ -17,7 +17,8 @@ _SLOTS = ("forward", HOOKED_FORWARD)
 
 
 def replace_forward(module: Any, forward: Forward) -> None:
-    if not is_replaced(module):
+    if getattr(type(module), "_mixkern_forward", None) is not forward:
+        restore_forward(module)
         _move(module, _subclass(module.__class__, forward))
 
 
@@ -61,8 +62,8 @@ def _move(module: nn.Module, cls: type) -> None:
 @functools.cache
 def _subclass(stock: Any, replacement: Forward) -> type:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper may still hold this method after `unpatch`.
-        return (replacement if is_replaced(self) else stock.forward)(self, *args, **kwargs)
+        # A wrapper may still hold this method after `unpatch`, or after another `patch`.
+        return getattr(type(self), "_mixkern_forward", stock.forward)(self, *args, **kwargs)
 
     @functools.wraps(stock.__init__)
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +78,8 @@ def _subclass(stock: Any, replacement: Forward) -> type:
     # transformers finds a class's source, its checkpoint's names and its FSDP units by these.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     members = {"forward": forward, "__init__": construct, "__reduce_ex__": reduce}
-    return type(stock)(stock.__name__, (stock,), names | members | {"_mixkern_stock": stock})
+    ours = {"_mixkern_stock": stock, "_mixkern_forward": replacement}
+    return type(stock)(stock.__name__, (stock,), names | members | ours)
 
 
 def _new(stock: type, replacement: Forward) -> Any:

@@ -14,6 +14,7 @@ from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.inputs.batch import Batch, cached_slots, read_batch
 from mixkern.hf.inputs.positions import default_positions
 from mixkern.hf.inputs.prepared import is_prepared, read_prepared
+from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import is_replaced, stock_forward
 from mixkern.hf.refusals import refuse, refuse_if
 
@@ -33,6 +34,7 @@ class Patched:
     alone: bool  # whether it was patched without its head, which may then prepare its masks
     replaced: tuple[type, ...]  # the stock classes of its mixers and sparse layers
     wrapper: Forward | None  # a `forward` that something else had put on the instance
+    options: Options = Options()  # noqa: RUF009, since it is frozen
 
 
 def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:

@@ -13,9 +13,10 @@ from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.experts import EXPERTS
 from mixkern.hf.inputs.batch import read_for_generate
+from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import forward_slot, is_wrapped, replace_forward, restore_forward
 from mixkern.hf.patching.decoder import Patched, decode
-from mixkern.hf.patching.plan import Layer, models_in, plan, stock_class
+from mixkern.hf.patching.plan import Plan, forwards, models_in, plan, stock_class
 from mixkern.hf.refusals import refuse
 
 
@@ -31,29 +32,40 @@ _OVERRIDES = {
 }
 
 
-def patch(model: nn.Module) -> list[Layer]:
-    """Returns the layers that are now on mixkern."""
-    layers = plan(model)
+def patch(model: nn.Module, options: Options) -> Plan:
+    chosen = plan(model, options)
     decoder = models_in(model)[-1]
     stock = attention_of(decoder.config)
     _select_attention(model, NAME)
-    install(model, layers, stock)
-    return layers
+    install(model, chosen, stock)
+    return chosen
 
 
-def install(model: nn.Module, layers: list[Layer], attention: str = NAME) -> None:
+def options_of(model: nn.Module) -> Options:
+    """Those that it was last patched with, or else the defaults."""
+    patched = vars(models_in(model)[-1]).get("_mixkern")
+    return Options() if patched is None else patched.options
+
+
+def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
     """For a model whose config names our attention. `attention` is the one that it named before."""
     models = models_in(model)
-    replaced = tuple({stock_class(x.module) for x in layers if x.adapter.forward})
-    _install_decoder(models[-1], attention, not any(m.can_generate() for m in models), replaced)
+    wanted = {module: forward for x in chosen.layers for _, module, forward in forwards(x)}
+    for module in model.modules():
+        _drop_state(module)
+        if module in wanted:
+            replace_forward(module, wanted[module])
+        elif module is not models[-1]:
+            restore_forward(module)
+    _install_decoder(models[-1], attention, not any(m.can_generate() for m in models), chosen)
     for head in models:
         if head.can_generate():
             vars(head).update(_OVERRIDES)
-    for layer in layers:
-        for _, module, forward in layer.forwards():
-            replace_forward(module, forward)
+    for layer in chosen.layers:
         state = vars(layer.module)
-        if layer.adapter is EXPERTS and "_mixkern_config" not in state:
+        if layer.state is not None:
+            state["_mixkern_state"] = layer.state
+        if layer.adapter is EXPERTS:
             # Their own config, since other experts of the model may have to stay stock.
             state["_mixkern_config"], state["config"] = state["config"], copy.copy(state["config"])
             choose_experts(state["config"], NAME)
@@ -68,9 +80,8 @@ def unpatch(model: nn.Module) -> None:
         vars(models_in(model)[-1].config).pop("quantization_config", None)
     for module in model.modules():
         restore_forward(module)
+        _drop_state(module)
         state = vars(module)
-        if "_mixkern_config" in state:
-            state["config"] = state.pop("_mixkern_config")
         for name, function in _OVERRIDES.items():
             if state.get(name) is function:
                 del state[name]
@@ -81,12 +92,18 @@ def unpatch(model: nn.Module) -> None:
             _select_attention(model, patched.attention)
 
 
-def _install_decoder(
-    decoder: nn.Module, attention: str, alone: bool, replaced: tuple[type, ...]
-) -> None:
+def _drop_state(module: nn.Module) -> None:
+    state = vars(module)
+    state.pop("_mixkern_state", None)
+    if "_mixkern_config" in state:
+        state["config"] = state.pop("_mixkern_config")
+
+
+def _install_decoder(decoder: nn.Module, attention: str, alone: bool, chosen: Plan) -> None:
     state = vars(decoder)
+    replaced = tuple({stock_class(x.module) for x in chosen.mixing if x.adapter.forward})
     if patched := state.get("_mixkern"):
-        state["_mixkern"] = replace(patched, alone=patched.alone and alone)
+        state["_mixkern"] = replace(patched, alone=patched.alone and alone, options=chosen.options)
         return
     parameters = tuple(inspect.signature(type(decoder).forward).parameters)[1:]
     wrapper = None
@@ -94,9 +111,8 @@ def _install_decoder(
         slot = forward_slot(decoder)
         wrapper, state[slot] = state[slot], type(decoder).forward.__get__(decoder)
     # A model that was built under our name never had another attention.
-    state["_mixkern"] = Patched(
-        "eager" if attention == NAME else attention, parameters, alone, replaced, wrapper
-    )
+    attention = "eager" if attention == NAME else attention
+    state["_mixkern"] = Patched(attention, parameters, alone, replaced, wrapper, chosen.options)
     replace_forward(decoder, decode)
 
 

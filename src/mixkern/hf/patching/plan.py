@@ -1,16 +1,18 @@
 """Which adapter takes which layer of a model. If any layer that needs one has none, none do."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from mixkern.hf.adapters import attention, experts
-from mixkern.hf.adapters.adapter import Adapter, Forward
+from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
 from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
+from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import forward_slot, is_replaced, is_wrapped, stock_forward
+from mixkern.patch_report import Left
 
 # The attributes in which the decoders keep their layers that mix tokens.
 _MIXING = {
@@ -19,35 +21,62 @@ _MIXING = {
 }
 _STOCK_PACKAGES = ("transformers.", "torch.nn.modules.")
 
+# The adapters that a model can do without. Each looks through the whole model, changing nothing,
+# and yields the layers that it takes and those of its kind that it leaves. It reads its own keyword
+# in the options. Of two that take the same module, the earlier has it.
+_FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
+    experts.find,
+    # One to a line.
+)
+
 
 @dataclass(frozen=True)
-class Layer:
-    path: str
-    module: nn.Module
-    adapter: Adapter
+class Plan:
+    options: Options
+    mixing: tuple[Layer, ...]  # the layers that mix tokens
+    others: tuple[Layer, ...]
+    left: tuple[Left, ...]
 
-    def forwards(self) -> Iterator[tuple[str, nn.Module, Forward]]:
-        """Each module in it whose `forward` is to be replaced."""
-        if self.adapter.forward is not None:
-            yield self.path, self.module, self.adapter.forward
-        for ending, forward in self.adapter.parts.items():
-            for path, part in self.module.named_modules(prefix=self.path):
-                if stock_class(part).__name__.endswith(ending):
-                    yield path, part, forward
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.mixing + self.others
 
 
-def plan(model: nn.Module) -> list[Layer]:
+def plan(model: nn.Module, options: Options) -> Plan:
     """Raises ValueError if the model cannot be patched whole."""
     if not (reason := _model_refusal(model)):
         row = ARCHITECTURES[models_in(model)[-1].config.model_type]
-        layers = [
+        mixing = [
             Layer(path, module, adapter)
             for path, module in model.named_modules()
             if (adapter := _adapter(module, row))
         ]
-        if not (reason := _layer_refusal(model, row, layers)):
-            return layers
+        if not (reason := _layer_refusal(model, row, mixing)):
+            return _complete(model, options, mixing)
     raise ValueError(f"mixkern cannot patch {type(model).__name__}: {reason}")
+
+
+def forwards(layer: Layer) -> Iterator[tuple[str, nn.Module, Forward]]:
+    """Each module in it whose `forward` is to be replaced."""
+    if layer.adapter.forward is not None:
+        yield layer.path, layer.module, layer.adapter.forward
+    for ending, forward in layer.adapter.parts.items():
+        for path, part in layer.module.named_modules(prefix=layer.path):
+            if stock_class(part).__name__.endswith(ending):
+                yield path, part, forward
+
+
+def _complete(model: nn.Module, options: Options, mixing: list[Layer]) -> Plan:
+    taken = {path for layer in mixing for path, _, _ in forwards(layer)}
+    others, left = [], []
+    for find in _FINDERS:
+        for found in find(model, options):
+            if isinstance(found, Left):
+                left.append(found)
+            elif found.path not in taken:
+                taken.add(found.path)
+                others.append(found)
+    return Plan(options, tuple(mixing), tuple(others), tuple(x for x in left if x[0] not in taken))
 
 
 def models_in(model: nn.Module) -> list[PreTrainedModel]:
@@ -65,8 +94,6 @@ def stock_class(module: nn.Module) -> type:
 
 
 def _adapter(module: nn.Module, row: Architecture) -> Adapter | None:
-    if experts.replaces(module):
-        return experts.EXPERTS
     if adapter := row.classes.get(stock_class(module).__name__):
         return adapter
     return attention.ATTENTION if attention.replaces(module) and not row.indexed else None
@@ -89,7 +116,7 @@ def _model_refusal(model: nn.Module) -> str | None:
 
 def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> str | None:
     decoder = models_in(model)[-1]
-    taken = {layer.module for layer in layers if layer.adapter is not experts.EXPERTS}
+    taken = {layer.module for layer in layers}
     inside = set(decoder.modules())
     for path, module in model.named_modules():
         if module in inside and path.rpartition(".")[2] in _MIXING:
@@ -97,7 +124,7 @@ def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> 
             if taken.isdisjoint(module.modules()) and names.isdisjoint(row.bystanders):
                 return f"no adapter takes {path}, a {type(module).__name__}; use the stock layer"
     for layer in layers:
-        changed = [path for path, part, _ in layer.forwards() if _has_own_forward(part)]
+        changed = [path for path, part, _ in forwards(layer) if _has_own_forward(part)]
         if layer.adapter is attention.ATTENTION and _is_bypassed(layer.module):
             changed = [layer.path]
         holder = layer.path.rpartition(".")[0]

@@ -11,7 +11,7 @@ from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.attention import attend
 from mixkern.hf.adapters.experts import run_experts
 from mixkern.hf.inputs.masks import describe_mask
-from mixkern.hf.patching.install import install, patch
+from mixkern.hf.patching.install import install, options_of, patch
 from mixkern.hf.patching.plan import plan
 
 
@@ -28,14 +28,14 @@ def register() -> None:
     def post_init(model: PreTrainedModel) -> None:
         stock_init(model)
         if attention_of(model.config) == NAME:
-            install(model, plan(model))
+            install(model, plan(model, options_of(model)))
 
     @functools.wraps(stock_set)
     def set_attention(
         model: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any
     ) -> None:
         if attn_implementation in (NAME, {"": NAME}):
-            patch(model)
+            patch(model, options_of(model))
         else:
             stock_set(model, attn_implementation, *args, **kwargs)
 

@@ -3,19 +3,16 @@
 import torch
 from torch import nn
 
-from mixkern.hf.adapters import experts
-from mixkern.hf.patching.plan import Layer
-from mixkern.patch_report import Left, PatchReport, Replaced
+from mixkern.hf.adapters.adapter import Layer
+from mixkern.hf.patching.plan import Plan
+from mixkern.patch_report import PatchReport, Replaced
 
 
-def make_report(model: nn.Module, layers: list[Layer]) -> PatchReport:
+def make_report(model: nn.Module, plan: Plan) -> PatchReport:
+    order = {path: index for index, (path, _) in enumerate(model.named_modules())}
+    layers = sorted(plan.layers, key=lambda x: order[x.path])
     replaced = [Replaced(x.path, type(x.module).__name__, _operation(x)) for x in layers]
-    left = [
-        Left(path, type(module).__name__, reason)
-        for path, module in model.named_modules()
-        if (reason := experts.obstacle(module))
-    ]
-    return PatchReport(type(model).__name__, tuple(replaced), tuple(left))
+    return PatchReport(type(model).__name__, tuple(replaced), plan.left)
 
 
 def _operation(layer: Layer) -> str:
