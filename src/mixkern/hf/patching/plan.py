@@ -51,8 +51,9 @@ def plan(model: nn.Module, options: Options) -> Plan:
             for path, module in model.named_modules()
             if (adapter := _adapter(module, row))
         ]
-        if not (reason := _layer_refusal(model, row, mixing)):
-            return _complete(model, options, mixing)
+        chosen = _complete(model, options, mixing)
+        if not (reason := _hub_refusal(model, chosen) or _layer_refusal(model, row, mixing)):
+            return chosen
     raise ValueError(f"mixkern cannot patch {type(model).__name__}: {reason}")
 
 
@@ -127,15 +128,20 @@ def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> 
         changed = [path for path, part, _ in forwards(layer) if _has_own_forward(part)]
         if layer.adapter is attention.ATTENTION and _is_bypassed(layer.module):
             changed = [layer.path]
-        holder = layer.path.rpartition(".")[0]
-        if hasattr(part := model.get_submodule(holder), "kernel_layer_name") and is_wrapped(part):
-            return f"{holder} runs a kernel from the hub; load the model with use_kernels=False"
         if changed:
             return (
                 f"{changed[0]} has a forward of its own, which patching would lose or which would "
                 "pass mixkern by; use the stock layer, or patch before wrapping it"
             )
     return None if taken else "it has no layer that mixes tokens"
+
+
+def _hub_refusal(model: nn.Module, chosen: Plan) -> str | None:
+    for layer in *chosen.mixing, *(x for x in chosen.others if x.adapter is experts.EXPERTS):
+        holder = layer.path.rpartition(".")[0]
+        if hasattr(part := model.get_submodule(holder), "kernel_layer_name") and is_wrapped(part):
+            return f"{holder} runs a kernel from the hub; load the model with use_kernels=False"
+    return None
 
 
 def _has_own_forward(module: nn.Module) -> bool:
