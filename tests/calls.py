@@ -52,6 +52,11 @@ def _half(k, k_cache, page_table, kv_lens, **_):
     torch.ops.mixkern.append_paged_half(k, k_cache, page_table, kv_lens, None, None, 1.0, "auto")
 
 
+def _heads(T):
+    angles = {"cos": randn(1, T, 8).cos(), "sin": randn(1, T, 8).sin()}
+    return {"q": randn(2, T, 4, 32), "k": randn(2, T, 2, 32)} | angles
+
+
 def _indexer(T):
     return sparse.indexer_inputs(T, 2 * T, 4, 32)
 
@@ -99,6 +104,19 @@ CALLS = {
     "gated_rms_norm": Call(
         partial(mixkern.gated_rms_norm, group_size=16),
         lambda T: {"x": randn(T, 64), "weight": randn(64), "z": randn(T, 64)},
+    ),
+    "rms_norm": Call(
+        partial(mixkern.rms_norm, offset=1.0),
+        lambda T: {"x": randn(2, T, 64), "weight": randn(64), "residual": randn(2, T, 64)},
+    ),
+    "rms_norm-heads": Call(mixkern.rms_norm, lambda T: {"x": randn(2, T, 3, 16).transpose(1, 2)}),
+    "rotary": Call(mixkern.rotary, _heads),
+    "rotary-norms": Call(
+        mixkern.rotary, lambda T: _heads(T) | {"q_weight": randn(32), "k_weight": randn(32)}
+    ),
+    "glu": Call(
+        mixkern.glu,
+        lambda T: {"gate": randn(T, 64), "up": randn(T, 64), "weight": randn(8, 64) / 8},
     ),
     "indexer_scores": Call(mixkern.indexer_scores, _indexer),
     "select_topk": Call(

@@ -138,6 +138,33 @@ def norm(draw, backend):
     check_against_reference(mixkern.gated_rms_norm, draw.strided(tensors), backend, **options)
 
 
+def plain_norm(draw, backend):
+    shape = draw.one(1, 2), draw.one(1, 3), draw.length(), draw.length(8) * draw.one(1, 8)
+    tensors = {"x": randn(*shape, dtype=(dtype := draw.dtype()))}
+    tensors |= draw.some(weight=randn(shape[3]), residual=randn(*shape, dtype=dtype))
+    options = draw.some(offset=1.0, eps=0.1)
+    check_against_reference(mixkern.rms_norm, draw.strided(tensors), backend, **options)
+
+
+def rotation(draw, backend):
+    b, T, D, dtype = draw.one(1, 2), draw.length(), draw.length(8), draw.dtype()
+    tensors = {name: randn(b, T, draw.one(1, 3, 8), D, dtype=dtype) for name in "qk"}
+    tensors |= draw.some(q_weight=randn(D), k_weight=randn(D))
+    angles = randn(*draw.one((), (1,), (b,)), T, draw.one(D // 2, D // 4), dtype=draw.dtype())
+    options = draw.strided({"cos": angles.cos(), "sin": angles.sin()})
+    options |= draw.some(interleaved=True, offset=1.0, eps=0.1)
+    check_against_reference(mixkern.rotary, draw.strided(tensors), backend, **options)
+
+
+def gate(draw, backend):
+    shape, dtype = (draw.one(1, 2), draw.length(), draw.length(8) * draw.one(1, 8)), draw.dtype()
+    tensors = {name: randn(*shape, dtype=dtype) for name in ("gate", "up")}
+    weight = {"weight": randn(24, shape[2], dtype=dtype) / 8}
+    tensors |= draw.one({}, weight, weight | {"bias": randn(24)})
+    activation = draw.one("silu", "gelu", "gelu_tanh")
+    check_against_reference(mixkern.glu, draw.strided(tensors), backend, activation=activation)
+
+
 def indexer(draw, backend):
     T, S, dtype = draw.randint(4, 20), draw.length(16), draw.dtype()
     tensors = draw.strided(sparse.indexer_inputs(T, S, draw.one(3, 64), draw.one(24, 128), dtype))
@@ -203,7 +230,7 @@ def experts(draw, backend):
     moe.check_layer(tensors, backend, format, activation=activation)
 
 
-KINDS = [dense, varlen, paged, scan, convolution, norm]
+KINDS = [dense, varlen, paged, scan, convolution, norm, plain_norm, rotation, gate]
 KINDS += [indexer, topk, chosen_rows, quantize, product, experts]
 
 

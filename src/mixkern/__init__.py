@@ -4,9 +4,10 @@ from mixkern import distributed
 from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
+from mixkern.ops.glu import glu
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
 from mixkern.ops.moe import grouped_matmul, moe_experts
-from mixkern.ops.norm import gated_rms_norm
+from mixkern.ops.norm import gated_rms_norm, rms_norm
 from mixkern.ops.quant import (
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -20,6 +21,7 @@ from mixkern.ops.quant import (
     load,
     save,
 )
+from mixkern.ops.rotary import rotary
 from mixkern.ops.sparse_attention import grouped_output_lora, softmax_with_sink, sparse_attention
 from mixkern.ops.ssd import ssd, ssd_step
 from mixkern.ops.topk import select_topk
@@ -45,6 +47,7 @@ __all__ = [
     "distributed",
     "from_pretrained",
     "gated_rms_norm",
+    "glu",
     "grouped_matmul",
     "grouped_output_lora",
     "indexer_loss",
@@ -53,6 +56,8 @@ __all__ = [
     "load",
     "moe_experts",
     "patch",
+    "rms_norm",
+    "rotary",
     "save",
     "select_topk",
     "softmax_with_sink",

@@ -44,6 +44,23 @@ class Arguments:
             raise DtypeError(f"{name} has dtype {value.dtype}; it needs {dtype}, as {other} has")
         return value
 
+    def rows(self, name: str, value: Tensor) -> Tensor:
+        """A main input of shape (..., width)."""
+        value = self.main(name, value, None)
+        if value.ndim == 0:
+            raise ValueError(f"{name} has shape (); it needs (..., width)")
+        self.sizes["width"] = value.shape[-1]
+        return value
+
+    def like(self, name: str, value: Tensor, first: Tensor) -> Tensor:
+        """A main input with the shape of the first one."""
+        value = self.main(name, value, None)
+        if value.shape != first.shape:
+            assert self._main is not None
+            needs = f"{tuple(first.shape)}, as {self._main[0]} has"
+            raise ValueError(f"{name} has shape {tuple(value.shape)}; it needs {needs}")
+        return value
+
     def small(self, name: str, value: Tensor | None, axes: str | None) -> None:
         """An optional input of any float dtype, which autocast leaves alone."""
         if value is not None:

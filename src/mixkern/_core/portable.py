@@ -1,8 +1,10 @@
 """What the torch backends share. They work a block at a time."""
 
+import math
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -15,6 +17,11 @@ def runs(start: int, end: int, step: int) -> Iterator[slice]:
     """Cut start..end into slices of `step`, or of one where that is 0."""
     step = max(step, 1)
     return (slice(i, min(i + step, end)) for i in range(start, end, step))
+
+
+def as_rows(x: Tensor, kept: int = 1) -> Tensor:
+    """x with all but its last `kept` axes joined into one."""
+    return x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
 
 
 def in_window(start: Tensor | None, end: Tensor | None, rows: slice, keys: Tensor) -> Tensor:
@@ -36,3 +43,29 @@ def span(start: Tensor | None, end: Tensor | None, rows: slice, length: int) -> 
 def silu_slope(x: Tensor) -> Tensor:
     sigmoid = x.sigmoid()
     return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    """A gate's activation: "silu", "gelu" or "gelu_tanh"."""
+    if activation == "silu":
+        return F.silu(x)
+    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+
+
+def through_activation(dout: Tensor, x: Tensor, activation: str) -> Tensor:
+    """The gradient of x, from that of `activated(x, activation)`."""
+    if activation == "silu":
+        return dout * silu_slope(x)
+    approximate = "none" if activation == "gelu" else "tanh"
+    return torch.ops.aten.gelu_backward(dout, x, approximate=approximate)
+
+
+def unit_rms(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """x over its root mean square along the last axis, and the factor that does that."""
+    scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return x * scale, scale
+
+
+def through_unit_rms(dnormed: Tensor, normed: Tensor, scale: Tensor) -> Tensor:
+    """The gradient of `unit_rms`'s input, from its results and the first one's gradient."""
+    return (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True)) * scale

@@ -9,6 +9,10 @@ from mixkern._versions.triton import INTERPRETED
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
+SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
+GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 
 
 @triton.jit
@@ -58,3 +62,25 @@ def silu(x: tl.tensor) -> tl.tensor:
 def silu_slope(x: tl.tensor) -> tl.tensor:
     s = sigmoid(x)
     return s + x * s * (1.0 - s)
+
+
+@triton.jit
+def share(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The part of x that a gate lets through: "silu", "gelu" or "gelu_tanh" is x times this."""
+    if ACTIVATION == "gelu":
+        return 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+    else:
+        return sigmoid(x)
+
+
+@triton.jit
+def gate_slope(x: tl.tensor, passed: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The activation's derivative, given `passed = share(x)`."""
+    if ACTIVATION == "gelu":
+        return passed + x * NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2E))
+    elif ACTIVATION == "gelu_tanh":
+        return passed + x * passed * (1.0 - passed) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)
+    else:
+        return passed + x * passed * (1.0 - passed)

@@ -1,13 +1,53 @@
-"""The gated RMS norm."""
+"""The RMS norms."""
 
-import math
+from typing import Any
 
 from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
 from mixkern.ops.norm import op, reference
-from mixkern.ops.norm.inputs import Norm
+from mixkern.ops.norm.inputs import Options
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Any:
+    """x / sqrt(mean(x²) + eps) · (offset + weight), over the last axis.
+
+    Args:
+        x: (..., width).
+        weight: (width,). Without it there is no gain, and `offset` is not used.
+        residual: like x. It is added to x first.
+
+    Returns:
+        y, or with `residual` the pair (y, x + residual).
+    """
+    check_backend(backend)
+    options = Options(check_float("eps", eps, 0.0), check_float("offset", offset))
+    args = Arguments()
+    x = args.rows("x", x)
+    args.small("weight", weight, "width")
+    if residual is not None:
+        residual = args.like("residual", residual, x)
+    if backend == "reference":
+        y, total = reference.rms_norm(x, weight, residual, options.eps, options.offset)
+        return y.to(x.dtype) if residual is None else (y.to(x.dtype), total.to(x.dtype))
+    if residual is None and _heads_first(x):
+        # y and x's gradient keep x's order in memory, so the projections around need no copy.
+        return op.normalize(x.transpose(1, 2), weight, None, None, options, backend).transpose(1, 2)
+    return op.normalize(x, weight, None, residual, options, backend)
+
+
+def _heads_first(x: Tensor) -> bool:
+    """Whether x is a (B, H, T, D) view of (B, T, H, D)."""
+    return x.ndim == 4 and not x.is_contiguous() and x.stride(1) < x.stride(2)
 
 
 def gated_rms_norm(
@@ -31,21 +71,14 @@ def gated_rms_norm(
     check_flag("norm_before_gate", norm_before_gate)
     eps = check_float("eps", eps, 0.0)
     args = Arguments()
-    x = args.main("x", x, None)
-    if x.ndim == 0:
-        raise ValueError("x has shape (); it needs (..., width)")
-    width = args.sizes["width"] = x.shape[-1]
+    x = args.rows("x", x)
+    width = x.shape[-1]
     args.tensor("weight", weight, "width", FLOATS)
-    z = None if z is None else args.main("z", z, None)
-    if z is not None and z.shape != x.shape:
-        raise ValueError(f"z has shape {tuple(z.shape)}; it needs {tuple(x.shape)}, as x has")
+    if z is not None:
+        z = args.like("z", z, x)
     size = max(width, 1) if group_size is None else check_int("group_size", group_size, 1)
     if width % size:
         raise ValueError(f"group_size is {size}; it needs to divide x's width of {width}")
     if backend == "reference":
         return reference.gated_rms_norm(x, weight, z, eps, size, norm_before_gate).to(x.dtype)
-    flat = (math.prod(x.shape[:-1]), width)
-    call = Norm(
-        x.reshape(flat), weight, z if z is None else z.reshape(flat), eps, size, norm_before_gate
-    )
-    return op.normalize(call.inputs, call, backend).view(x.shape)
+    return op.normalize(x, weight, z, None, Options(eps, 0.0, size, norm_before_gate), backend)

@@ -5,15 +5,25 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Norm(NamedTuple):
-    x: Tensor  # (rows, width), as z is
-    weight: Tensor
-    z: Tensor | None
+class Options(NamedTuple):
     eps: float
-    size: int
-    norm_before_gate: bool
+    offset: float = 0.0
+    group_size: int | None = None  # None for `rms_norm`, which has no groups
+    norm_before_gate: bool = False
+
+
+class Norm(NamedTuple):
+    x: Tensor  # (..., width), as z is; in the backward pass, with the residual added
+    weight: Tensor | None
+    z: Tensor | None
+    options: Options
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         """Those that get gradients."""
         return self.x, self.weight, self.z
+
+    @property
+    def size(self) -> int:
+        """How many values are normalised together."""
+        return self.options.group_size or max(self.x.shape[-1], 1)

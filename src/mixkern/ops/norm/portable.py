@@ -1,6 +1,7 @@
-"""The gated norm in plain PyTorch, a block of rows at a time."""
+"""The norms in plain PyTorch, a block of rows at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,48 +9,57 @@ from torch import Tensor
 
 from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.portable import silu_slope
+from mixkern._core.portable import as_rows, runs, silu_slope, through_unit_rms, unit_rms
 from mixkern.ops.norm.inputs import Norm
 
 BLOCK = 1 << 20  # elements
 
 
-def forward(call: Norm) -> Tensor:
-    y, weight = call.x.new_empty(call.x.shape), call.weight.to(wide(call.x.dtype))
-    for rows, x, z in _blocks(call):
+def forward(call: Norm, residual: Tensor | None) -> tuple[Tensor, ...]:
+    if residual is not None:
+        total = torch.add(call.x, residual, out=call.x.new_empty(call.x.shape))
+        return *forward(call._replace(x=total), None), total
+    y, gains = call.x.new_empty(call.x.shape), _gains(call)
+    for rows, x, z in _blocks(call.x, call.z):
         if z is None:
-            y[rows] = _normed(call, x)[0] * weight
-        elif call.norm_before_gate:
-            y[rows] = _normed(call, x)[0] * weight * F.silu(z)
+            out = _normed(call, x)[0] * gains
+        elif call.options.norm_before_gate:
+            out = _normed(call, x)[0] * gains * F.silu(z)
         else:
-            y[rows] = _normed(call, x * F.silu(z))[0] * weight
-    return y
+            out = _normed(call, x * F.silu(z))[0] * gains
+        as_rows(y)[rows] = out
+    return (y,)
 
 
-def backward(call: Norm, dy: Tensor) -> Gradients:
-    weight = call.weight.to(wide(call.x.dtype))
-    dx, dweight = call.x.new_empty(call.x.shape), torch.zeros_like(weight)
+def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None) -> Gradients:
+    gains, gate_last = _gains(call), call.options.norm_before_gate
+    dx = call.x.new_empty(call.x.shape)
+    dweight = torch.zeros_like(gains) if weight_learns else None
     dz = None if call.z is None else torch.empty_like(dx)
-    for rows, x, z in _blocks(call):
+    for rows, x, z, grad, passed in _blocks(call.x, call.z, dy, dtotal):
         gate = 1.0 if z is None else F.silu(z)
-        before, after = (1.0, gate) if call.norm_before_gate else (gate, 1.0)
-        grad, (normed, scale) = dy[rows].to(x.dtype), _normed(call, x * before)
-        dweight += (grad * after * normed).sum(0)
-        dnormed, groups = (_groups(call, v) for v in (grad * after * weight, normed))
-        dgated = ((dnormed - groups * (dnormed * groups).mean(-1, keepdim=True)) * scale).flatten(1)
-        dx[rows] = dgated * before
-        if z is not None and dz is not None:
-            dgate = grad * normed * weight if call.norm_before_gate else dgated * x
-            dz[rows] = dgate * silu_slope(z)
+        before, after = (1.0, gate) if gate_last else (gate, 1.0)
+        normed, scale = _normed(call, x * before)
+        if dweight is not None:
+            dweight += (grad * after * normed).sum(0)
+        dnormed, groups = (_groups(call, v) for v in (grad * after * gains, normed))
+        dgated = through_unit_rms(dnormed, groups, scale).flatten(1)
+        as_rows(dx)[rows] = dgated * before if passed is None else dgated + passed
+        if dz is not None:
+            dgate = grad * normed * gains if gate_last else dgated * x
+            as_rows(dz)[rows] = dgate * silu_slope(z)
     return dx, dweight, dz
 
 
-def _blocks(call: Norm) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-    (count, width), dtype = call.x.shape, wide(call.x.dtype)
-    step = BLOCK // max(width, 1) + 1
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
-        yield rows, call.x[rows].to(dtype), None if call.z is None else call.z[rows].to(dtype)
+def _gains(call: Norm) -> Any:
+    return 1.0 if call.weight is None else call.weight.to(wide(call.x.dtype)) + call.options.offset
+
+
+def _blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """Some rows, and each tensor's values in them, widened."""
+    flat = [None if v is None else as_rows(v) for v in (x, *others)]
+    for rows in runs(0, x.shape[:-1].numel(), BLOCK // max(x.shape[-1], 1) + 1):
+        yield rows, *(None if v is None else v[rows].to(wide(x.dtype)) for v in flat)
 
 
 def _groups(call: Norm, x: Tensor) -> Tensor:
@@ -57,6 +67,5 @@ def _groups(call: Norm, x: Tensor) -> Tensor:
 
 
 def _normed(call: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
-    groups = _groups(call, x)
-    scale = (groups.square().mean(-1, keepdim=True) + call.eps).rsqrt()
-    return (groups * scale).flatten(1), scale
+    normed, scale = unit_rms(_groups(call, x), call.options.eps)
+    return normed.flatten(1), scale

@@ -4,6 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def rms_norm(
+    x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    total = x.double() if residual is None else x.double() + residual.double()
+    normed = total / (total.square().mean(-1, keepdim=True) + eps).sqrt()
+    return normed if weight is None else normed * (offset + weight.double()), total
+
+
 def gated_rms_norm(
     x: Tensor, weight: Tensor, z: Tensor | None, eps: float, size: int, norm_before_gate: bool
 ) -> Tensor:
