@@ -169,6 +169,11 @@ def patched(stock):
     return model
 
 
+def on_mixkern(report, *operations):
+    """The names of the layers in a report that run one of these operations."""
+    return [x.name for x in report.replaced if any(name in x.operation for name in operations)]
+
+
 def batch(side="left", lengths=(33, 20, 5)):
     """Token ids and their padding mask."""
     ids = torch.randint(3, VOCAB, (len(lengths), max(lengths)))

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixkern
-from tests.hf.tiny import assert_close
+from tests.hf.tiny import assert_close, on_mixkern
 from tests.real.capture import MODEL, download
 from tests.support import DEVICE
 
@@ -34,7 +34,7 @@ def test_greedy_tokens_match_eager_on_a_left_padded_batch():
         max_new_tokens=24, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
     expected = model.generate(**inputs, **options)
-    assert len(mixkern.patch(model).replaced) == 30
+    assert len(on_mixkern(mixkern.patch(model), "attention")) == 30
     out = model.generate(**inputs, **options)
     assert torch.equal(out.sequences, expected.sequences)
     assert_close(torch.stack(out.logits), torch.stack(expected.logits))

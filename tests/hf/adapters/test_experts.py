@@ -14,7 +14,7 @@ def test_no_layer_of_a_replaceable_kind_is_left(name):
     for path, module in model.named_modules():
         if type(module).__name__.endswith(("Attention", "Mixer", "MambaLayer", "Experts")):
             assert path in replaced
-    assert not report.left
+    assert all(entry.layer.endswith("MLP") for entry in report.left)
 
 
 def test_experts_with_another_activation_are_left_and_reported():

@@ -26,7 +26,7 @@ def pair(request):
     )
     stock = tiny.randomize(Gemma3ForConditionalGeneration(config))
     model = copy.deepcopy(stock)
-    assert len(mixkern.patch(model.model.language_model).replaced) == 4
+    assert len(tiny.on_mixkern(mixkern.patch(model.model.language_model), "attention")) == 4
     return model, stock
 
 

@@ -6,7 +6,8 @@ import torch
 import mixkern
 from tests.hf import tiny
 
-KINDS = {"experts": "moe_experts"}
+KINDS = {"norms": "rms_norm", "rotary": "rotary", "mlps": "glu", "experts": "moe_experts"}
+SETTINGS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, mlp_only_layers=[0])
 
 
 def traces(model):
@@ -19,7 +20,7 @@ def traces(model):
 
 @pytest.mark.parametrize(("keyword", "operation"), KINDS.items())
 def test_patching_again_gives_the_model_that_the_keywords_describe(keyword, operation):
-    model, fresh = tiny.build("qwen3_moe"), tiny.build("qwen3_moe")
+    model, fresh = tiny.build("qwen3_moe", **SETTINGS), tiny.build("qwen3_moe", **SETTINGS)
     whole, before = mixkern.patch(model), traces(model)
     report = mixkern.patch(model, **{keyword: False})
     assert operation in str(whole) and operation not in str(report)
@@ -43,7 +44,7 @@ def test_keywords_are_checked_before_any_work(tmp_path):
 
 
 def test_from_pretrained_passes_them_on(tmp_path):
-    model = tiny.build("qwen3_moe")
+    model = tiny.build("qwen3_moe", **SETTINGS)
     model.save_pretrained(tmp_path)
     off = dict.fromkeys(KINDS, False)
     loaded = mixkern.from_pretrained(tmp_path, **off)

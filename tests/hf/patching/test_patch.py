@@ -31,7 +31,7 @@ def calls(model):
 def test_report():
     report = mixkern.patch(tiny.build("gpt_oss"))
     layers = [f"model.layers.{i}.{x}" for i in range(3) for x in ("self_attn", "mlp.experts")]
-    assert [entry.name for entry in report.replaced] == layers
+    assert tiny.on_mixkern(report, "attention", "moe_experts") == layers
     assert "3 x GptOssExperts -> mixkern.moe_experts" in str(report)
     assert "GptOssForCausalLM" in str(report)
     assert "3 x GptOssAttention -> mixkern.attention" in str(report)

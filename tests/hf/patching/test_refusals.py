@@ -147,7 +147,7 @@ def test_a_transformers_that_gets_the_model_wrong_is_refused(name, version, need
 def test_one_group_needs_no_newer_transformers(monkeypatch):
     model = tiny.build("bamba", mamba_n_groups=1)
     monkeypatch.setattr(architectures.transformers, "__version__", "5.17.0")
-    assert len(mixkern.patch(model).replaced) == 3
+    assert len(tiny.on_mixkern(mixkern.patch(model), "attention", "ssd")) == 3
 
 
 @pytest.mark.parametrize("method", ["generate_batch", "init_continuous_batching"])

@@ -89,7 +89,7 @@ def test_a_trivial_subclass_is_patched():
     model = copy.deepcopy(stock)
     for layer in model.model.layers:
         subclass(layer.mamba), subclass(layer.self_attn), subclass(layer.mamba.conv1d)
-    assert len(mixkern.patch(model).replaced) == 4
+    assert len(tiny.on_mixkern(mixkern.patch(model), "attention", "ssd")) == 4
     check(model, stock)
 
 

@@ -10,6 +10,7 @@ from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.documents import Documents
 from mixkern.hf.inputs.masks import Mask
+from mixkern.hf.patching.classes import stock_forward
 from mixkern.hf.refusals import refuse, refuse_dropout, refuse_unread
 from mixkern.ops.attention import attention, attention_varlen
 
@@ -17,7 +18,7 @@ _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
 
 
 def replaces(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(stock_forward(module)), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 

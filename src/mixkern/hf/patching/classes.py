@@ -14,6 +14,7 @@ from mixkern._versions.accelerate import HOOKED_FORWARD
 from mixkern.hf.adapters.adapter import Forward
 
 _SLOTS = ("forward", HOOKED_FORWARD)
+_STOCK_PACKAGES = ("transformers.", "torch.nn.modules.")
 
 
 def replace_forward(module: Any, forward: Forward) -> None:
@@ -34,6 +35,27 @@ def is_replaced(module: nn.Module) -> bool:
 def stock_forward(module: Any) -> Forward:
     """The function that its class had before any replacement."""
     return getattr(type(module), "_mixkern_stock", type(module)).forward
+
+
+def stock_class(module: nn.Module) -> type:
+    """The nearest of its classes that transformers or PyTorch defines."""
+    return next(
+        cls
+        for cls in type(module).__mro__
+        if cls.__module__.startswith(_STOCK_PACKAGES) and not hasattr(cls, "_mixkern_stock")
+    )
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    if stock_forward(module) is not stock_class(module).forward:  # type: ignore[attr-defined]
+        return True
+    # A wrapper that came after an earlier `patch` calls our replacement.
+    return is_wrapped(module) and not is_replaced(module)
+
+
+def is_dispatcher(function: Any) -> bool:
+    """Whether it is the `forward` of one of our subclasses."""
+    return getattr(function, "__globals__", None) is globals()
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -9,6 +9,7 @@ from transformers import Cache
 from transformers.utils.import_utils import is_tracing
 
 from mixkern._versions.transformers import attention_of
+from mixkern.hf.adapters import lora
 from mixkern.hf.adapters.adapter import NAME, Forward
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.inputs.batch import Batch, cached_slots, read_batch
@@ -49,6 +50,8 @@ def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
         inputs |= {name: inputs[name].flatten(0, -2) for name in given}
     if tokens is not None:  # or else the model has its own error
         inputs |= _for_layers(decoder, inputs, tokens)
+    if decoder.training and patched.options.lora and not torch.compiler.is_compiling():
+        lora.adopt(decoder)
     if patched.wrapper is not None:
         return patched.wrapper(**inputs)
     return stock_forward(decoder)(decoder, **inputs)

@@ -14,9 +14,15 @@ from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.experts import EXPERTS
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.options import Options
-from mixkern.hf.patching.classes import forward_slot, is_wrapped, replace_forward, restore_forward
+from mixkern.hf.patching.classes import (
+    forward_slot,
+    is_wrapped,
+    replace_forward,
+    restore_forward,
+    stock_class,
+)
 from mixkern.hf.patching.decoder import Patched, decode
-from mixkern.hf.patching.plan import Plan, forwards, models_in, plan, stock_class
+from mixkern.hf.patching.plan import Plan, forwards, models_in, plan
 from mixkern.hf.refusals import refuse
 
 

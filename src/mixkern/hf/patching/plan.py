@@ -7,11 +7,18 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from mixkern.hf.adapters import attention, experts
+from mixkern.hf.adapters import attention, experts, lora, mlp, norm, residual, rotary
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
 from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
 from mixkern.hf.options import Options
-from mixkern.hf.patching.classes import forward_slot, is_replaced, is_wrapped, stock_forward
+from mixkern.hf.patching.classes import (
+    forward_slot,
+    has_own_forward,
+    is_dispatcher,
+    is_wrapped,
+    stock_class,
+    stock_forward,
+)
 from mixkern.patch_report import Left
 
 # The attributes in which the decoders keep their layers that mix tokens.
@@ -19,14 +26,17 @@ _MIXING = {
     *("attention", "attn", "multi_head_attention", "self_attention", "self_attn"),
     *("mamba", "mixer"),
 }
-_STOCK_PACKAGES = ("transformers.", "torch.nn.modules.")
 
 # The adapters that a model can do without. Each looks through the whole model, changing nothing,
 # and yields the layers that it takes and those of its kind that it leaves. It reads its own keyword
 # in the options. Of two that take the same module, the earlier has it.
 _FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
     experts.find,
-    # One to a line.
+    norm.find,
+    residual.find,
+    rotary.find,
+    mlp.find,
+    lora.find,
 )
 
 
@@ -85,15 +95,6 @@ def models_in(model: nn.Module) -> list[PreTrainedModel]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
-def stock_class(module: nn.Module) -> type:
-    """The nearest of its classes that transformers or PyTorch defines."""
-    return next(
-        cls
-        for cls in type(module).__mro__
-        if cls.__module__.startswith(_STOCK_PACKAGES) and not hasattr(cls, "_mixkern_stock")
-    )
-
-
 def _adapter(module: nn.Module, row: Architecture) -> Adapter | None:
     if adapter := row.classes.get(stock_class(module).__name__):
         return adapter
@@ -125,7 +126,7 @@ def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> 
             if taken.isdisjoint(module.modules()) and names.isdisjoint(row.bystanders):
                 return f"no adapter takes {path}, a {type(module).__name__}; use the stock layer"
     for layer in layers:
-        changed = [path for path, part, _ in forwards(layer) if _has_own_forward(part)]
+        changed = [path for path, part, _ in forwards(layer) if has_own_forward(part)]
         if layer.adapter is attention.ATTENTION and _is_bypassed(layer.module):
             changed = [layer.path]
         if changed:
@@ -144,16 +145,10 @@ def _hub_refusal(model: nn.Module, chosen: Plan) -> str | None:
     return None
 
 
-def _has_own_forward(module: nn.Module) -> bool:
-    if stock_forward(module) is not stock_class(module).forward:  # type: ignore[attr-defined]
-        return True
-    # A wrapper that came after an earlier `patch` calls our replacement.
-    return is_wrapped(module) and not is_replaced(module)
-
-
 def _is_bypassed(module: nn.Module) -> bool:
     """Whether the instance has a `forward` that does not say that it wraps its class's."""
     if not is_wrapped(module):
         return False
     wrapped = inspect.unwrap(vars(module)[forward_slot(module)])
-    return getattr(wrapped, "__func__", wrapped) is not inspect.unwrap(type(module).forward)
+    function = getattr(wrapped, "__func__", wrapped)
+    return not is_dispatcher(function) and function is not inspect.unwrap(stock_forward(module))

@@ -1,0 +1,62 @@
+"""The checks that an adapter makes at each call, since wrappers and hooks may follow `patch`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mixkern._core.checks import autocasting
+from mixkern._core.ops import full_precision
+from mixkern._versions.torch import has_hooks
+
+_TYPES = (Tensor, nn.Parameter)
+# Stock layers round float64 to float32 here and there, and no kernel computes in it.
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+_UNCHANGED = nullcontext()
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor for our operations: not sharded, quantized or otherwise wrapped."""
+    return type(x) in _TYPES and x.dtype in _DTYPES
+
+
+def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The one plain tensor that a layer is called with. None sends the call to the stock code.
+
+    So does a compiler, which fuses that code with its neighbours and cannot see into our ops.
+    """
+    if torch.compiler.is_compiling() or kwargs or len(args) != 1:
+        return None
+    return args[0] if is_plain(args[0]) else None
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call of it runs its class's `forward` and nothing else."""
+    own = vars(module).get("forward")
+    if own is not None and getattr(own, "__func__", None) is not type(module).forward:
+        return False
+    return not has_hooks(module)
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether its weights may be read in place of a call."""
+    return type(module) is nn.Linear and is_bare(module) and is_plain(module.weight)
+
+
+def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
+    return settings.items() <= vars(module).items()
+
+
+def keeping_dtype(x: Tensor) -> AbstractContextManager[Any]:
+    """A context in which autocast leaves x alone, as it does in the stock norms and rotations."""
+    if autocasting(x) and x.dtype != torch.get_autocast_dtype(x.device.type):
+        return full_precision(x)
+    return _UNCHANGED
+
+
+def with_parts(module: nn.Module, **parts: Any) -> Any:
+    """A twin of the module for one call of its stock code, with these in place of submodules."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **parts)
+    return twin

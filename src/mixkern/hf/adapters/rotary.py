@@ -1,0 +1,132 @@
+"""The adapter for the rotation inside an attention layer, and for the heads' norms before it.
+
+The layer finds its rotation among its module's globals, which all models of its type share. So a
+patched layer runs its class's own code over a copy of those globals.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mixkern.hf.adapters import attention, norm, probing, rotation
+from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
+from mixkern.hf.adapters.plain import has_settings, with_parts
+from mixkern.hf.adapters.rotation import Unnormalized
+from mixkern.hf.options import Options
+from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
+from mixkern.patch_report import Left
+
+
+def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
+    if not options.rotary:
+        return
+    for path, module in model.named_modules():
+        if not attention.replaces(module) or not _rotations(stock_forward(module))[1]:
+            continue
+        name = type(module).__name__
+        if has_own_forward(module):
+            yield Left(path, name, "its rotation, which a wrapper of its forward hides")
+        elif _on_mixkern(stock_forward(module)) is None:
+            yield Left(path, name, "its rotation, which is of another kind")
+        elif options.norms and _normalizes_only_to_rotate(module):
+            settings = probing.read_by(stock_forward(module), probing.settings_of(module))
+            yield Layer(path, module, NORMS_AND_ROTARY, settings)
+        else:
+            yield Layer(path, module, ROTARY)
+
+
+def rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    stock = stock_forward(layer)
+    forward = None if torch.compiler.is_compiling() else _on_mixkern(stock)
+    return (forward or stock)(layer, *args, **kwargs)
+
+
+def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    stock = stock_forward(layer)
+    if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
+        return stock(layer, *args, **kwargs)
+    q_norm, k_norm = layer.q_norm, layer.k_norm
+    q, k = norm.absorbable(q_norm), norm.absorbable(k_norm)
+    if q and k and q[1:] == k[1:] and has_settings(layer, layer._mixkern_state):
+        layer = with_parts(
+            layer,
+            q_norm=functools.partial(Unnormalized, q_norm, q),
+            k_norm=functools.partial(Unnormalized, k_norm, k),
+        )
+    return forward(layer, *args, **kwargs)
+
+
+def _on_mixkern(forward: Forward) -> Forward | None:
+    """It looks at each call, so that a rotation which someone replaces later is still the one."""
+    scope, names = _rotations(forward)
+    return _with_replacements(forward, *[scope[name] for name in names])
+
+
+@functools.cache
+def _rotations(forward: Forward) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """A function's globals, and the names of the rotations that it calls."""
+    function = inspect.unwrap(forward)
+    scope, names = function.__globals__, function.__code__.co_names
+    return scope, tuple(name for name in names if rotation.is_rotation(name, scope.get(name)))
+
+
+@functools.cache
+def _with_replacements(forward: Forward, *functions: Any) -> Forward | None:
+    ours = dict(zip(_rotations(forward)[1], map(rotation.replacement, functions), strict=True))
+    return _with_globals(forward, ours) if all(ours.values()) else None
+
+
+def _with_globals(function: Any, changes: dict[str, Any]) -> Forward | None:
+    """A copy of a function, inside copies of its decorators. None if one of those hides it."""
+    scope, cells = function.__globals__, function.__closure__ or ()
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        scope = scope | changes
+    else:
+        held = [cell.cell_contents is inner for cell in cells]
+        if not any(held) or (new := _with_globals(inner, changes)) is None:
+            return None
+        cells = tuple(CellType(new) if x else cell for x, cell in zip(held, cells, strict=True))
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@probing.probe
+def _normalizes_only_to_rotate(layer: Any) -> bool:
+    """Whether the results of `q_norm` and `k_norm` go to the rotation, and nowhere else."""
+    for part in layer.q_norm, layer.k_norm:
+        if (form := norm.form_of(part)) is None or form.offset is None:
+            return False
+    seen, gain = [], norm.Gain(None, 0.0, 0.0, False)
+
+    def turn(q: Unnormalized, k: Unnormalized, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        seen.append((q.norm, k.norm))
+        return q.x, k.x
+
+    def attend(_: Any, q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        return q.transpose(1, 2), None
+
+    forward = inspect.unwrap(stock_forward(layer))
+    changes: dict[str, Any] = dict.fromkeys(_rotations(forward)[1], turn)
+    changes["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_: attend)
+    parts: dict[str, Any] = {
+        name: lambda x, width=part.out_features: x.new_zeros(*x.shape[:-1], width)
+        for name, part in layer.named_children()
+        if probing.is_projection(part)
+    }
+    for name in "q_norm", "k_norm":
+        parts[name] = functools.partial(Unnormalized, getattr(layer, name), gain)
+    twin = probing.stand_in(stock_class(layer), probing.attributes(layer).items(), **parts)
+    x, before = probing.waves(1, 2, 4), set(vars(twin))
+    run: Any = _with_globals(forward, changes)
+    run(twin, hidden_states=x, position_embeddings=(x, x), attention_mask=None)
+    return seen == [(layer.q_norm, layer.k_norm)] and set(vars(twin)) == before
+
+
+ROTARY = Adapter("mixkern.rotary", forward=rotate)
+NORMS_AND_ROTARY = Adapter("mixkern.rotary, with its heads' norms", forward=normalize_and_rotate)
