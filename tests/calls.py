@@ -9,6 +9,7 @@ import torch
 import mixkern
 from tests.ops.attention import cases as attention
 from tests.ops.attention.paged.cases import paged
+from tests.ops.cross_entropy import cases as cross_entropy
 from tests.ops.moe import cases as moe
 from tests.ops.recurrent import cases as ssd
 from tests.ops.sparse import inputs as sparse
@@ -117,6 +118,13 @@ CALLS = {
     "glu": Call(
         mixkern.glu,
         lambda T: {"gate": randn(T, 64), "up": randn(T, 64), "weight": randn(8, 64) / 8},
+    ),
+    "linear_cross_entropy": Call(
+        partial(cross_entropy.loss, softcap=3.0),
+        lambda T: cross_entropy.head(T, bias=True, rank=4),
+    ),
+    "linear_cross_entropy-none": Call(
+        partial(mixkern.linear_cross_entropy, reduction="none"), cross_entropy.head
     ),
     "indexer_scores": Call(mixkern.indexer_scores, _indexer),
     "select_topk": Call(

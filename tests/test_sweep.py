@@ -12,6 +12,7 @@ import torch
 import mixkern
 from tests.ops.attention import cases as attention
 from tests.ops.attention.paged import cases as paged_cases
+from tests.ops.cross_entropy import cases as cross_entropy
 from tests.ops.moe import cases as moe
 from tests.ops.quant import cases as quant
 from tests.ops.recurrent import cases as ssd
@@ -165,6 +166,15 @@ def gate(draw, backend):
     check_against_reference(mixkern.glu, draw.strided(tensors), backend, activation=activation)
 
 
+def loss(draw, backend):
+    sizes = {"D": draw.length(8), "V": draw.length(8) * draw.one(1, 37, 600)}
+    extras = draw.some(bias=True, rank=draw.one(3, 16))
+    tensors = cross_entropy.head(draw.randint(1, 20), **sizes, **extras, dtype=draw.dtype())
+    options = draw.some(scale=0.6, softcap=4.0, label_smoothing=0.2)
+    options["reduction"] = draw.one("mean", "sum", "none")
+    check_against_reference(cross_entropy.loss, draw.strided(tensors), backend, **options)
+
+
 def indexer(draw, backend):
     T, S, dtype = draw.randint(4, 20), draw.length(16), draw.dtype()
     tensors = draw.strided(sparse.indexer_inputs(T, S, draw.one(3, 64), draw.one(24, 128), dtype))
@@ -231,7 +241,7 @@ def experts(draw, backend):
 
 
 KINDS = [dense, varlen, paged, scan, convolution, norm, plain_norm, rotation, gate]
-KINDS += [indexer, topk, chosen_rows, quantize, product, experts]
+KINDS += [indexer, topk, chosen_rows, quantize, product, experts, loss]
 
 
 def pytest_generate_tests(metafunc):

@@ -4,6 +4,7 @@ from mixkern import distributed
 from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
+from mixkern.ops.cross_entropy import linear_cross_entropy
 from mixkern.ops.glu import glu
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
 from mixkern.ops.moe import grouped_matmul, moe_experts
@@ -53,6 +54,7 @@ __all__ = [
     "indexer_loss",
     "indexer_scores",
     "indexer_topk",
+    "linear_cross_entropy",
     "load",
     "moe_experts",
     "patch",
