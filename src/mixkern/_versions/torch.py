@@ -52,6 +52,21 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def _is_fsdp2s(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+
+
+def is_sharded_unit(module: nn.Module) -> bool:
+    """Whether FSDP2 gathers its parameters when it is called."""
+    return any(_is_fsdp2s(hook) for hook in module._forward_pre_hooks.values())
+
+
+def hooks_see_output(module: nn.Module) -> bool:
+    """Or its gradient. FSDP2's hooks do not count, since any tensor will do for them."""
+    others = [hook for hook in module._forward_hooks.values() if not _is_fsdp2s(hook)]
+    return bool(others or module._backward_hooks or module._backward_pre_hooks)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
