@@ -89,16 +89,18 @@ def dense(draw, backend):
     tensors = attention.inputs(B, Tq, Tk, **heads)
     tensors |= draw.some(bias=randn(*draw.one((Tk,), (B, heads["Hq"], Tq, Tk), (Tq, Tk))))
     bounds = draw.some(kv_start=sparse.integers(-2, 5, B), kv_end=Tk - 3, q_offset=draw.one(0, 7))
-    tensors, options = draw.strided(tensors), draw.rule() | bounds
-    check_with_sums(mixkern.attention, tensors, backend, return_lse=True, **options)
+    tensors, options = draw.strided(tensors), draw.rule() | bounds | draw.some(dropout=0.2)
+    function = attention.seeded(mixkern.attention)
+    check_with_sums(function, tensors, backend, return_lse=True, **options)
 
 
 def varlen(draw, backend):
     queries = draw.lengths()
     keys = [n + draw.one(0, 0, 40) for n in queries]
     tensors = attention.packed(queries, keys, draw.one(0, 3), **draw.heads())
-    tensors, options = draw.strided(tensors), draw.rule()
-    check_with_sums(mixkern.attention_varlen, tensors, backend, return_lse=True, **options)
+    tensors, options = draw.strided(tensors), draw.rule() | draw.some(dropout=0.2)
+    function = attention.seeded(mixkern.attention_varlen)
+    check_with_sums(function, tensors, backend, return_lse=True, **options)
 
 
 def paged(draw, backend):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import mixkern
-from mixkern.distributed import shard
+from mixkern.distributed import shard, unshard
 from tests.distributed.support import bytes_received, check
-from tests.ops.attention.cases import inputs, ints
+from tests.ops.attention.cases import inputs, ints, kept_weights
 from tests.ops.sparse.inputs import attention_inputs
-from tests.support import needs_triton, randn
+from tests.support import DEVICE, needs_triton, randn
 
 AXES = dict.fromkeys("qkv", 1)
 SPARSE_AXES = dict.fromkeys(["q", "kv", "indices", "ranges", "kv_scale"], 0)
@@ -61,6 +61,25 @@ def padded(group):
 @sizes
 def test_a_padded_batch_with_a_bias(on_ranks, size):
     on_ranks(size, padded)
+
+
+def dropout_masks(group):
+    def sharded(*tensors):
+        parts = [shard(x, group=group) for x in tensors]
+        out = mixkern.distributed.attention(*parts, dropout=0.5, group=group)
+        return unshard(out, group=group)
+
+    masks = [kept_weights(sharded, B=1, Hq=2, Tq=32, Tk=256) for _ in range(2)]
+    return torch.stack(masks).cpu(), torch.rand(1, device=DEVICE).item()
+
+
+@sizes
+def test_dropout_is_independent_on_ranks_that_are_seeded_alike(on_ranks, size):
+    masks, next_draws = zip(*on_ranks(size, dropout_masks), strict=True)
+    rows = masks[0].flatten(0, 3) * 2.0 - 1
+    assert rows.mean().abs() < 0.03
+    assert (rows @ rows.T / 256).triu(1).abs().max() < 0.4
+    assert len(set(next_draws)) == 1  # their generators stay in step
 
 
 def keys_received(group, **options):

@@ -31,6 +31,7 @@ def attention(
     kv_start: int | Tensor | None = None,
     kv_end: int | Tensor | None = None,
     q_offset: int | Tensor | None = None,
+    dropout: float = 0.0,
     return_lse: bool = False,
     backend: Backend = "auto",
     group: Group = None,
@@ -38,6 +39,7 @@ def attention(
     """`mixkern.attention` on shards of q, k and v. The output and lse are sharded like q.
 
     `bias`, `kv_start`, `kv_end` and `q_offset` describe the whole sequence, alike on every rank.
+    With `dropout`, every piece of the queries gets a mask of its own, however the ranks are seeded.
     """
     options: dict[str, Any] = {
         "causal": causal,
@@ -46,6 +48,7 @@ def attention(
         "smooth_softmax": smooth_softmax,
         "softcap": softcap,
         "scale": scale,
+        "dropout": dropout,
         "return_lse": return_lse,
         "backend": backend,
     }
@@ -80,7 +83,14 @@ def attention(
 
     wanted = [_joined(*map(seen, queries.held(rank))) for rank in range(ranks.size)]
     k, v = exchange(keys.route(1, wanted), [k, v])
+
+    def pass_over(others: int) -> None:
+        """Use up the seeds of other ranks' pieces, since the ranks' generators may be alike."""
+        for _ in range(others * len(queries.mine) if dropout else 0):
+            local_attention(q[:0], k[:0, :0], v[:0, :0], dropout=dropout, backend=backend)
+
     results = []
+    pass_over(ranks.me)
     for piece, part in zip(queries.mine, queries.split(q, 1), strict=True):
         run = seen(piece)
         shift = next((n for there, n in end_to_end(wanted[ranks.me]) if run.start in there), 0)
@@ -94,6 +104,7 @@ def attention(
             **options,
         )
         results.append(result)
+    pass_over(ranks.size - 1 - ranks.me)
     if not return_lse:
         return torch.cat(results, 1)
     outs, lses = zip(*results, strict=True)

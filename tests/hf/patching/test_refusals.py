@@ -94,14 +94,6 @@ def test_prepared_masks_are_refused():
         tiny.patched(tiny.build("gemma2"))(tiny.batch(lengths=(16,))[0], attention_mask=masks)
 
 
-def test_dropout_is_refused_in_training_only():
-    stock = tiny.build("llama", attention_dropout=0.1)
-    model = tiny.patched(stock)
-    tiny.check_logits(model, stock, "left")
-    with pytest.raises(ValueError, match="attention dropout"):
-        model.train()(tiny.batch()[0])
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

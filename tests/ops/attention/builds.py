@@ -65,3 +65,15 @@ def every():
     for D in 64, 256:
         yield case(D, dtype=torch.float32, bias=torch.empty(LENGTH))
     yield case(128, dtype=torch.float32, bias=torch.empty(LENGTH), backward=False)
+    yield from with_dropout()
+
+
+def with_dropout():
+    for D in 64, 128, 256:
+        yield case(D, dropout=0.1)
+    for D in 64, 128:
+        yield case(D, packed=True, repeats=True, dropout=0.1)
+        yield case(D, Tq=32, dropout=0.1)
+    yield case(64, window=400, dropout=0.1)
+    yield case(64, softcap=30.0, bias=bias(), dropout=0.1)
+    yield case(64, dtype=torch.float32, dropout=0.1)

@@ -62,6 +62,28 @@ def check_packed(tensors, backend, **options):
     return check_against_reference(attention_varlen, tensors, backend, return_lse=True, **options)
 
 
+def seeded(function, seed=1):
+    """`function`, with the same dropout mask at every call."""
+
+    def call(*args, **options):
+        torch.manual_seed(seed)
+        return function(*args, **options)
+
+    return call
+
+
+def check_dropout(function, tensors, backend, dropout=0.3, **options):
+    options |= {"dropout": dropout, "return_lse": True}
+    return check_against_reference(seeded(function), tensors, backend, **options)
+
+
+def kept_weights(function, B, Hq, Tq, Tk, **options):
+    """A call's dropout mask, (B, Hq, Tq, Tk), read from its output over unit vectors."""
+    q, k = torch.zeros(B, Tq, Hq, 1, device=DEVICE), torch.zeros(B, Tk, 1, 1, device=DEVICE)
+    v = torch.eye(Tk, device=DEVICE)[None, :, None].expand(B, Tk, 1, Tk)
+    return function(q, k, v, **options).transpose(1, 2) != 0
+
+
 def check_repeats(tensors, **options):
     leaves = [x.requires_grad_() for x in tensors.values()]
     out = attention(**tensors, **options, backend="triton")

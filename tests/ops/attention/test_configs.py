@@ -20,6 +20,7 @@ PREFILL = Problem(
     element_bytes=2,
     biased=False,
     packed=False,
+    dropout=False,
     tiled=True,
 )
 
@@ -36,6 +37,8 @@ PREFILL = Problem(
         (H100, {"rows": 4}, "decode", "triton"),
         (H100, {"rows": 4, "keys": 100}, "triton", "triton"),
         (H100, {"rows": 4, "packed": True}, "triton", "triton"),
+        (H100, {"rows": 4, "dropout": True}, "triton", "triton"),
+        (H100, {"dropout": True}, "hopper", "hopper"),
         (H100, {"rows": 128}, "decode", "hopper"),
         (H100, {"rows": 128, "lanes": 512}, "hopper", "hopper"),
     ],

@@ -1,15 +1,17 @@
 """Gluon has no interpreter, so these run only on a Hopper GPU."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
-from mixkern import attention
+from mixkern import attention, attention_varlen
 from mixkern._core.cache import forget
 from tests.ops.attention.cases import (
     BF16,
     check,
+    check_dropout,
     check_packed,
     check_padded_queries,
     check_repeats,
@@ -141,6 +143,21 @@ def test_peaks_that_keep_rising(D):
     tensors["q"][..., 0] = torch.linspace(0, 4, 200, device="cuda")[:, None]
     tensors["k"][..., 0] = torch.linspace(150, -150, 1500, device="cuda")[:, None]
     check(tensors, "triton", gradients=False)
+
+
+@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (4, 256)])
+def test_dropout(Hq, D):
+    tensors = inputs(Tq=333, Tk=700, Hq=Hq, D=D)
+    for options in {}, {"causal": True, "kv_start": 37, "kv_end": 590, "q_offset": 111}:
+        check_dropout(attention, tensors, "triton", **options)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, deterministic])
+def test_dropout_in_packed_rows_with_whole_groups_in_one_program(monkeypatch, mode):
+    monkeypatch.setattr("mixkern.ops.attention.kernels.configs.head_splits", lambda *_: 1)
+    tensors = packed([5, 700, 0, 130], [5, 700, 7, 333], padding=70, Hq=8, D=128)
+    with mode():
+        check_dropout(attention_varlen, tensors, "triton", causal=True)
 
 
 def test_nan_in_padded_queries():

@@ -11,7 +11,7 @@ from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.documents import Documents
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.patching.classes import stock_forward
-from mixkern.hf.refusals import refuse, refuse_dropout, refuse_unread
+from mixkern.hf.refusals import refuse, refuse_unread
 from mixkern.ops.attention import attention, attention_varlen
 
 _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
@@ -37,11 +37,12 @@ def attend(
     """(B, H, T, D) in, (B, T, H, D) out. As in eager attention, only the mask sets the window."""
     if not isinstance(mask := attention_mask, Mask):
         refuse_unread()
-    refuse_dropout(dropout, module.training)
     if (lengths := (query.shape[2], key.shape[2])) != mask.lengths:
         refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if dropout and module.training:  # some layers pass their rate in evaluation too
+        options["dropout"] = dropout
     if mask.documents is None:
         out = attention(q, k, v, **options, **mask.arguments(k.device))
     else:

@@ -17,7 +17,7 @@ from mixkern._core.checks import (
 )
 from mixkern._core.masks import FAR, check_bias, check_bounds, check_window
 from mixkern.ops.attention import reference
-from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
+from mixkern.ops.attention.inputs import Attention, Dropout, Packing, Rule, check_counts
 from mixkern.ops.attention.op import attend
 
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
@@ -38,6 +38,7 @@ def attention(
     kv_start: int | Tensor | None = None,
     kv_end: int | Tensor | None = None,
     q_offset: int | Tensor | None = None,
+    dropout: float = 0.0,
     return_lse: bool = False,
     backend: Backend = "auto",
 ) -> Any:
@@ -60,6 +61,8 @@ def attention(
         kv_start: The first key, an int or (B,), clipped to 0..Tk.
         kv_end: One past the last key, likewise. Nothing outside the two has any effect, even NaN.
         q_offset: An int or (B,). Defaults to `kv_end` − Tq; a right-padded batch passes 0.
+        dropout: The share of the weights to zero after the softmax, from 0 to under 1. The others
+            are divided by 1 − `dropout`. PyTorch's generator for q's device seeds the choice.
         return_lse: Also return each row's log-sum-exp, sink included: float32 (B, Hq, Tq).
         backend: "auto", "triton", "torch" or "reference".
 
@@ -81,9 +84,11 @@ def attention(
 
     bounds = check_bounds(args, Tq, Tk, kv_start, kv_end, q_offset)
     rule = Rule(*bounds, *check_window(causal, window), *check_factors(scale, softcap, D))
+    drawn = _draw(dropout, q)
     if backend != "reference":
-        return attend(Attention(q, k, v, sinks, bias, rule, None), backend, None, return_lse)
-    out, lse = reference.attention(q, k, v, sinks, bias, *rule)
+        return attend(Attention(q, k, v, sinks, bias, rule, None, drawn), backend, None, return_lse)
+    factors = None if drawn is None else reference.dropout_factors(*drawn, B, Hq, Tq, Tk)
+    out, lse = reference.attention(q, k, v, sinks, bias, *rule, factors)
     return (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
 
 
@@ -103,6 +108,7 @@ def attention_varlen(
     smooth_softmax: bool = False,
     softcap: float | None = None,
     scale: float | None = None,
+    dropout: float = 0.0,
     return_lse: bool = False,
     backend: Backend = "auto",
 ) -> Any:
@@ -147,19 +153,31 @@ def attention_varlen(
     if max_seqlen_k is not None:
         max_seqlen_k = min(check_int("max_seqlen_k", max_seqlen_k, least=0), FAR)
     rule = Rule(0, Tk, 0, *check_window(causal, window), *check_factors(scale, softcap, D))
+    drawn = _draw(dropout, q)
 
     q, k, v = q[None], k[None], v[None]
     if backend == "reference":
+        factors = None if drawn is None else reference.dropout_factors(*drawn, 1, Hq, Tq, Tk)
         out, lse = reference.attention_varlen(
-            q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, hidden_keys, *rule[3:]
+            q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, hidden_keys, *rule[3:], factors
         )
         results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
-        call = Attention(q, k, v, sinks, None, rule, packing)
+        call = Attention(q, k, v, sinks, None, rule, packing, drawn)
         results = attend(call, backend, hidden_keys, return_lse)
     # Unlike an index, a squeeze has a backward that copies nothing.
     return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)
+
+
+def _draw(rate: float, q: Tensor) -> Dropout | None:
+    """Check the rate and draw a seed. That is outside the op, where torch.compile can see it."""
+    if type(rate) is float and rate == 0:  # spares most calls the checks
+        return None
+    rate = check_float("dropout", rate, least=0)
+    if rate >= 1:
+        raise ValueError(f"dropout is {rate}; it needs to be under 1")
+    return Dropout(torch.randint(2**32, (2,), device=q.device), rate) if rate else None
 
 
 def _check_hidden(indices: Tensor | None, Tk: int) -> None:

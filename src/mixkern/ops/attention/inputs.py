@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MULTIPLIERS = 0x21F0AAAD, 0x735A2D97  # of dropout's hash. Under 2³¹, so int64 holds their products
+
 
 class Rule(NamedTuple):
     """Query i sits at p = q_offset + i. It sees keys p − left to p + right in kv_start..kv_end.
@@ -31,6 +33,27 @@ class Packing(NamedTuple):
     longest_k: int | None  # a hint for choosing tiles
 
 
+class Dropout(NamedTuple):
+    """Each row and each key has a word: an odd 32-bit hash of its index plus its half of the seed.
+
+    A weight is kept if the product of its two words, wrapped to int32, is over `threshold`. A row's
+    index is its place in the lse, and a key's is its place along Tk, also when packed. The masks
+    of two rows are related only if their words are in a ratio of small integers, which is about as
+    rare as equal words.
+    """
+
+    seed: Tensor  # two int64s under 2³²: the rows' and the keys'
+    rate: float
+
+    @property
+    def threshold(self) -> int:
+        return int(self.rate * 2**28) * 16 - 2**31
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.rate)
+
+
 class Attention(NamedTuple):
     q: Tensor  # all three have four axes; packed sequences are a batch of one
     k: Tensor
@@ -39,6 +62,7 @@ class Attention(NamedTuple):
     bias: Tensor | None
     rule: Rule
     packing: Packing | None
+    dropout: Dropout | None
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:

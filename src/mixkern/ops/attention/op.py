@@ -18,6 +18,7 @@ from mixkern._core.checks import wide
 from mixkern._core.ops import define_op
 from mixkern.ops.attention import portable, portable_packed
 from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
+from mixkern.ops.attention.portable_dropout import words_of
 
 MAX_DIM = 256
 MAX_ROWS = 2**29  # the kernels add up to three such counts in int32
@@ -32,8 +33,8 @@ def attend(call: Attention, backend: str, hidden: Tensor | None, return_lse: boo
 
 
 def _prepared(call: Attention, hidden: Tensor | None) -> tuple[Any, ...]:
-    """The same fields, with the short vectors contiguous and the hidden keys masked."""
-    q, k, v, sinks, bias, rule, packing = call
+    """All fields but dropout, with the short vectors contiguous and the hidden keys masked."""
+    q, k, v, sinks, bias, rule, packing, _ = call
     if not (type(rule.kv_start) is type(rule.kv_end) is type(rule.q_offset) is int):
         rule = Rule(*[x if x is None or type(x) in (int, float) else x.contiguous() for x in rule])  # type: ignore[arg-type,union-attr]
     if packing is not None:
@@ -84,10 +85,11 @@ def _empty_results(call: Attention, *_: Any) -> tuple[Tensor, Tensor]:
 def _forward(call: Attention, backend: str, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
     q, k, v, sinks, bias, rule, packing = _prepared(call, hidden)
     if _on_kernels(call, backend):
-        return _kernels().forward(q, k, v, sinks, bias, rule, packing)
+        return _kernels().forward(q, k, v, sinks, bias, rule, packing, call.dropout)
+    words = words_of(call.dropout, q, k)
     if packing is not None:
-        return portable_packed.forward(q, k, v, sinks, bias, rule, packing)
-    return portable.forward(q, k, v, sinks, bias, rule)
+        return portable_packed.forward(q, k, v, sinks, bias, rule, packing, words)
+    return portable.forward(q, k, v, sinks, bias, rule, words)
 
 
 @define_op(
@@ -108,13 +110,14 @@ def _backward(
     inputs, bias_grad = (q, k, v, sinks, bias, rule), needs[-1]
     some = q.numel() > 0 and k.numel() > 0  # otherwise only the sinks get a gradient
     if some and _on_kernels(call, backend):
-        found = _kernels().backward(dout, dlse, out, lse, *inputs, packing, bias_grad)
+        found = _kernels().backward(dout, dlse, out, lse, *inputs, packing, call.dropout, bias_grad)
     else:
         dlse = torch.zeros_like(lse) if dlse is None else dlse
+        words = words_of(call.dropout, q, k)
         if some and packing is not None:
-            found = portable_packed.backward(dout, dlse, *inputs, packing)
+            found = portable_packed.backward(dout, dlse, *inputs, packing, words)
         else:
-            found = portable.backward(dout, dlse, *inputs, bias_grad)
+            found = portable.backward(dout, dlse, *inputs, bias_grad, words)
     return [gradient for gradient, wanted in zip(found, needs, strict=True) if wanted]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from mixkern._core.checks import wide
 from mixkern._core.masks import FAR
 from mixkern.ops.attention.inputs import Rule
+from mixkern.ops.attention.portable_dropout import Words
 
 # Logits in a block: few enough for a CPU's cache, and enough to hide a GPU's launches.
 CPU_LOGITS = 2**21
@@ -16,15 +17,23 @@ MIN_ROWS, MAX_ROWS = 16, 256
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, rule: Rule
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    rule: Rule,
+    words: Words | None = None,
 ) -> tuple[Tensor, Tensor]:
     B, Tq, Hq, _ = q.shape
-    blocks = Blocks(q, k, v, sinks, bias, rule)
+    blocks = Blocks(q, k, v, sinks, bias, rule, words)
     out = q.new_zeros(B, Tq, Hq, v.shape[3])
     lse = blocks.sink[..., 0].expand(B, Hq, Tq).clone(memory_format=torch.contiguous_format)
     for rows, keys in blocks:
         scores = blocks.scores(blocks.grouped(q[:, rows]), keys)
         weights, total, lse[:, :, rows], _ = blocks.softmax(scores, rows, keys)
+        if (factors := blocks.dropout(rows, keys)) is not None:
+            weights *= factors
         mixed = blocks.by_kv_head(weights) @ blocks.values(keys)
         out[:, rows] = blocks.by_head(mixed).div_(total).transpose(1, 2)
     return out, lse
@@ -40,10 +49,11 @@ def backward(
     bias: Tensor | None,
     rule: Rule,
     bias_grad: bool,
+    words: Words | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k, v, sinks and bias. The last two are empty unless given and wanted."""
     B, Tq, Hq, _ = q.shape
-    blocks = Blocks(q, k, v, sinks, bias, rule)
+    blocks = Blocks(q, k, v, sinks, bias, rule, words)
     dtype = wide(q.dtype)
     dq = q.new_zeros(q.shape)
     dk, dv = (x.new_zeros(B, x.shape[2], blocks.Tk, x.shape[3], dtype=dtype) for x in (k, v))
@@ -59,9 +69,11 @@ def backward(
         weights /= total
         # A row that sees no key may hold NaN, which its weights of 0 would keep.
         queries, d_mixed = (x.masked_fill(blocks.by_kv_head(blind), 0) for x in (queries, d_mixed))
-        dv[:, :, keys] += blocks.by_kv_head(weights).mT @ d_mixed
+        factors = blocks.dropout(rows, keys)
+        kept = weights if factors is None else factors.mul_(weights)
+        dv[:, :, keys] += blocks.by_kv_head(kept).mT @ d_mixed
 
-        d_logits = blocks.by_head(d_mixed @ blocks.values(keys).mT).mul_(weights)
+        d_logits = blocks.by_head(d_mixed @ blocks.values(keys).mT).mul_(kept)
         shift = dlse[:, :, rows, None] - d_logits.sum(-1, keepdim=True)
         d_logits.addcmul_(weights, shift.masked_fill(blind, 0))
         d_sink[:, :, rows] = shift * (blocks.sink - lse[..., None]).nan_to_num(0).exp()
@@ -86,7 +98,14 @@ class Blocks:
     """One call's blocks, as slices of queries and keys, and the arithmetic of one block."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, rule: Rule
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        rule: Rule,
+        words: Words | None,
     ) -> None:
         (self.B, self.Tq, self.Hq, _), (_, Tk, self.Hkv, _) = q.shape, k.shape
         self.bias, self.rule, self.dtype, self.device = bias, rule, wide(q.dtype), q.device
@@ -105,6 +124,9 @@ class Blocks:
             self.places = self._align_windows()
             batch = self._arange(slice(0, self.B))[:, None]
             k, v = k[batch, self.places], v[batch, self.places]
+            if words is not None:
+                words = words._replace(keys=words.keys[self.places[:, None, None]])
+        self.words = words
 
         span = self._keys_seen(0, self.Tq)
         self.first_key = span.start
@@ -164,6 +186,9 @@ class Blocks:
         # Where the peak is infinite the row is all sink, and its total is 1.
         total = weights.sum(-1, keepdim=True) + (self.sink - peak).nan_to_num(0).exp()
         return weights, total, (peak + total.log())[..., 0], best.isneginf()
+
+    def dropout(self, rows: slice, keys: slice) -> Tensor | None:
+        return None if self.words is None else self.words.cut(rows, keys).factors(self.dtype)
 
     def add_to_bias(self, dbias: Tensor, rows: slice, keys: slice, d_logits: Tensor) -> None:
         if self.places is None or dbias.shape[3] == 1:

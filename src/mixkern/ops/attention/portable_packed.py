@@ -9,6 +9,7 @@ from torch import Tensor
 from mixkern._core.checks import wide
 from mixkern.ops.attention import portable
 from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.portable_dropout import Words
 
 
 def forward(
@@ -19,15 +20,15 @@ def forward(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing,
+    words: Words | None,
 ) -> tuple[Tensor, Tensor]:
     """`bias` is (1, 1, 1, Tk)."""
     _, T, Hq, _ = q.shape
     out, lse = q.new_zeros(1, T, Hq, v.shape[3]), q.new_zeros(1, Hq, T, dtype=wide(q.dtype))
     for rows, keys, own in _sequences(rule, packing, T, k.shape[1]):
         inputs = q[:, rows], k[:, keys], v[:, keys], sinks
-        out[:, rows], lse[:, :, rows] = portable.forward(
-            *inputs, None if bias is None else bias[..., keys], own
-        )
+        own_bias, own_words = _cut(bias, words, rows, keys)
+        out[:, rows], lse[:, :, rows] = portable.forward(*inputs, own_bias, own, own_words)
     return out, lse
 
 
@@ -41,16 +42,27 @@ def backward(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing,
+    words: Words | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     wide_sinks = None if sinks is None else sinks.to(wide(q.dtype))
     dsinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
     for rows, keys, own in _sequences(rule, packing, q.shape[1], k.shape[1]):
         inputs = dout[:, rows], dlse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
-        grads = portable.backward(*inputs, None if bias is None else bias[..., keys], own, False)
+        own_bias, own_words = _cut(bias, words, rows, keys)
+        grads = portable.backward(*inputs, own_bias, own, False, own_words)
         dq[:, rows], dk[:, keys], dv[:, keys] = grads[:3]
         dsinks += grads[3]
     return dq, dk, dv, dsinks if sinks is None else dsinks.to(sinks.dtype), q.new_empty(0)
+
+
+def _cut(
+    bias: Tensor | None, words: Words | None, rows: slice, keys: slice
+) -> tuple[Tensor | None, Words | None]:
+    return (
+        None if bias is None else bias[..., keys],
+        None if words is None else words.cut(rows, keys),
+    )
 
 
 def _sequences(

@@ -17,6 +17,7 @@ def attention(
     right: int,
     scale: float,
     softcap: float,
+    factors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and its log-sum-exp. A query at p sees keys p − left to p + right."""
     (_, Tq, Hq, _), (_, Tk, Hkv, _) = q.shape, k.shape
@@ -52,6 +53,8 @@ def attention(
     undefined = peak.isinf() & (peak == sink)
     logits = (logits - peak).masked_fill(undefined, 0)
     weights = logits.softmax(-1).masked_fill(undefined, 0)[..., :-1]
+    if factors is not None:
+        weights = weights * factors
     sink = sink.masked_fill(sink.isneginf(), -torch.inf)  # no sink, no gradient
     lse = torch.where(undefined, sink, peak + logits.logsumexp(-1, keepdim=True))
     return (weights @ v).where(asking, 0).transpose(1, 2).contiguous(), lse[..., 0]
@@ -69,6 +72,7 @@ def attention_varlen(
     right: int,
     scale: float,
     softcap: float,
+    factors: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Each sequence of a batch of one row, alone. The padding is one more, with no keys."""
     q_offsets, k_offsets = cu_q.tolist(), cu_k.tolist()
@@ -82,7 +86,23 @@ def attention_varlen(
     for i in range(len(cu_q)):
         rows, keys = slice(*q_offsets[i : i + 2]), slice(*k_offsets[i : i + 2])
         inputs = q[:, rows], k[:, keys], v[:, keys], sinks, bias[keys]
-        out, lse = attention(*inputs, 0, k.shape[1], None, left, right, scale, softcap)
+        own = None if factors is None else factors[:, :, rows, keys]
+        out, lse = attention(*inputs, 0, k.shape[1], None, left, right, scale, softcap, own)
         outs.append(out)
         lses.append(lse)
     return torch.cat(outs, 1), torch.cat(lses, 2)
+
+
+def dropout_factors(seed: Tensor, rate: float, B: int, Hq: int, Tq: int, Tk: int) -> Tensor:
+    """What dropout multiplies the weights by: 0 or 1 / (1 − rate), as (B, Hq, Tq, Tk)."""
+
+    def words(first: Tensor, count: int) -> Tensor:
+        x = (first + torch.arange(count, device=seed.device)) % 2**32
+        x = x * 0x21F0AAAD % 2**32
+        x = (x ^ x // 2**15) * 0x735A2D97 % 2**32
+        return (x ^ x // 2**15) | 1
+
+    rows, keys = words(seed[0], B * Hq * Tq).view(B, Hq, Tq, 1), words(seed[1], Tk)
+    # A key's word is odd, so this is rows × keys + 2³¹, modulo 2³², and it fits in int64.
+    uniform = (rows - 2**31) * keys % 2**32
+    return (uniform // 16 >= int(rate * 2**28)).double() / (1 - rate)

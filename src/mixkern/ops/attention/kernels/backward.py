@@ -13,9 +13,10 @@ from torch import Tensor
 from mixkern._device.arithmetic import LOG2E, dot, narrow
 from mixkern._device.plans import allocate_like, launch
 from mixkern._device.softmax import tanh
-from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
+from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
@@ -106,6 +107,7 @@ def query_gradient_kernel(
     saved: Saved,
     strides: tl.tuple,
     factors: Factors,
+    dropping: Dropping,
     scale: tl.tensor,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
@@ -153,6 +155,9 @@ def query_gradient_kernel(
     if Bias is not None:
         Bias += batch * bias_strides[0] + heads * bias_strides[1] + far * bias_strides[2]
         Bias += k_first * bias_strides[3]
+    if dropping is not None:
+        row_seed, key_seed = read_seed(dropping)
+        row_words = word(row_seed, by_head)
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, span = reach(sequence.view, first, last + 1)
@@ -172,7 +177,11 @@ def query_gradient_kernel(
         weights = hide(weights, sequence.view, tokens, first, last, key)
         if Bias is not None:
             total += tl.sum(weights, 1)
-        d_scores = weights * slope * (dot(dout, v.T) - delta[:, None])
+        sloped, d_weights = weights * slope, dot(dout, v.T)
+        if dropping is not None:
+            keep = kept(row_words, word(key_seed, sequence.k_first + keys), dropping)
+            d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
+        d_scores = sloped * (d_weights - delta[:, None])
         dq = dot(narrow(d_scores, q.dtype), k, dq)
 
     real = rows < sequence.Tq * GROUP
@@ -206,6 +215,7 @@ def key_gradient_kernel(
     saved: Saved,
     strides: tl.tuple,
     factors: Factors,
+    dropping: Dropping,
     scale: tl.tensor,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
@@ -242,6 +252,9 @@ def key_gradient_kernel(
     V += batch * v_strides[0] + far * v_strides[1] + kv_head * v_strides[2]
     k = load_rows(K, k_strides[3], present, D, PADDED_D)
     v = load_rows(V, v_strides[3], present, DV, PADDED_DV)
+    if dropping is not None:
+        row_seed, key_seed = read_seed(dropping)
+        key_words = word(key_seed, far)
 
     first, stop = tl.maximum(key, sequence.view.start), tl.minimum(key + KEYS, sequence.view.end)
     bottom, span = reach(view, first, stop)
@@ -266,17 +279,25 @@ def key_gradient_kernel(
         weights = hide(weights, view, keys, first, stop - 1, query)
         if Bias is not None:
             weights *= tl.load(Norm + by_head, asking, 0.0)[None, :]
-        dv = dot(narrow(weights, k.dtype), dout, dv)
-        d_scores = weights * slope * (dot(v, dout.T) - delta[None, :])
-        dk = dot(narrow(d_scores, k.dtype), q, dk)
+        surviving = weights
+        if dropping is not None:
+            keep = kept(key_words, word(row_seed, by_head), dropping)
+            surviving = tl.where(keep, weights, 0.0)
+        dv = dot(narrow(surviving, k.dtype), dout, dv)
+        sloped, d_weights = weights * slope, dot(v, dout.T)
+        if dropping is not None:
+            d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
+        dk = dot(narrow(sloped * (d_weights - delta[None, :]), k.dtype), q, dk)
 
+    if dropping is not None:
+        dv *= dropping.gain
     rows, real = (batch * Tk + far) * batch_lanes + lane, keys < sequence.Tk
     store_rows(DK + rows * D, tl.where(present[:, None], dk * scale, 0.0), real, D)
     store_rows(DVs + rows * DV, tl.where(present[:, None], dv, 0.0), real, DV)
 
 
-def shared_arguments(saved: Saved, rule: Rule) -> tuple[object, ...]:
-    """The tensors, their strides, and the two factors around the softcap's tanh.
+def shared_arguments(saved: Saved, rule: Rule, dropout: Dropout | None) -> tuple[object, ...]:
+    """The tensors, their strides, the two factors around the softcap's tanh, and the dropout.
 
     The strides stay together, not in `Strided`s: that would cost the keys' kernel registers.
     """
@@ -288,13 +309,14 @@ def shared_arguments(saved: Saved, rule: Rule) -> tuple[object, ...]:
         v.stride(),
         None if bias is None else bias.expand(full).stride(),
     )
-    return tuple(saved), strides, factors_of(rule)
+    return tuple(saved), strides, factors_of(rule), dropping_of(dropout)
 
 
 def backward(
     saved: Saved,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     grads: tuple[Tensor, Tensor, Tensor],
     tiles: BackwardTiles,
 ) -> None:
@@ -313,7 +335,7 @@ def backward(
     launch(
         query_gradient_kernel,
         (B * Hkv * slots,),
-        *(dq, *copies, *shared_arguments(saved, rule), *inputs),
+        *(dq, *copies, *shared_arguments(saved, rule, dropout), *inputs),
         *(slots, Hkv, group, D, Dv, tiles),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
@@ -322,7 +344,7 @@ def backward(
     launch(
         key_gradient_kernel,
         (B * lanes * slots,),
-        *(dk, dv, *shared_arguments(clean, rule), *inputs),
+        *(dk, dv, *shared_arguments(clean, rule, dropout), *inputs),
         *(slots, Hq, group, Hq // lanes, D, Dv, tiles),
         num_warps=tiles.warps,
         num_stages=tiles.stages,

@@ -7,9 +7,10 @@ from torch import Tensor
 from mixkern._device.arithmetic import dot
 from mixkern._device.gpu import cdiv
 from mixkern._device.plans import allocate, launch
-from mixkern.ops.attention.inputs import Rule
+from mixkern.ops.attention.inputs import Dropout, Rule
 from mixkern.ops.attention.kernels.backward import Saved, reweigh, shared_arguments
 from mixkern.ops.attention.kernels.configs import BackwardTiles
+from mixkern.ops.attention.kernels.dropout import Dropping, kept, read_seed, word
 from mixkern.ops.attention.kernels.forward import load_rows
 from mixkern.ops.attention.kernels.logits import Factors
 from mixkern.ops.attention.kernels.masks import dense_view, first_key, key_stop
@@ -27,6 +28,7 @@ def bias_gradient_kernel(
     saved: Saved,
     strides: tl.tuple,
     factors: Factors,
+    dropping: Dropping,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
@@ -80,6 +82,11 @@ def bias_gradient_kernel(
             weights = reweigh(scores, bias, tl.load(Lse + by_head), factors, q.dtype == tl.float32)[
                 0
             ]
+            if dropping is not None:
+                row_seed, key_seed = read_seed(dropping)
+                row_words = word(row_seed, (batch * Hq + head) * Tq + tokens)
+                keep = kept(row_words, word(key_seed, keys), dropping)
+                d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
             norm = tl.load(Norm + by_head)
             d_logits = weights * norm * (d_weights - tl.load(Delta + by_head))
             total += tl.where(seen & (norm != 0), d_logits, 0.0)
@@ -95,7 +102,9 @@ def bias_gradient_kernel(
     tl.store(Parts, total, (rows < height)[:, None] & (columns < width)[None, :])
 
 
-def bias_gradient(bias: Tensor, saved: Saved, rule: Rule, tiles: BackwardTiles) -> Tensor:
+def bias_gradient(
+    bias: Tensor, saved: Saved, rule: Rule, dropout: Dropout | None, tiles: BackwardTiles
+) -> Tensor:
     """Float32 parts, which give the gradient when summed to the bias's shape."""
     (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = saved.q.shape, saved.v.shape
     rows, keys, warps = tiles[:3]
@@ -107,7 +116,7 @@ def bias_gradient(bias: Tensor, saved: Saved, rule: Rule, tiles: BackwardTiles) 
         bias_gradient_kernel,
         (own_batches * own_heads * down * across,),
         parts,
-        *shared_arguments(saved, rule),
+        *shared_arguments(saved, rule, dropout),
         *rule[:5],
         *(Tq, Tk, Hq, Hq // Hkv, B // own_batches, Hq // own_heads, height, width),
         *(D, Dv, tiles),

@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     element_bytes: int
     biased: bool
     packed: bool
+    dropout: bool
     tiled: bool  # whether it has HOPPER_LOGITS, and descriptors can address its tensors
 
     @property
@@ -133,7 +134,7 @@ def _suits_hopper(problem: Problem) -> bool:
 
 def _suits_decode(problem: Problem, gpu: Gpu) -> bool:
     """Whether the call is a decode step, or cannot fill the chip."""
-    if problem.biased or problem.packed or problem.keys < DECODE_KEYS:
+    if problem.biased or problem.packed or problem.dropout or problem.keys < DECODE_KEYS:
         return False
     few = problem.lanes * cdiv(problem.rows, 64) <= 2 * gpu.multiprocessors
     return problem.rows <= (DECODE_ROWS if few else FEW_ROWS)

@@ -12,8 +12,9 @@ from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
 from mixkern._device.plans import launch
 from mixkern._device.softmax import LOWEST, finish, tanh
-from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.configs import Tiles
+from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
@@ -61,6 +62,7 @@ def absorb(
     logits: tl.tuple,
     keys: tl.tensor,
     mask: tl.tuple,
+    draws: tl.tuple,
     D: tl.constexpr,
     DV: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -93,7 +95,12 @@ def absorb(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
     v = load_rows(V + far * v_strides[1], v_strides[3], present, DV, acc.shape[1])
-    acc = dot(narrow(weights, q.dtype), v, acc * decay[:, None])
+    surviving = weights
+    if draws is not None:
+        dropping, row_words, key_seed, k_first = draws
+        keep = kept(row_words, word(key_seed, k_first + keys), dropping)
+        surviving = tl.where(keep, weights, 0.0)
+    acc = dot(narrow(surviving, q.dtype), v, acc * decay[:, None])
     return acc, new_peak, total * decay + tl.sum(weights, 1)
 
 
@@ -107,6 +114,7 @@ def forward_kernel(
     Out: tl.tensor,
     Lse: tl.tensor,
     factors: Factors,
+    dropping: Dropping,
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     q_offset: tl.tensor,
@@ -147,6 +155,12 @@ def forward_kernel(
     else:
         Biases = row_starts(Bias, batch, heads, far) + k_first * Bias.strides[3]
         logits = factors.tanh_scale, factors.gain, Biases, Bias.strides[3]
+    if dropping is None:
+        draws = None
+    else:
+        row_seed, key_seed = read_seed(dropping)
+        row_words = word(row_seed, (batch * Hkv * GROUP + heads) * Tq + far)
+        draws = dropping, row_words, key_seed, sequence.k_first
 
     first, last = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, sequence.Tq - 1)
     bottom, top = first_key(view, first), key_stop(view, last)
@@ -163,15 +177,17 @@ def forward_kernel(
         before = tl.cdiv(first_key(view, last) - bottom, KEYS)
         clear = tl.maximum((key_stop(view, first) - bottom) // KEYS - before, 0)
         for step in range(before, before + clear):
-            state = absorb(state, q, kv, logits, keys + step * KEYS, None, D, DV)
+            state = absorb(state, q, kv, logits, keys + step * KEYS, None, draws, D, DV)
     mask = first_key(view, tokens), key_stop(view, tokens), top
     for edge in range(steps - clear):
         step = edge + tl.where(edge < before, 0, clear)
-        state = absorb(state, q, kv, logits, keys + step * KEYS, mask, D, DV)
+        state = absorb(state, q, kv, logits, keys + step * KEYS, mask, draws, D, DV)
 
     acc, peak, total = state
     sink = -float("inf") if Sinks is None else tl.load(Sinks + heads).to(tl.float32)
     factor, lse = finish(peak * LN2 if Bias is None else peak, total, sink)
+    if dropping is not None:
+        factor *= dropping.gain
     real, Hq = rows < sequence.Tq * GROUP, Hkv * GROUP
     tl.store(Lse + (batch * Hq + heads) * Tq + far, lse, real)
     store_rows(Out + ((batch * Tq + far) * Hq + heads) * DV, acc * factor[:, None], real, DV)
@@ -185,6 +201,7 @@ def forward(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     out: Tensor,
     lse: Tensor,
     tiles: Tiles,
@@ -196,6 +213,7 @@ def forward(
         forward_kernel, (B * Hkv * slots,),
         strided(q), strided(k), strided(v),
         None if bias is None else strided(bias.expand(B, Hq, Tq, Tk)),
-        sinks, out, lse, factors_of(rule), *call_arguments(rule, packing, Tq, Tk),
+        sinks, out, lse, factors_of(rule), dropping_of(dropout),
+        *call_arguments(rule, packing, Tq, Tk),
         slots, Hkv, group, D, Dv, tiles, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -24,10 +24,11 @@ from mixkern._device.hopper import acquire, describe, fill, make_ring, mma_layou
 from mixkern._device.plans import launch
 from mixkern._device.softmax import tanh
 from mixkern._versions.triton import sync_partition, tma_load
-from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved
 from mixkern.ops.attention.kernels.configs import HopperBackwardTiles
+from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
     ROWS,
@@ -185,7 +186,7 @@ def differentiate(
     Sums, exchange = sums
     Grad1, Grad2, SIZE1, SIZE2, Lse, Delta = tensors
     held1, held2, ring, walked2, shifts, deltas = buffers
-    tanh_scale, gain, scale = logits
+    tanh_scale, gain, scale, dropping = logits
     COLUMNS: gl.constexpr = ring.tiles.shape[4]
     DIM1: gl.constexpr = ring.tiles.shape[5]
     DIM2: gl.constexpr = walked2.shape[5]
@@ -207,6 +208,13 @@ def differentiate(
             at = (tile.batch * work.batch_lanes + tile.lane) * work.call.Tq + tile.row_origin + rows
             row_shift = gl.load(Lse + at, rows < tile.rows, 0.0)[:, None] * LOG2E
             row_delta = gl.load(Delta + at, rows < tile.rows, 0.0)[:, None]
+        if dropping is not None:
+            row_seed, key_seed = read_seed(dropping)
+            held_words = word(key_seed, tile.row_origin + rows) if OF_KEYS else word(row_seed, at)
+            walked_seed, walked_origin = row_seed if OF_KEYS else key_seed, tile.column_origin
+            if OF_KEYS:
+                first_head = (tile.batch * work.batch_lanes + tile.lane) * lane_heads
+                walked_origin += first_head * work.call.Tq
         x1 = held(held1, wave * GROUPS + ME)
         if FIRST:
             x2 = held(held2, wave * GROUPS + ME)
@@ -245,8 +253,14 @@ def differentiate(
                 weights = hide(weights, 0.0, column, tile.view, row, 1, alive)
             else:
                 weights = hide(weights, 0.0, column, tile.view, row, 1)
+            if dropping is not None:  # `head` stays 0 in the queries' pass
+                walked = walked_origin + head * work.call.Tq + column
+                walked += gl.arange(0, COLUMNS, gl.SliceLayout(0, SCORES))
+                keep = kept(held_words, word(walked_seed, walked), dropping)
             if FIRST:
                 d_weights = hopper.warpgroup_mma_wait(0, deps=(dp,))
+                if dropping is not None:
+                    d_weights = gl.where(keep, d_weights, 0.0) * dropping.gain
                 d_scores = weights * (
                     d_weights - (per_column(deltas, slot) if OF_KEYS else row_delta)
                 )
@@ -254,6 +268,8 @@ def differentiate(
                     d_scores *= 1 - scores * scores
                 ds = operand(d_scores, y1, grad1)
             if SECOND:  # any earlier, and its operand would not fit beside the scores
+                if dropping is not None:
+                    weights = gl.where(keep, weights, 0.0)
                 p = operand(weights, y2, grad2)
                 second = hopper.warpgroup_mma(p, y2, grad2, is_async=True)
             if SUMS:
@@ -289,6 +305,8 @@ def differentiate(
                 Grad1, places, gl.where(per_row(live, grad1), grad1 * scale, 0.0), real, SIZE1
             )
         if SECOND:
+            if dropping is not None:
+                grad2 *= dropping.gain
             store_rows(Grad2, places, gl.where(per_row(live, grad2), grad2, 0.0), real, SIZE2)
     if SUMS:
         tma.store_wait(0)
@@ -303,6 +321,7 @@ def hopper_backward_kernel(
     Sums: tma.tensor_descriptor,
     direct: Tensors,
     factors: Factors,
+    dropping: Dropping,
     scale: gl.tensor,
     kv_start: gl.tensor,
     kv_end: gl.tensor,
@@ -344,7 +363,7 @@ def hopper_backward_kernel(
     )
     sources = Held1, Held2, Walked1, Walked2, direct.lse, direct.delta
     tensors = direct.grad1, direct.grad2, SIZE1, SIZE2, direct.lse, direct.delta
-    logits = factors.tanh_scale, factors.gain, scale
+    logits = factors.tanh_scale, factors.gain, scale, dropping
     sums = Sums, exchange
     gl.warp_specialize(
         [
@@ -361,6 +380,7 @@ def backward(
     saved: Saved,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     grads: tuple[Tensor, Tensor, Tensor],
     sums: Tensor | None,
     tiles: HopperBackwardTiles,
@@ -388,7 +408,7 @@ def backward(
             from_any_start(walked[1], columns, tiles.v_dim),
             None if sums is None else describe(sums, (ROWS.value, ROWS.value)),
             Tensors(grad, dv, saved.lse, saved.delta),
-            *(factors_of(rule, LOG2E.value), rule.scale),
+            *(factors_of(rule, LOG2E.value), dropping_of(dropout), rule.scale),
             *call_arguments(rule, packing, Tq, Tk),
             *(slots, lanes, batch_lanes, min(section, lanes), group, lane_heads),
             *(D, Dv, one_pass),

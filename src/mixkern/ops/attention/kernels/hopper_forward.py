@@ -27,8 +27,9 @@ from mixkern._device.hopper import (
 from mixkern._device.plans import launch
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import sync_partition, tma_store
-from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.configs import HopperTiles
+from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
     ROWS,
@@ -128,6 +129,15 @@ def stage_out(
 
 
 @gluon.jit
+def drop(weights: gl.tensor, draws: gl.tuple, key: gl.tensor) -> gl.tensor:
+    """Zero what dropout does not keep of a step's weights, whose columns start at `key`."""
+    dropping, row_words, key_seed, k_first = draws
+    columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
+    keep = kept(row_words, word(key_seed, k_first + key + columns), dropping)
+    return gl.where(keep, weights, 0.0)
+
+
+@gluon.jit
 def attend(
     ME: gl.constexpr,
     results: gl.tuple,
@@ -138,7 +148,7 @@ def attend(
 ) -> None:
     Out, OutRows, SIZE, Lse = results
     q_ring, k_ring, v_ring = rings
-    Sinks, tanh_scale, gain = logits
+    Sinks, tanh_scale, gain, dropping = logits
     GROUPS: gl.constexpr = PIPELINE.warpgroups
     TOKENS: gl.constexpr = Out.block_shape[1]
     PACK: gl.constexpr = Out.block_shape[2]
@@ -158,6 +168,11 @@ def attend(
         sequence, token, key = tile.sequence, tile.token + ME * TOKENS, tile.top - KEYS
         heads = tile.lane * PACK + rows % PACK
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
+        if dropping is not None:
+            row_seed, key_seed = read_seed(dropping)
+            by_head = (tile.batch * work.batch_lanes * PACK + heads) * work.call.Tq
+            row_words = word(row_seed, by_head + sequence.q_first + token + rows // PACK)
+            draws = dropping, row_words, key_seed, sequence.k_first
         q_slot = acquire(q_ring, wave * GROUPS + ME)
         q = q_slot.reshape([ROWS, D])
         if PIPELINE.hold_q:  # each product then reads a third less shared memory
@@ -176,7 +191,10 @@ def attend(
         scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
         peak = gl.maximum(gl.max(scores, 1) * gain, LOWEST)
         weights = gl.exp2(scores * gain - peak[:, None])
-        total, pairs = partial_sums(weights), pack_pairs(weights, Out.dtype)
+        total = partial_sums(weights)
+        if dropping is not None:
+            weights = drop(weights, draws, key)
+        pairs = pack_pairs(weights, Out.dtype)
         acc = gl.zeros([ROWS, DV], gl.float32, mma_layout(DV))
 
         for _i in range(1, tile.steps):
@@ -204,6 +222,8 @@ def attend(
             decay = gl.exp2(peak - new_peak)
             peak = new_peak
             total = total * per_row(decay, total) + partial_sums(weights)
+            if dropping is not None:
+                weights = drop(weights, draws, key)
             if PIPELINE.lazy:
                 finish_first(total)
             else:  # this passes at once, but its loop does the same for ptxas
@@ -217,6 +237,8 @@ def attend(
         p = as_operand(pairs, Out.dtype, acc)
         pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
         factor, lse = finish(peak * LN2, gl.convert_layout(gl.sum(total, 1), BY_ROW), sink)
+        if dropping is not None:
+            factor *= dropping.gain
         acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))
         release(v_ring, step)
         step += 1
@@ -249,6 +271,7 @@ def hopper_forward_kernel(
     Lse: gl.tensor,
     Sinks: gl.tensor,
     factors: Factors,
+    dropping: Dropping,
     kv_start: gl.tensor,
     kv_end: gl.tensor,
     q_offset: gl.tensor,
@@ -273,7 +296,8 @@ def hopper_forward_kernel(
         make_ring(K, PIPELINE.stages, GROUPS),
         make_ring(V, PIPELINE.stages, GROUPS),
     )
-    results, logits = (Out, OutRows, SIZE, Lse), (Sinks, factors.tanh_scale, factors.gain)
+    results = Out, OutRows, SIZE, Lse
+    logits = Sinks, factors.tanh_scale, factors.gain, dropping
     if GROUPS == 2:
         gl.warp_specialize(
             [
@@ -304,6 +328,7 @@ def forward(
     sinks: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     out: Tensor,
     lse: Tensor,
     tiles: HopperTiles,
@@ -322,7 +347,7 @@ def forward(
         from_any_start(v, tiles.keys, tiles.v_dim),
         describe(out, (1, tokens, tiles.pack, tiles.v_dim)),
         *((None, None) if packing is None else (out, out.shape[3])),
-        *(lse, sinks, factors_of(rule, LOG2E.value)),
+        *(lse, sinks, factors_of(rule, LOG2E.value), dropping_of(dropout)),
         *call_arguments(rule, packing, Tq, Tk),
         *(slots, lanes, batch_lanes, section_lanes, Hq // Hkv, tiles.pipeline),
         num_warps=4,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, allocate_like, planned, rehearsed
-from mixkern.ops.attention.inputs import Packing, Rule
+from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import backward as triton_backward
 from mixkern.ops.attention.kernels import configs, hopper_backward, hopper_forward
 from mixkern.ops.attention.kernels import forward as triton_forward
@@ -26,18 +26,19 @@ def forward(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
 ) -> tuple[Tensor, Tensor]:
     B, Tq, Hq, _ = q.shape
     out, lse = allocate(q, B, Tq, Hq, v.shape[3]), allocate(q, B, Hq, Tq, dtype=torch.float32)
     if B * Tq * Hq == 0:
         return out, lse
-    kernel, tiles, _ = configs.choose(_problem(q, k, v, bias, rule, packing), gpu_of(q))
+    kernel, tiles, _ = configs.choose(_problem(q, k, v, bias, rule, packing, dropout), gpu_of(q))
     if kernel == "decode":
         decode.attend(q, Cache(k, v), sinks, rule, out, lse)
     elif kernel == "hopper":
-        hopper_forward.forward(q, k, v, sinks, rule, packing, out, lse, tiles)
+        hopper_forward.forward(q, k, v, sinks, rule, packing, dropout, out, lse, tiles)
     else:
-        triton_forward.forward(q, k, v, sinks, bias, rule, packing, out, lse, tiles)
+        triton_forward.forward(q, k, v, sinks, bias, rule, packing, dropout, out, lse, tiles)
     return out, lse
 
 
@@ -53,12 +54,13 @@ def backward(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     bias_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k, v, sinks and bias, for a call that has queries and keys."""
     dout, dlse = dout.contiguous(), None if dlse is None else dlse.contiguous()
     inputs = dout, dlse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
-    options = rule, packing, bias_grad, torch.are_deterministic_algorithms_enabled()
+    options = rule, packing, dropout, bias_grad, torch.are_deterministic_algorithms_enabled()
     dq, dk, dv, dsinks, dbias = _partial_gradients(*inputs, *options)
     if dk.shape[2] > k.shape[2]:
         dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
@@ -82,11 +84,12 @@ def _partial_gradients(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     bias_grad: bool,
     deterministic: bool,
 ) -> tuple[Any, ...]:
     (B, Tk, Hkv, Dv), D = v.shape, q.shape[3]
-    problem = _problem(q, k, v, bias, rule, packing, dout)
+    problem = _problem(q, k, v, bias, rule, packing, dropout, dout)
     kernel, tiles, head_splits = configs.choose(problem, gpu_of(q), True, deterministic)
 
     summed_dim = tiles.dim if kernel == "hopper" and tiles.sums_dq else 0
@@ -96,11 +99,12 @@ def _partial_gradients(
     heads = Hkv * head_splits
     grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
     if kernel == "hopper":
-        hopper_backward.backward(saved, rule, packing, grads, sums, tiles)
+        hopper_backward.backward(saved, rule, packing, dropout, grads, sums, tiles)
     else:
-        triton_backward.backward(saved, rule, packing, grads, tiles)
-    dbias = bias_gradient(bias, saved, rule, tiles) if bias is not None and bias_grad else None
-    return *grads, dsinks, dbias
+        triton_backward.backward(saved, rule, packing, dropout, grads, tiles)
+    if bias is None or not bias_grad:
+        return *grads, dsinks, None
+    return *grads, dsinks, bias_gradient(bias, saved, rule, dropout, tiles)
 
 
 def _problem(
@@ -110,6 +114,7 @@ def _problem(
     bias: Tensor | None,
     rule: Rule,
     packing: Packing | None,
+    dropout: Dropout | None,
     *others: Tensor,
 ) -> configs.Problem:
     (B, queries, Hq, D), (_, length, Hkv, Dv) = q.shape, v.shape
@@ -124,5 +129,5 @@ def _problem(
     tiled = large and all(map(tma_ready, (q, k, v, *others)))
     return configs.Problem(
         B * Hkv, length, Tq * group, group, keys, window < Tk, D, Dv, q.element_size(),
-        bias is not None, packing is not None, tiled,
+        bias is not None, packing is not None, dropout is not None, tiled,
     )  # fmt: skip

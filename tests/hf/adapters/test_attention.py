@@ -1,0 +1,64 @@
+"""A patched model's attention dropout, against the stock model's with the same masks."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.ops.attention.reference import dropout_factors
+from tests.hf import tiny
+from tests.hf.survey import small_config
+
+RATES = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+
+
+def with_our_masks(dropout):
+    def replaced(x, p=0.5, training=True, inplace=False):
+        if x.ndim != 4 or not (training and p):
+            return dropout(x, p, training, inplace)
+        return x * dropout_factors(torch.randint(2**32, (2,), device=x.device), p, *x.shape).to(x)
+
+    return replaced
+
+
+def check_training(stock, inputs, checkpointing=False):
+    model = tiny.patched(stock.train())
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    torch.manual_seed(1)
+    out = model(**inputs, use_cache=False).logits
+    torch.manual_seed(1)
+    with mock.patch.object(F, "dropout", with_our_masks(F.dropout)):
+        expected = stock(**inputs, use_cache=False).logits
+    tiny.assert_close(out, expected)
+    tiny.compare_gradients(model, out, stock, expected)
+
+
+def whole_rows():
+    return {"input_ids": tiny.batch(lengths=(19, 19))[0]}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_gpt2_trains_with_its_default_rates(packed, checkpointing):
+    stock = tiny.from_config(small_config("gpt2"))
+    assert stock.config.attn_pdrop == 0.1
+    check_training(stock, tiny.packed()[0] if packed else whole_rows(), checkpointing)
+
+
+def test_nothing_is_dropped_in_evaluation():
+    stock = tiny.build("llama", attention_dropout=0.1)
+    tiny.check_logits(tiny.patched(stock), stock, "left")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, row in ARCHITECTURES.items() if not row.classes])
+def test_every_dense_architecture_passes_its_rate_on(name):
+    config = small_config(name)
+    for settings in config, getattr(config, "attn_config", None):
+        for rate in RATES:
+            if hasattr(settings, rate):
+                setattr(settings, rate, 0.3)
+    check_training(tiny.from_config(config), whole_rows())
