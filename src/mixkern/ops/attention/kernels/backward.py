@@ -16,7 +16,14 @@ from mixkern._device.softmax import tanh
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.backward_rows import sink_share
 from mixkern.ops.attention.kernels.configs import BackwardTiles
-from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
+from mixkern.ops.attention.kernels.dropout import (
+    Dropping,
+    drop,
+    dropping_of,
+    logit_gradients,
+    read_seed,
+    word,
+)
 from mixkern.ops.attention.kernels.forward import load_rows, store_rows
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
@@ -177,11 +184,12 @@ def query_gradient_kernel(
         weights = hide(weights, sequence.view, tokens, first, last, key)
         if Bias is not None:
             total += tl.sum(weights, 1)
-        sloped, d_weights = weights * slope, dot(dout, v.T)
-        if dropping is not None:
-            keep = kept(row_words, word(key_seed, sequence.k_first + keys), dropping)
-            d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
-        d_scores = sloped * (d_weights - delta[:, None])
+        if dropping is None:
+            d_scores = weights * slope * (dot(dout, v.T) - delta[:, None])
+        else:
+            d_kept = dot(dout, v.T)
+            kept = drop(weights, row_words, word(key_seed, sequence.k_first + keys), dropping)
+            d_scores = slope * logit_gradients(weights, kept, d_kept, delta[:, None], dropping)
         dq = dot(narrow(d_scores, q.dtype), k, dq)
 
     real = rows < sequence.Tq * GROUP
@@ -279,15 +287,15 @@ def key_gradient_kernel(
         weights = hide(weights, view, keys, first, stop - 1, query)
         if Bias is not None:
             weights *= tl.load(Norm + by_head, asking, 0.0)[None, :]
-        surviving = weights
-        if dropping is not None:
-            keep = kept(key_words, word(row_seed, by_head), dropping)
-            surviving = tl.where(keep, weights, 0.0)
-        dv = dot(narrow(surviving, k.dtype), dout, dv)
-        sloped, d_weights = weights * slope, dot(v, dout.T)
-        if dropping is not None:
-            d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
-        dk = dot(narrow(sloped * (d_weights - delta[None, :]), k.dtype), q, dk)
+        if dropping is None:
+            dv = dot(narrow(weights, k.dtype), dout, dv)
+            d_scores = weights * slope * (dot(v, dout.T) - delta[None, :])
+        else:
+            d_kept = dot(v, dout.T)
+            kept = drop(weights, key_words, word(row_seed, by_head), dropping)
+            d_scores = slope * logit_gradients(weights, kept, d_kept, delta[None, :], dropping)
+            dv = dot(narrow(kept, k.dtype), dout, dv)
+        dk = dot(narrow(d_scores, k.dtype), q, dk)
 
     if dropping is not None:
         dv *= dropping.gain

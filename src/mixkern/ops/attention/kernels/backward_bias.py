@@ -10,7 +10,7 @@ from mixkern._device.plans import allocate, launch
 from mixkern.ops.attention.inputs import Dropout, Rule
 from mixkern.ops.attention.kernels.backward import Saved, reweigh, shared_arguments
 from mixkern.ops.attention.kernels.configs import BackwardTiles
-from mixkern.ops.attention.kernels.dropout import Dropping, kept, read_seed, word
+from mixkern.ops.attention.kernels.dropout import Dropping, drop, read_seed, word
 from mixkern.ops.attention.kernels.forward import load_rows
 from mixkern.ops.attention.kernels.logits import Factors
 from mixkern.ops.attention.kernels.masks import dense_view, first_key, key_stop
@@ -85,8 +85,8 @@ def bias_gradient_kernel(
             if dropping is not None:
                 row_seed, key_seed = read_seed(dropping)
                 row_words = word(row_seed, (batch * Hq + head) * Tq + tokens)
-                keep = kept(row_words, word(key_seed, keys), dropping)
-                d_weights = tl.where(keep, d_weights, 0.0) * dropping.gain
+                d_weights = drop(d_weights, row_words, word(key_seed, keys), dropping)
+                d_weights *= dropping.gain
             norm = tl.load(Norm + by_head)
             d_logits = weights * norm * (d_weights - tl.load(Delta + by_head))
             total += tl.where(seen & (norm != 0), d_logits, 0.0)

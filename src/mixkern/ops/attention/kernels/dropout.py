@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.attention.inputs import MULTIPLIERS, Dropout
 
 FIRST, SECOND = map(tl.constexpr, MULTIPLIERS)
@@ -39,9 +40,23 @@ def word(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(down: tl.tensor, across: tl.tensor, dropping: Dropping) -> tl.tensor:
-    """A tile's mask, from the words of its rows and of its columns."""
-    return _wrapping_product(down[:, None], across[None, :]) > dropping.threshold
+def drop(weights: tl.tensor, down: tl.tensor, across: tl.tensor, dropping: Dropping) -> tl.tensor:
+    """Zero the dropped weights of a tile, given its rows' and columns' words. It adds no gain."""
+    products = _wrapping_product(down[:, None], across[None, :])
+    if INTERPRETED:
+        return tl.where(products > dropping.threshold, weights, 0.0)
+    else:  # LLVM would pack the comparisons into bits, and then unpack them
+        PTX: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $1, $2; selp.f32 $0, $3, 0.0, p; }"
+        operands = products, dropping.threshold, weights
+        return tl.inline_asm_elementwise(PTX, "=f,r,r,f", operands, tl.float32, True, 1)
+
+
+@triton.jit
+def logit_gradients(
+    weights: tl.tensor, kept: tl.tensor, d_kept: tl.tensor, delta: tl.tensor, dropping: Dropping
+) -> tl.tensor:
+    """The softmax's backward step, where only `kept`, times the gain, reached the output."""
+    return kept * (d_kept * dropping.gain) - weights * delta
 
 
 @triton.jit

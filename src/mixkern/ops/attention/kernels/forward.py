@@ -14,7 +14,7 @@ from mixkern._device.plans import launch
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.configs import Tiles
-from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
+from mixkern.ops.attention.kernels.dropout import Dropping, drop, dropping_of, read_seed, word
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import (
@@ -95,12 +95,11 @@ def absorb(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
     v = load_rows(V + far * v_strides[1], v_strides[3], present, DV, acc.shape[1])
-    surviving = weights
+    kept = weights
     if draws is not None:
         dropping, row_words, key_seed, k_first = draws
-        keep = kept(row_words, word(key_seed, k_first + keys), dropping)
-        surviving = tl.where(keep, weights, 0.0)
-    acc = dot(narrow(surviving, q.dtype), v, acc * decay[:, None])
+        kept = drop(weights, row_words, word(key_seed, k_first + keys), dropping)
+    acc = dot(narrow(kept, q.dtype), v, acc * decay[:, None])
     return acc, new_peak, total * decay + tl.sum(weights, 1)
 
 

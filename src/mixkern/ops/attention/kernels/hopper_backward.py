@@ -28,11 +28,19 @@ from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved
 from mixkern.ops.attention.kernels.configs import HopperBackwardTiles
-from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
+from mixkern.ops.attention.kernels.dropout import (
+    Dropping,
+    drop,
+    dropping_of,
+    logit_gradients,
+    read_seed,
+    word,
+)
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
     ROWS,
     Work,
+    column_words,
     count_waves,
     divide,
     from_any_start,
@@ -253,24 +261,24 @@ def differentiate(
                 weights = hide(weights, 0.0, column, tile.view, row, 1, alive)
             else:
                 weights = hide(weights, 0.0, column, tile.view, row, 1)
-            if dropping is not None:  # `head` stays 0 in the queries' pass
-                walked = walked_origin + head * work.call.Tq + column
-                walked += gl.arange(0, COLUMNS, gl.SliceLayout(0, SCORES))
-                keep = kept(held_words, word(walked_seed, walked), dropping)
             if FIRST:
                 d_weights = hopper.warpgroup_mma_wait(0, deps=(dp,))
-                if dropping is not None:
-                    d_weights = gl.where(keep, d_weights, 0.0) * dropping.gain
-                d_scores = weights * (
-                    d_weights - (per_column(deltas, slot) if OF_KEYS else row_delta)
-                )
+            kept = weights
+            if dropping is not None:  # `head` stays 0 in the queries' pass
+                walked = walked_origin + head * work.call.Tq + column
+                walked_words = column_words(walked_seed, walked, weights)
+                kept = drop(weights, held_words, walked_words, dropping)
+            if FIRST:
+                delta = per_column(deltas, slot) if OF_KEYS else row_delta
+                if dropping is None:
+                    d_scores = weights * (d_weights - delta)
+                else:
+                    d_scores = logit_gradients(weights, kept, d_weights, delta, dropping)
                 if tanh_scale is not None:
                     d_scores *= 1 - scores * scores
                 ds = operand(d_scores, y1, grad1)
             if SECOND:  # any earlier, and its operand would not fit beside the scores
-                if dropping is not None:
-                    weights = gl.where(keep, weights, 0.0)
-                p = operand(weights, y2, grad2)
+                p = operand(kept, y2, grad2)
                 second = hopper.warpgroup_mma(p, y2, grad2, is_async=True)
             if SUMS:
                 hopper_sums.swap(exchange, step, d_scores.to(y1.dtype), ME)

@@ -29,11 +29,12 @@ from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import sync_partition, tma_store
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.configs import HopperTiles
-from mixkern.ops.attention.kernels.dropout import Dropping, dropping_of, kept, read_seed, word
+from mixkern.ops.attention.kernels.dropout import Dropping, drop, dropping_of, read_seed, word
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
     ROWS,
     Work,
+    column_words,
     count_waves,
     divide,
     from_any_start,
@@ -129,12 +130,10 @@ def stage_out(
 
 
 @gluon.jit
-def drop(weights: gl.tensor, draws: gl.tuple, key: gl.tensor) -> gl.tensor:
+def drop_step(weights: gl.tensor, draws: gl.tuple, key: gl.tensor) -> gl.tensor:
     """Zero what dropout does not keep of a step's weights, whose columns start at `key`."""
     dropping, row_words, key_seed, k_first = draws
-    columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
-    keep = kept(row_words, word(key_seed, k_first + key + columns), dropping)
-    return gl.where(keep, weights, 0.0)
+    return drop(weights, row_words, column_words(key_seed, k_first + key, weights), dropping)
 
 
 @gluon.jit
@@ -193,7 +192,7 @@ def attend(
         weights = gl.exp2(scores * gain - peak[:, None])
         total = partial_sums(weights)
         if dropping is not None:
-            weights = drop(weights, draws, key)
+            weights = drop_step(weights, draws, key)
         pairs = pack_pairs(weights, Out.dtype)
         acc = gl.zeros([ROWS, DV], gl.float32, mma_layout(DV))
 
@@ -223,7 +222,7 @@ def attend(
             peak = new_peak
             total = total * per_row(decay, total) + partial_sums(weights)
             if dropping is not None:
-                weights = drop(weights, draws, key)
+                weights = drop_step(weights, draws, key)
             if PIPELINE.lazy:
                 finish_first(total)
             else:  # this passes at once, but its loop does the same for ptxas

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mixkern._device.hopper import describe
+from mixkern.ops.attention.kernels.dropout import word
 from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import LENGTHS, Call
 
@@ -98,6 +99,14 @@ def hide(
             stop = gl.where((tokens >= live[0]) & (tokens < live[1]), stop, 0)
         x = gl.where(fixed < stop, x, FILL)
     return x
+
+
+@gluon.jit
+def column_words(seed: gl.tensor, first: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Dropout's words for columns whose indices start at `first`. They are split as in `hide`."""
+    columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    origin = _opaque(seed.to(gl.int32) + first) + (columns & 6)
+    return word(origin.to(gl.uint32), columns & ~6)
 
 
 @gluon.jit
