@@ -152,6 +152,10 @@ CALLS = {
         mixkern.grouped_matmul, lambda T: moe.product([T, 0, 5], spare=0, **F32)
     ),
     "moe_experts": Call(mixkern.moe_experts, lambda T: moe.layer(T, **F32)),
+    "fp8_linear": Call(
+        mixkern.fp8_linear,
+        lambda T: {"x": randn(T, 160), "weight": randn(48, 160), "bias": randn(48)},
+    ),
     "quantize": Call(_quantized, lambda T: {"x": randn(T, 64)}, False),
     "quantize-delayed": Call(
         _delayed,

@@ -5,12 +5,14 @@ from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
 from mixkern.ops.cross_entropy import linear_cross_entropy
+from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.glu import glu
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.norm import gated_rms_norm, rms_norm
 from mixkern.ops.quant import (
     Float8BlockQuantizer,
+    Float8Cache,
     Float8CurrentScalingQuantizer,
     Float8Quantizer,
     GroupedTensor,
@@ -30,6 +32,7 @@ from mixkern.patch_report import PatchReport
 
 __all__ = [
     "Float8BlockQuantizer",
+    "Float8Cache",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "GroupedTensor",
@@ -46,6 +49,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "distributed",
+    "fp8_linear",
     "from_pretrained",
     "gated_rms_norm",
     "glu",

@@ -107,6 +107,13 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of `autocast(x)`."""
+    if autocasting(x) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
 def autocasting(x: Tensor) -> bool:
     """Whether autocast is on for x's device."""
     if x.is_cuda:  # naming a device's type takes longer than the rest of this

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Takes some rows, some tokens and the state before them. Returns their outputs and the last state.
@@ -56,3 +57,14 @@ def softmax_with_sink(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
         only_sink, sink.where(sink != -torch.inf, -torch.inf), logits.logsumexp(-1, True)
     )
     return logits.softmax(-1)[..., :-1].masked_fill(only_sink, 0), lse[..., 0]
+
+
+def in_fp8(x: Tensor, rows: int) -> Tensor:
+    """Round to E4M3, with a power of two as the scale of each block of `rows` × 128."""
+    x = x.masked_fill(x.isinf(), torch.nan)
+    padded = F.pad(x, (0, -x.shape[1] % 128, 0, -x.shape[0] % rows))
+    blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
+    amax = blocks.abs().nan_to_num(0).amax((1, 3), keepdim=True)
+    scale = torch.where(amax == 0, 1, (448 / amax).log2().floor().exp2())
+    rounded = (blocks * scale).to(torch.float8_e4m3fn).double() / scale
+    return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]

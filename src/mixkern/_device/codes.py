@@ -62,6 +62,20 @@ def encode_fp8(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.
 
 
 @triton.jit
+def encode_e4m3_words(four: tl.tuple, NATIVE: tl.constexpr) -> tl.tensor:
+    """The codes of four tiles as one tile of uint32, with the first one's in the low byte."""
+    if NATIVE:
+        return tl.inline_asm_elementwise(
+            _FOUR_E4M3, "=r,r,r,r,r", [four[0], four[1], four[2], four[3]], tl.uint32, True, 1
+        )
+    else:
+        words = tl.zeros(four[0].shape, tl.uint32)
+        for i in tl.static_range(4):
+            words |= encode_fp8(four[i], "e4m3", False).to(tl.uint32) << 8 * i
+        return words
+
+
+@triton.jit
 def decode_fp8(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """By way of float16, whose subnormals line up with those of both formats."""
     if ELEMENT == "e5m2":

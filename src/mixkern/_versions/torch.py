@@ -11,6 +11,8 @@ from torch._library.fake_impl import allocate_size
 empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
 # `torch.compiler.disable` would import Triton along with us.
 untraced = torch._disable_dynamo
+# `scaled_mm` takes scales for blocks of 128 from CUDA 12.9 on.
+HAS_BLOCKWISE_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
 def current_stream(index: int) -> int:
@@ -37,6 +39,16 @@ def pin_offset(view: Tensor | None) -> None:
     if isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol:
         for symbol in offset.node.expr.free_symbols:
             offset.node.shape_env.evaluate_expr(symbol)
+
+
+def write_count(x: Tensor) -> int:
+    """How often PyTorch has seen x written. An inference tensor has no count."""
+    return x._version
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP gathers its parameters for each pass."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

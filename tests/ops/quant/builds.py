@@ -1,6 +1,7 @@
 import torch
 
-from mixkern import GroupedTensor
+from mixkern import Float8Cache, GroupedTensor
+from mixkern.ops.quant.cache import borrow
 from tests.ops.quant.cases import MAIN, RECIPES
 
 RHT = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
@@ -25,12 +26,19 @@ def _rows(name, **options):
     return f"{name} from rows {' '.join(options)}", call
 
 
+def _cached():
+    weight = torch.empty(2, 256, 256, dtype=torch.bfloat16)
+    borrow(Float8Cache(), weight, weight.dtype, "quantize", "triton")
+
+
 def once():
+    yield "a cached weight", _cached
     yield _rows("mxfp8")
     yield _call("nvfp4", back=True)
 
 
 def every():
+    yield "a cached weight", _cached
     for name in MAIN:
         yield _call(name, back=name in ("block-2d", "mxfp8", "nvfp4"))
     yield _call("delayed-e5m2", torch.float16, back=True)

@@ -1,5 +1,8 @@
 """The public functions, and the checks of their arguments."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,6 +20,7 @@ from mixkern._core.checks import (
 from mixkern.ops.moe import op, reference
 from mixkern.ops.moe.inputs import Activation, Experts, Operand, Product, operand_of
 from mixkern.ops.quant import GroupedTensor
+from mixkern.ops.quant.cache import Float8Cache, Loan, borrow, usable
 from mixkern.ops.quant.rows import Rows
 
 ACTIVATIONS = ("swiglu", "gpt_oss", "relu2")
@@ -72,6 +76,7 @@ def moe_experts(
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     fp8: bool = False,
+    cache: Float8Cache | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Each token's weighted sum, over its experts, of down(activation(up(hidden))).
@@ -87,7 +92,9 @@ def moe_experts(
         limit: first clamps g from above and u on both sides. Not for "relu2".
         b_up, b_down: one entry for each row of their weight.
         fp8: multiply in block-scaled E4M3, forward and for the inputs' gradients. The weights are
-            plain tensors, quantized at each call; their own gradients are not in FP8.
+            plain tensors; their own gradients are not in FP8.
+        cache: with `fp8`, keeps the weights quantized between calls. Without it, each pass
+            quantizes them.
         backend: "auto", "triton", "torch" or "reference".
 
     Returns:
@@ -118,14 +125,33 @@ def moe_experts(
         raise ValueError(
             "fp8 is True, which trains plain weights; it needs w_up and w_down unquantized"
         )
+    if cache is not None:
+        cache = usable(cache, hidden)
+        if not fp8:
+            raise ValueError("cache is given; it needs fp8=True, as nothing else is quantized")
     routing = hidden, expert_ids, expert_weights
     if backend == "reference":
         values = _exact_weights(w_up, up), _exact_weights(w_down, down)
         out = reference.moe_experts(*routing, *values, b_up, b_down, activation, limit, fp8)
         return out.to(hidden.dtype)
-    call = Experts(hidden, expert_weights, up, down, b_down, Activation(activation, limit), fp8)
+    loans, cached = ((), ()) if cache is None else _borrow(cache, w_up, w_down, hidden, backend)
+    options = Activation(activation, limit), fp8, cached
+    call = Experts(hidden, expert_weights, up, down, b_down, *options)
     inputs = hidden, expert_weights, up.data, down.data, b_up, b_down
-    return op.run_experts(inputs, call, backend, expert_ids, b_up, needs_grad(*inputs))
+    out = op.run_experts(inputs, call, backend, expert_ids, b_up, needs_grad(*inputs))
+    for loan in loans:
+        loan.extend_to(out)
+    return out
+
+
+def _borrow(
+    cache: Float8Cache, w_up: Any, w_down: Any, hidden: Tensor, backend: str
+) -> tuple[Sequence[Loan], Sequence[Tensor]]:
+    """Both weights' loans and their tensors, or neither's."""
+    up, down = (borrow(cache, w, hidden.dtype, "moe_experts", backend) for w in (w_up, w_down))
+    if up is None or down is None:
+        return (), ()
+    return (up, down), [x for copy in (*up.copies, *down.copies) for x in copy]
 
 
 def _rows(args: Arguments, x: Tensor | GroupedTensor) -> tuple[Tensor, Operand]:

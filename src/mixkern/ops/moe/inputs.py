@@ -1,5 +1,6 @@
 """The arguments of a product or an expert layer, and what their steps hand to each other."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -69,6 +70,8 @@ class Experts(NamedTuple):
     b_down: Tensor | None
     activation: Activation
     fp8: bool
+    # From a cache, or empty: payloads and scales in turn, of up, its transpose, down and its.
+    cached: Sequence[Tensor]
 
 
 class Routes(NamedTuple):

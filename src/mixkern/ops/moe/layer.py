@@ -1,5 +1,6 @@
 """The expert layer's two passes, as steps that the torch backend and the kernels both have."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from mixkern._core.checks import wide
 from mixkern._device.plans import planned
 from mixkern.ops.moe.inputs import Activation, Experts, Operand, Routes, operand_of
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
+from mixkern.ops.quant.recipe import SQUARES, Recipe
 
 
 def forward(
@@ -22,8 +24,10 @@ def forward(
     keep: bool,
 ) -> tuple[Tensor, ...]:
     """The result, and with `keep` the up projection's and the routes."""
-    hidden, expert_weights, up, down, b_down, activation, fp8 = call
-    if fp8:
+    hidden, expert_weights, up, down, b_down, activation, fp8, cached = call
+    if cached:
+        up, down = _cached_weights(cached, 0), _cached_weights(cached, 2)
+    elif fp8:
         up, down = _fp8_weights(up.data, backend), _fp8_weights(down.data, backend)
     options = activation, backend if fp8 else None, keep, steps
     return _layer(hidden, expert_ids, expert_weights, up, down, b_up, b_down, *options)
@@ -70,6 +74,10 @@ def _fp8_weights(w: Tensor, backend: Any) -> Operand:
     return operand_of(GroupedTensor.create_and_quantize(w.unbind(), quantizer, w.device), w.shape)
 
 
+def _cached_weights(cached: Sequence[Tensor], index: int) -> Operand:
+    return Operand(cached[2 * index], cached[2 * index + 1], None, Recipe(*SQUARES.format))
+
+
 def backward(
     call: Experts,
     backend: str,
@@ -80,23 +88,23 @@ def backward(
     dout: Tensor,
 ) -> list[Tensor]:
     """The needed gradients, of: hidden, expert_weights, w_up, w_down, b_up and b_down."""
-    hidden, expert_weights, up, down, b_down, activation, fp8 = call
+    hidden, expert_weights, up, down, b_down, activation, fp8, cached = call
     sizes, tokens, slots, rows = routes
     needs_hidden, needs_weights, needs_up, needs_down, needs_b_up, needs_b_down = needs
     dhidden = dweights = dw_up = dw_down = db_up = db_down = None
 
-    def input_gradient(x: Tensor, w: Operand) -> Tensor:
+    def input_gradient(x: Tensor, w: Operand, index: int) -> Tensor:
         if not fp8:
             return steps.input_gradient(x, w, sizes)
-        operands = _fp8_rows(x, backend), _fp8_weights(w.data.mT, backend)
-        return steps.matmul(*operands, sizes, None, x.dtype)
+        w = _cached_weights(cached, index) if cached else _fp8_weights(w.data.mT, backend)
+        return steps.matmul(_fp8_rows(x, backend), w, sizes, None, x.dtype)
 
     # A row's weight is applied after the down projection's gradient, so that the weight's own
     # gradient is a product with the activation, and the projection's result need not be kept.
     weights = expert_weights.flatten()[slots].to(wide(hidden.dtype))
     dout = dout.contiguous()
     dy = dout.index_select(0, tokens)
-    inner = input_gradient(dy, down)
+    inner = input_gradient(dy, down, 3)
     dkept, by_row = steps.activation_gradient(inner, kept, weights, dy, b_down, sizes, activation)
     if needs_weights:
         dweights = torch.where(rows < 0, 0, by_row[rows])
@@ -107,7 +115,7 @@ def backward(
     del dy
 
     if needs_hidden:
-        dhidden = steps.combine(input_gradient(dkept, up), rows, None)
+        dhidden = steps.combine(input_gradient(dkept, up, 1), rows, None)
     if needs_up:
         dw_up = weight_gradient(steps, dkept, hidden.index_select(0, tokens), sizes, up.data)
     if needs_b_up:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixkern._core.reference import in_fp8
+
 
 def grouped_matmul(x: Tensor, w: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
     x, w = x.double(), w.double()
@@ -73,21 +75,10 @@ class _Fp8Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, gain: Tensor) -> Tensor:
         ctx.save_for_backward(x, w, gain)
-        return gain * _in_fp8(x, 1) @ _in_fp8(w, 128).T
+        return gain * in_fp8(x, 1) @ in_fp8(w, 128).T
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, w, gain = ctx.saved_tensors
-        dx = _in_fp8(dout, 1) @ _in_fp8(w, 128)
+        dx = in_fp8(dout, 1) @ in_fp8(w, 128)
         return gain * dx, dout.T @ (gain * x), (x * dx).sum(1, keepdim=True)
-
-
-def _in_fp8(x: Tensor, rows: int) -> Tensor:
-    """Round to E4M3, with a power of two as the scale of each block of `rows` × 128."""
-    x = x.masked_fill(x.isinf(), torch.nan)
-    padded = F.pad(x, (0, -x.shape[1] % 128, 0, -x.shape[0] % rows))
-    blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
-    amax = blocks.abs().nan_to_num(0).amax((1, 3), keepdim=True)
-    scale = torch.where(amax == 0, 1, (448 / amax).log2().floor().exp2())
-    rounded = (blocks * scale).to(torch.float8_e4m3fn).double() / scale
-    return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]

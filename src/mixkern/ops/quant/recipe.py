@@ -93,6 +93,12 @@ class Recipe(NamedTuple):
             yield payloads[i], scales[i], None if amax is None else amax[i : i + 1]
 
 
+# The formats of training in FP8: blocks of 1 × 128, and of 128 × 128.
+BLOCK = _BLOCK_COLUMNS["block"]
+STRIPS = Recipe("block", "e4m3", power_of_2=True)
+SQUARES = Recipe("block", "e4m3", square=True, power_of_2=True)
+
+
 def size(shape: Sequence[int]) -> int:
     """The elements in a shape of one or two axes."""
     return shape[0] * shape[1] if len(shape) == 2 else shape[0]
