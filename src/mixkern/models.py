@@ -27,7 +27,7 @@ def patch(
 
     Args:
         fused_loss: in training mode, compute the loss from `labels` without forming the logits.
-        fp8: run the experts and the dense projections on block-FP8 products.
+        fp8: in training mode, run the experts and the dense projections on block-FP8 products.
         norms: False leaves the RMS norms stock.
         rotary: False leaves the rotation of queries and keys stock.
         mlps: False leaves the gated MLPs stock.

@@ -10,9 +10,11 @@ from mixkern._core.checks import FLOATS
 from mixkern._versions.transformers import has_default_gate, runs_stock_experts
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import Adapter, Layer
+from mixkern.hf.adapters.fp8 import cache_of
 from mixkern.hf.options import Options
 from mixkern.hf.refusals import refuse
 from mixkern.ops.moe import moe_experts
+from mixkern.ops.quant import Float8Cache
 from mixkern.patch_report import Left
 
 _ACTIVATIONS = {
@@ -31,7 +33,8 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
                     "mixkern.unpatch(model) expands it"
                 )
         elif replaces(module):
-            yield Layer(path, module, EXPERTS)
+            in_fp8 = options.fp8 and not packed_weights.is_packed(module)
+            yield Layer(path, module, EXPERTS, Float8Cache() if in_fp8 else None)
         elif reason := obstacle(module):
             yield Left(path, type(module).__name__, reason)
 
@@ -73,6 +76,7 @@ def run_experts(
     assert ids is not None and weights is not None
     if activation is None or getattr(experts, "has_post_expert_norm", False):
         refuse(f"{type(experts).__name__} on mixkern: {obstacle(experts)}")
+    fp8 = experts.training and hasattr(experts, "_mixkern_state")
     out = moe_experts(
         hidden_states,
         ids,
@@ -83,6 +87,8 @@ def run_experts(
         limit=activation[1],
         b_up=getattr(experts, f"{up}_bias") if experts.has_bias else None,
         b_down=getattr(experts, f"{down}_bias") if experts.has_bias else None,
+        fp8=fp8,
+        cache=cache_of(experts, up, down) if fp8 else None,
     )
     return out.to(hidden_states.dtype)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from mixkern.hf.adapters import attention, experts, lora, loss, mlp, norm, residual, rotary
+from mixkern.hf.adapters import attention, experts, fp8, lora, loss, mlp, norm, residual, rotary
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
 from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
 from mixkern.hf.options import Options
@@ -38,6 +38,7 @@ _FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
     mlp.find,
     lora.find,
     loss.find,
+    fp8.find,
 )
 
 

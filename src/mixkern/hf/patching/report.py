@@ -5,6 +5,7 @@ from torch import nn
 
 from mixkern.hf.adapters.adapter import Layer
 from mixkern.hf.patching.plan import Plan
+from mixkern.ops.quant import Float8Cache
 from mixkern.patch_report import PatchReport, Replaced
 
 
@@ -24,4 +25,5 @@ def _operation(layer: Layer) -> str:
     if any(weight.dtype == torch.float64 for weight in layer.module.parameters()):
         reasons.append("they do not compute in float64")
     note = f", without the GPU kernels: {reasons[0]}" if reasons else ""
-    return layer.adapter.operation + note
+    mode = ", in FP8 while training" if isinstance(layer.state, Float8Cache) else ""
+    return layer.adapter.operation + mode + note
