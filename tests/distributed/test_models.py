@@ -71,6 +71,37 @@ def test_a_patched_model_trains(on_ranks, name, wrapper):
     on_ranks(2, train, name, wrapper)
 
 
+def train_in_fp8(group, wrapper):
+    """Two steps on the same row on every rank, against the same model unwrapped."""
+    device = "cpu" if wrapper == "fsdp2" else DEVICE
+    alone = tiny.build("mixtral", num_hidden_layers=1, num_local_experts=2).to(device).train()
+    mixkern.patch(alone, fp8=True)
+    model = wrapped = copy.deepcopy(alone)
+    if wrapper == "ddp":
+        wrapped = DistributedDataParallel(model, process_group=group)
+    else:
+        for module in *model.base_model.layers, model:
+            fully_shard(module, mesh=DeviceMesh.from_group(group, device))
+    ids, outs = torch.arange(3, 36, device=device)[None], []
+    for one in alone, wrapped:
+        optimizer = torch.optim.SGD(one.parameters(), lr=0.5)
+        for _ in range(2):
+            optimizer.zero_grad()
+            out = one(ids, labels=ids, use_cache=False)
+            out.loss.backward()
+            optimizer.step()
+        outs.append(out.logits)
+    tiny.assert_close(*outs)
+    layer = model.base_model.layers[0]
+    for module in layer.self_attn.q_proj, layer.mlp.experts:
+        assert (module._mixkern_state.nbytes > 0) == (wrapper == "ddp")
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_fp8_follows_the_optimizer(on_ranks, wrapper):
+    on_ranks(2, train_in_fp8, wrapper)
+
+
 def train_in_bfloat16(group, name):
     """Packed rows under FSDP2's mixed precision, which copies a layer's keywords to cast them."""
     exact, drawn = tiny.build(name, use_cache=False).cpu().train(), rows.draw(0)

@@ -82,7 +82,7 @@ def copies_kernel(
     columns = column_block * BLOCK + tl.arange(0, BLOCK)[None, :]
 
     X += member * member_stride + columns.to(tl.int64) * column_stride
-    given = ()
+    given: tl.tuple = ()
     for i in tl.static_range(4):
         given += (tl.load(X + (rows + i) * row_stride, (rows + i < M) & (columns < K), 0.0),)
     if Fingerprints is not None:
@@ -91,7 +91,7 @@ def copies_kernel(
         fingerprint = _fingerprint(given, fourths)
         if fingerprint == known:
             return
-    x = ()
+    x: tl.tuple = ()
     for i in tl.static_range(4):
         tile = given[i] if given[i].dtype == DTYPE else narrow(widen(given[i]), DTYPE)
         x += (infinities_to_nan(widen(tile)),)
