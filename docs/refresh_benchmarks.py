@@ -1,6 +1,6 @@
 """Put a run of `mixkern bench --json` into benchmarks.md and speed.svg.
 
-Each of the page's two tables is rewritten only from a record that has all of its cases.
+Each of the page's tables is rewritten only from a record that has all of its cases.
 """
 
 import json
@@ -13,7 +13,11 @@ from mixkern.bench.plot import draw
 from mixkern.bench.report import figure, label, shape
 
 DOCS = Path(__file__).parent
-TABLES = {"operations": choose(FAMILIES), "models": choose(MODELS)}
+TABLES = {
+    "training": choose(["train"]),
+    "operations": choose(FAMILIES),
+    "models": choose(name for name in MODELS if name != "train"),
+}
 VERSIONS = {"torch": "PyTorch", "triton": "Triton", "transformers": "transformers"}
 
 
@@ -35,7 +39,7 @@ def other(result, memory):
 
 
 def line(case, row):
-    memory = case.name.endswith(("-train", "-32k"))
+    memory = case in TABLES["training"] or case.name.endswith(("-train", "-32k", "loss+bwd"))
     others = [other(peer, memory) for peer in row["peers"] if peer["status"] != "skipped"]
     if row["baseline"]:
         others.append(f"[{other(row['baseline'], memory)}]")
@@ -54,7 +58,7 @@ def refresh(record_file: Path, docs: Path = DOCS):
         raise typer.BadParameter("it needs a run on a GPU in which every result was right")
     whole = [name for name, cases in TABLES.items() if all(case.name in rows for case in cases)]
     if not whole:
-        raise typer.BadParameter("it needs every case of `mixkern bench` or `mixkern bench models`")
+        raise typer.BadParameter("it needs every case of one of the page's tables")
     page = docs / "benchmarks.md"
     for name in whole:
         marker = f"<!-- {name} -->"

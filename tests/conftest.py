@@ -21,6 +21,10 @@ gc.set_threshold(50_000)
 # A process's first multi-threaded tanh can be off by 1e-4 on the CPU.
 torch.zeros(1).tanh()
 
+# The first such context notes which functions make tensors, and must see the real `torch.empty`.
+with torch.device("meta"):
+    torch.zeros(1)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=10, phases=["generate"]
 )

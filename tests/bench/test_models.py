@@ -8,7 +8,7 @@ from tests.bench.support import CPU
 
 def test_models_run_only_when_named():
     names = {case.name for case in choose(["models"])}
-    assert len(names) == 4 + 11 + 16 and not names & set(CASES)
+    assert len(names) == 7 + 4 + 11 + 16 and not names & set(CASES)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -20,7 +20,7 @@ def test_a_model_builds_at_full_width_and_shares_its_weights(name):
     stock, patched = stock_and_patched(name, meta)
     assert 5e7 < stock.num_parameters() < 3e9
     assert all(a is b for a, b in zip(stock.parameters(), patched.parameters(), strict=True))
-    assert stock.config._attn_implementation == "eager" != patched.config._attn_implementation
+    assert stock.config._attn_implementation != "mixkern" == patched.config._attn_implementation
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -7,6 +7,7 @@ import torch
 
 import mixkern
 from mixkern.bench.case import Setup
+from mixkern.bench.published import sharing_weights
 
 _MAMBA_THEN_ATTENTION = ["linear_attention", "full_attention"]
 _DENSE_THEN_EXPERTS = {"n_routed_experts": 32, "first_k_dense_replace": 1}
@@ -57,7 +58,7 @@ VOCABULARY = 1024
 
 
 def stock_and_patched(name: str, setup: Setup) -> tuple[Any, Any]:
-    """A model on eager attention, and a patched one that shares its weights."""
+    """A model on transformers' default attention, and a patched one that shares its weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings: dict[str, Any] = {"num_hidden_layers": 2, "vocab_size": VOCABULARY, "pad_token_id": 0}
@@ -67,12 +68,12 @@ def stock_and_patched(name: str, setup: Setup) -> tuple[Any, Any]:
         settings |= {key: size for key, size in _SMALL.items() if defaults.get(key) is not None}
     with setup.device:
         stock = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(name, **settings), dtype=setup.dtype, attn_implementation="eager"
+            AutoConfig.for_model(name, **settings), dtype=setup.dtype
         )
     for key, table in stock.named_buffers():
         if key.endswith("tid2eid"):  # deepseek_v4 would send every token to expert 0
             scores = torch.rand(len(table), stock.config.n_routed_experts)
             table.copy_(scores.topk(table.shape[1]).indices)
-    patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    patched = sharing_weights(stock)
     mixkern.patch(patched)
     return stock, patched

@@ -67,6 +67,12 @@ def plain_pytorch(setup: Setup, function: Callable[..., Any], *args: Any) -> Pee
     return Peer("eager", partial(function, *args))
 
 
+def plain_copy(setup: Setup, moved: int) -> Peer:
+    """A copy that reads and writes `moved` bytes in all."""
+    source, target = torch.randn(2, moved // 32 * 4, device=setup.device)
+    return Peer("copy", lambda: target.copy_(source))
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled code is cached by function, so rows with the same shapes share it."""
     return torch.compile(function, fullgraph=True, dynamic=False)
@@ -88,6 +94,8 @@ class Work:
     peers: Sequence[Peer] = ()
     baseline: Peer | None = None  # other work, such as a copy, to show for scale; timed as it is
     timed: Callable[[Call], Call] = _unchanged  # adds the backward pass to a call
+    own_clock: bool = False  # whether a timed call returns its own milliseconds
+    uncounted: int = 0  # bytes of its peak memory that are not reported
 
 
 def with_backward(

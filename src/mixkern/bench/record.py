@@ -19,7 +19,7 @@ from mixkern.bench.run import Result, Row
 
 PACKAGES = (
     *("mixkern", "torch", "triton", "transformers"),
-    *("mamba-ssm", "causal-conv1d", "flash-attn", "torchao"),
+    *("mamba-ssm", "causal-conv1d", "flash-attn", "torchao", "liger-kernel", "peft"),
 )
 
 

@@ -102,7 +102,7 @@ def _cells(result: Result, row: Row) -> list[str]:
     if result.failure or not result.ms:
         return [error, "skipped" if result.skipped else "failed", "", ""]
     if row.tokens:
-        # A model's baseline runs another number of tokens.
+        # A model's baseline may run another number of tokens.
         rate = "" if result is row.baseline else f"{row.tokens / result.ms * 1e3:.0f} tok/s"
     elif row.flops:
         rate = f"{figure(row.flops / result.ms / 1e9)} TFLOP/s"

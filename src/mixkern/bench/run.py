@@ -77,7 +77,7 @@ def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], No
         row.flops, row.bytes, row.tokens = work.flops, work.bytes, work.tokens
         row.ours.errors = work.check(work.call)
         announce("timing")
-        _measure(row.ours, work.timed(work.call), case, setup)
+        _measure(row.ours, work.timed(work.call), work, case, setup)
         # Later calls can take other paths than the first, through caches and reused buffers.
         again = work.check(work.call)
         row.ours.errors = [
@@ -87,7 +87,7 @@ def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], No
         row.ours.failure = describe(error)
     else:
         if work.baseline:
-            row.baseline = _run_peer(work.baseline, None, case, setup)
+            row.baseline = _run_peer(work.baseline, work, case, setup)
         for peer in work.peers if peers else ():
             announce(peer.name)
             row.peers.append(_run_peer(peer, work, case, setup))
@@ -95,14 +95,13 @@ def run_case(case: Case, setup: Setup, peers: bool, announce: Callable[[str], No
     return row
 
 
-def _run_peer(peer: Peer, work: Work | None, case: Case, setup: Setup) -> Result:
-    """Without `work`, the call is only timed."""
-    result = Result(peer.name, peer.less)
+def _run_peer(peer: Peer, work: Work, case: Case, setup: Setup) -> Result:
+    result, is_peer = Result(peer.name, peer.less), peer is not work.baseline
     logging.disable(logging.WARNING)  # other packages' chatter would bury the progress
     try:
-        if work and not peer.less:
+        if is_peer and not peer.less:
             result.errors = work.check(peer.call)
-        _measure(result, work.timed(peer.call) if work else peer.call, case, setup)
+        _measure(result, work.timed(peer.call) if is_peer else peer.call, work, case, setup)
     except ModuleNotFoundError as error:
         result.skipped = str(error)
     except Exception as error:
@@ -112,12 +111,18 @@ def _run_peer(peer: Peer, work: Work | None, case: Case, setup: Setup) -> Result
     return result
 
 
-def _measure(result: Result, call: Call, case: Case, setup: Setup) -> None:
-    if case.best_of:
-        ms = fastest(call, setup, case.best_of)
+def _measure(result: Result, call: Call, work: Work, case: Case, setup: Setup) -> None:
+    times: list[float] = []
+    if work.own_clock:
+        gc.collect()  # an earlier Trainer's cycles hold memory, and would be freed on the way
+        peak = peak_bytes(lambda: times.append(call()), setup)
     else:
-        ms = milliseconds(call, setup, case.wall, case.graph)
-    result.ms, result.mib = ms, peak_bytes(call, setup) / 2**20
+        if case.best_of:
+            times.append(fastest(call, setup, case.best_of))
+        else:
+            times.append(milliseconds(call, setup, case.wall, case.graph))
+        peak = peak_bytes(call, setup)
+    result.ms, result.mib = times[0], (peak - work.uncounted) / 2**20
 
 
 def _badness(error: Error) -> float:

@@ -4,7 +4,18 @@ import difflib
 from collections.abc import Iterable
 
 from mixkern.bench.case import Case
-from mixkern.bench.cases import attention, conv_norm, decode, models, moe, quant, sparse, ssd
+from mixkern.bench.cases import (
+    attention,
+    conv_norm,
+    decode,
+    layers,
+    models,
+    moe,
+    quant,
+    sparse,
+    ssd,
+    training,
+)
 
 FAMILIES: dict[str, list[Case]] = {
     "ssd": [*ssd.CASES, *conv_norm.CASES],
@@ -13,10 +24,12 @@ FAMILIES: dict[str, list[Case]] = {
     "quant": quant.CASES,
     "gmm": moe.PRODUCTS,
     "moe": moe.LAYERS,
+    "layers": layers.CASES,
 }
 # These need transformers and take minutes, so they run only when named, or as "models".
 MODELS: dict[str, list[Case]] = {
-    "train": models.TRAIN,
+    "train": training.CASES,
+    "blocks": models.BLOCKS,
     "scaling": models.SCALING,
     "generate": models.GENERATE,
 }

@@ -7,16 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mixkern
-from mixkern.bench.case import Case, Peer, Setup, Work, plain_pytorch, traffic, with_backward
+from mixkern.bench.case import (
+    Case,
+    Peer,
+    Setup,
+    Work,
+    plain_copy,
+    plain_pytorch,
+    traffic,
+    with_backward,
+)
 from mixkern.bench.checking import sampled, spans, spread
 
 EPS = 1e-5
-
-
-def _copy(setup: Setup, moved: int) -> Peer:
-    """A plain copy that reads and writes `moved` bytes in all."""
-    source, target = torch.randn(2, moved // 32 * 4, device=setup.device)
-    return Peer("copy", lambda: target.copy_(source))
 
 
 def conv(setup: Setup, b: int, T: int, C: int, W: int, backward: bool = False) -> Work:
@@ -54,7 +57,7 @@ def conv(setup: Setup, b: int, T: int, C: int, W: int, backward: bool = False) -
         check=sampled(inputs, lambda y: torch.cat([y[window] for window in windows]), exact),
         bytes=moved,
         peers=peers,
-        baseline=_copy(setup, moved),
+        baseline=plain_copy(setup, moved),
         timed=with_backward(inputs, x, backward),
     )
 
@@ -85,7 +88,7 @@ def norm(setup: Setup, T: int, C: int, backward: bool = False) -> Work:
         check=sampled(inputs, lambda y: y[rows], exact),
         bytes=moved,
         peers=peers,
-        baseline=_copy(setup, moved),
+        baseline=plain_copy(setup, moved),
         timed=with_backward(inputs, x, backward),
     )
 

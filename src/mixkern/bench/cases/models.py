@@ -1,4 +1,4 @@
-"""Whole patched models: a training step, its memory at long lengths, and generation."""
+"""Patched models of two layers: a training step, its memory at long lengths, and generation."""
 
 import copy
 import functools
@@ -33,6 +33,7 @@ def _reference(name: str, stock: Any, ids: Tensor) -> tuple[Tensor, float]:
     """The stock float32 logits of the first tokens, and twice stock's own error against them."""
     ids = ids[:1, : _CHECKED_TOKENS.get(name, 256)]
     exact = copy.deepcopy(stock).float()
+    exact.set_attn_implementation("eager")
     exact.set_experts_implementation("eager")
     expected = exact(ids, use_cache=False).logits[0]
     error = _typical_error(stock(ids, use_cache=False).logits[0], expected)
@@ -93,7 +94,7 @@ def generate(setup: Setup, B: int, T: int, new: int, *, name: str) -> Work:
 
 _MAIN = ("gpt_oss", "gemma2", "mamba2", "deepseek_v4")
 
-TRAIN = [
+BLOCKS = [
     Case(
         f"{name}-train",
         functools.partial(train, name=name),

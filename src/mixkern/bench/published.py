@@ -1,0 +1,93 @@
+"""Published models' widths and vocabularies, with random weights, and the ways to run them."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+import mixkern
+from mixkern.bench.case import Setup
+
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
+
+MODELS: dict[str, dict[str, Any]] = {
+    "qwen3-8b": _QWEN3
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32},
+    "qwen3-0.6b": _QWEN3
+    | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
+    | {"tie_word_embeddings": True},
+    "qwen3-30b-a3b": _QWEN3
+    | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32}
+    | {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}
+    | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64},
+}
+
+# Without a GPU, each of these replaces the setting of that name, where a model has one.
+_SMALL = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 128),
+    **dict.fromkeys(["num_attention_heads", "num_experts", "num_local_experts"], 4),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
+    "head_dim": 32,
+    "vocab_size": 1024,
+}
+
+
+def build(name: str, layers: int, setup: Setup) -> Any:
+    """The stock model, on the fastest attention that transformers has for it here."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = MODELS[name] | {"num_hidden_layers": layers, "use_cache": False}
+    if setup.reduced:
+        settings |= {key: size for key, size in _SMALL.items() if key in settings}
+    with setup.device:
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**settings), dtype=setup.dtype
+        )
+    if setup.gpu and settings["model_type"] == "gpt_oss":  # SDPA has no sinks
+        model.set_attn_implementation("flex_attention")
+    return model.train()
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear")
+    model = get_peft_model(model, config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:  # at zero, a check would not see the adapters
+            torch.nn.init.normal_(weight, std=0.02)
+    return model.train()
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+@contextlib.contextmanager
+def as_stock(stock: Any) -> Iterator[Any]:
+    yield sharing_weights(stock)
+
+
+@contextlib.contextmanager
+def on_mixkern(stock: Any, fp8: bool = False) -> Iterator[Any]:
+    model = sharing_weights(stock)
+    mixkern.patch(model, fused_loss=True, fp8=fp8)
+    yield model
+
+
+@contextlib.contextmanager
+def on_liger(stock: Any) -> Iterator[Any]:
+    import liger_kernel.transformers as liger
+
+    model = sharing_weights(stock)
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    with mock.patch.dict(vars(inspect.getmodule(type(inner)))):  # Liger rewrites that module
+        getattr(liger, f"apply_liger_kernel_to_{inner.config.model_type}")(model=inner)
+        yield model
