@@ -227,7 +227,7 @@ def product(draw, backend):
 
 
 def experts(draw, backend):
-    activation, dtype = draw.one("swiglu", "gpt_oss", "relu2"), draw.dtype()
+    activation, dtype = draw.one("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2"), draw.dtype()
     sizes = (
         draw.length(8),
         draw.one(1, 2, 4),

@@ -116,7 +116,7 @@ BAD = [
     ("moe_experts", lambda w_down, **_: {"w_down": w_down[:3]}, "w_down has sizes", 0),
     ("moe_experts", lambda hidden, **_: {"hidden": hidden[:3]}, "expert_ids has sizes", 0),
     ("moe_experts", lambda **x: {k: x[k][:0] for k in x if k[1] == "_"}, "some on each", 0),
-    ("moe_experts", lambda **_: {"activation": "gelu"}, "activation is 'gelu'", 1),
+    ("moe_experts", lambda **_: {"activation": "mish"}, "activation is 'mish'", 1),
     ("unshard", lambda **_: {"dim": 0}, "x is", 0),
     ("unshard", lambda **_: {"dim": 2}, "dim is 2", 1),
 ]

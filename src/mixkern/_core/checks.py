@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+GATES = ("silu", "gelu", "gelu_tanh")
 INDICES = (torch.int32, torch.int64)
 FP8 = torch.float8_e4m3fn
 MAX_KEYS = 1 << 30  # indices are int32, with room for a tile's overhang

@@ -58,6 +58,14 @@ def has_default_gate(experts: Any) -> bool:
     return type(experts)._apply_gate is _default_apply_gate
 
 
+def apply_gate(experts: Any, gate_and_up: Any) -> Any:
+    return experts._apply_gate(gate_and_up)
+
+
+def normalize_outputs(experts: Any, outputs: Any, expert_ids: Any) -> Any:
+    return experts._apply_post_expert_norm(outputs, expert_ids)
+
+
 def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
     if os.path.isfile(name):  # `config=` may name the file itself
         return None

@@ -25,7 +25,9 @@ each_backend = pytest.mark.parametrize("backend", BACKENDS)
     [
         ("swiglu", None, BF16),
         ("swiglu", 1.1, BF16),
-        ("swiglu", 1.1, torch.float32),
+        ("silu", 1.1, torch.float32),
+        ("gelu", None, torch.float32),
+        ("gelu_tanh", 1.1, torch.float32),
         ("gpt_oss", 1.1, BF16),
         ("relu2", None, BF16),
     ],

@@ -66,6 +66,8 @@ def test_hopper_fp8(hopper, formats):
     [
         ("swiglu", 1.1, False),
         ("swiglu", None, True),
+        ("gelu", None, False),
+        ("gelu_tanh", 1.1, False),
         ("gpt_oss", 1.1, True),
         ("relu2", None, False),
     ],
@@ -77,7 +79,7 @@ def test_hopper_layer(hopper, activation, limit, by_columns):
     check_layer(tensors, "triton", activation=activation, limit=limit)
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss"])
+@pytest.mark.parametrize("activation", ["swiglu", "gelu_tanh", "gpt_oss"])
 def test_hopper_fp8_layer(hopper, activation):
     """The backends round the same values, but for a few that lie next to a tie."""
     tensors = layer(T=700, D=400, inner=384)
@@ -94,7 +96,12 @@ def test_hopper_fp8_layer(hopper, activation):
 
 @pytest.mark.parametrize(
     ("format", "activation", "T"),
-    [("nvfp4", "swiglu", 16), ("mxfp4", "gpt_oss", 300), ("mxfp4", "relu2", 16)],
+    [
+        ("nvfp4", "swiglu", 16),
+        ("mxfp4", "gelu", 16),
+        ("mxfp4", "gpt_oss", 300),
+        ("mxfp4", "relu2", 16),
+    ],
 )
 def test_fp4_layer(format, activation, T):
     tensors = layer(T, D=1312, inner=96, activation=activation)

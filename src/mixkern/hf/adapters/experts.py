@@ -3,23 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
 from mixkern._core.checks import FLOATS
-from mixkern._versions.transformers import has_default_gate, runs_stock_experts
+from mixkern._versions.transformers import (
+    apply_gate,
+    has_default_gate,
+    normalize_outputs,
+    runs_stock_experts,
+)
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.fp8 import cache_of
 from mixkern.hf.options import Options
-from mixkern.hf.refusals import refuse
-from mixkern.ops.moe import moe_experts
+from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.quant import Float8Cache
 from mixkern.patch_report import Left
 
 _ACTIVATIONS = {
-    (True, "SiLU"): "swiglu",
-    (True, "SiLUActivation"): "swiglu",
+    (True, "SiLU"): "silu",
+    (True, "SiLUActivation"): "silu",
+    (True, "GELUActivation"): "gelu",
+    (True, "GELUTanh"): "gelu_tanh",
+    (True, "NewGELUActivation"): "gelu_tanh",
     (False, "ReLUSquaredActivation"): "relu2",
 }
 
@@ -32,6 +40,8 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
                     f"experts is False, but {path} is held quantized, which only mixkern runs; "
                     "mixkern.unpatch(model) expands it"
                 )
+        elif replaces(module) and _activation(module) is None:
+            yield Layer(path, module, STEPWISE)
         elif replaces(module):
             in_fp8 = options.fp8 and not packed_weights.is_packed(module)
             yield Layer(path, module, EXPERTS, Float8Cache() if in_fp8 else None)
@@ -51,10 +61,6 @@ def obstacle(module: Any) -> str | None:
         return "transformers holds it quantized; mixkern.from_pretrained loads FP8 and MXFP4 ones"
     if not runs_stock_experts(module):
         return "it runs code from outside transformers"
-    if getattr(module, "has_post_expert_norm", False):
-        return "it normalises each expert's output"
-    if _activation(module) is None:
-        return "its activation is none of SwiGLU, gpt-oss's and squared ReLU"
     return None
 
 
@@ -74,8 +80,8 @@ def run_experts(
     weights = routing_weights if top_k_weights is None else top_k_weights
     activation, (up, down) = _activation(experts), projections(experts)
     assert ids is not None and weights is not None
-    if activation is None or getattr(experts, "has_post_expert_norm", False):
-        refuse(f"{type(experts).__name__} on mixkern: {obstacle(experts)}")
+    if activation is None:
+        return _run_stepwise(experts, hidden_states, ids, weights)
     fp8 = experts.training and hasattr(experts, "_mixkern_state")
     out = moe_experts(
         hidden_states,
@@ -85,12 +91,36 @@ def run_experts(
         _weight(experts, down),
         activation=activation[0],
         limit=activation[1],
-        b_up=getattr(experts, f"{up}_bias") if experts.has_bias else None,
-        b_down=getattr(experts, f"{down}_bias") if experts.has_bias else None,
+        b_up=_bias(experts, up),
+        b_down=_bias(experts, down),
         fp8=fp8,
         cache=cache_of(experts, up, down) if fp8 else None,
     )
     return out.to(hidden_states.dtype)
+
+
+def _run_stepwise(experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The layer's own activation and norm, around two grouped products."""
+    (up, down), (T, k) = projections(experts), ids.shape
+    count = experts.num_experts
+    held = (ids >= 0) & (ids < count)  # expert parallelism marks other ranks' slots so
+    owners, slots = ids.where(held, count).flatten().sort(stable=True)
+    sizes = torch.searchsorted(owners, torch.arange(count + 1, device=ids.device)).diff()
+    x = grouped_matmul(hidden[slots // k], _weight(experts, up), sizes, bias=_bias(experts, up))
+    x = apply_gate(experts, x) if experts.has_gate else experts.act_fn(x)
+    x = grouped_matmul(x, _weight(experts, down), sizes, bias=_bias(experts, down))
+    if _has_norm(experts):
+        x = normalize_outputs(experts, x, owners.clamp(max=count - 1))
+    x = x.index_select(0, slots.argsort()).view(T, k, x.shape[1])
+    return (x * weights.where(held, 0)[..., None]).sum(1).to(hidden.dtype)
+
+
+def _has_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
+
+
+def _bias(experts: Any, name: str) -> Tensor | None:
+    return getattr(experts, f"{name}_bias") if experts.has_bias else None
 
 
 def _weight(experts: Any, name: str) -> Any:
@@ -102,11 +132,13 @@ def _weight(experts: Any, name: str) -> Any:
 
 def _activation(experts: Any) -> tuple[str, float | None] | None:
     """The activation and the limit for `moe_experts`, if it has this layer's."""
+    if _has_norm(experts):
+        return None
     kind = type(experts)  # PEFT and FSDP put a prefix before its name
     if kind.__name__.endswith("GptOssExperts"):
         return ("gpt_oss", experts.limit) if experts.alpha == 1.702 else None
     name = _ACTIVATIONS.get((experts.has_gate, type(getattr(experts, "act_fn", None)).__name__))
-    if name == "swiglu" and kind.__name__.endswith("DeepseekV4Experts"):
+    if name == "silu" and kind.__name__.endswith("DeepseekV4Experts"):
         return name, experts.limit
     return (name, None) if name and has_default_gate(experts) else None
 
@@ -120,6 +152,10 @@ def _is_named_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
 
 
-EXPERTS = Adapter(
-    "mixkern.moe_experts", lambda x: [("number", x.num_experts, LIMITS["moe_experts"]["E"])]
-)
+def _sizes(experts: Any) -> list[tuple[str, int, int]]:
+    return [("number", experts.num_experts, LIMITS["moe_experts"]["E"])]
+
+
+EXPERTS = Adapter("mixkern.moe_experts", _sizes)
+STEPWISE = Adapter("mixkern.grouped_matmul, around its own activation", _sizes)
+ADAPTERS = EXPERTS, STEPWISE

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mixkern._core.checks import GATES
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, is_plain_linear, sole_input
@@ -14,8 +15,6 @@ from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.glu import glu
 from mixkern.patch_report import Left
-
-_GATES = ("silu", "gelu", "gelu_tanh")
 
 
 class Wiring(NamedTuple):
@@ -123,7 +122,7 @@ def _wiring(
         return None
     for gate_first in True, False:
         gate, up = _split([call[2] for call in inputs], gate_first)
-        for name in _GATES:
+        for name in GATES:
             if probing.agree(hidden, probing.ACTIVATIONS[name](gate) * up):
                 return Wiring(tuple(call[0] for call in inputs), gate_first, down, name)
     return None

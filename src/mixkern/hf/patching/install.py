@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from mixkern._versions.transformers import attention_of, choose_attention, choose_experts
 from mixkern.hf import packed_weights
+from mixkern.hf.adapters import experts
 from mixkern.hf.adapters.adapter import NAME
-from mixkern.hf.adapters.experts import EXPERTS
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import (
@@ -71,7 +71,7 @@ def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
         state = vars(layer.module)
         if layer.state is not None:
             state["_mixkern_state"] = layer.state
-        if layer.adapter is EXPERTS:
+        if layer.adapter in experts.ADAPTERS:
             # Their own config, since other experts of the model may have to stay stock.
             state["_mixkern_config"], state["config"] = state["config"], copy.copy(state["config"])
             choose_experts(state["config"], NAME)

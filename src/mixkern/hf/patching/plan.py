@@ -140,7 +140,7 @@ def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> 
 
 
 def _hub_refusal(model: nn.Module, chosen: Plan) -> str | None:
-    for layer in *chosen.mixing, *(x for x in chosen.others if x.adapter is experts.EXPERTS):
+    for layer in *chosen.mixing, *(x for x in chosen.others if x.adapter in experts.ADAPTERS):
         holder = layer.path.rpartition(".")[0]
         if hasattr(part := model.get_submodule(holder), "kernel_layer_name") and is_wrapped(part):
             return f"{holder} runs a kernel from the hub; load the model with use_kernels=False"

@@ -3,11 +3,9 @@
 from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
-from mixkern._core.checks import Arguments, check_choice
+from mixkern._core.checks import GATES, Arguments, check_choice
 from mixkern.ops.glu import op, reference
 from mixkern.ops.glu.inputs import Glu
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 def glu(
@@ -29,7 +27,7 @@ def glu(
         bias: (N,), only with `weight`.
     """
     check_backend(backend)
-    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("activation", activation, GATES)
     args = Arguments()
     gate = args.rows("gate", gate)
     up = args.like("up", up, gate)

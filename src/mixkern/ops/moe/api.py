@@ -10,6 +10,7 @@ from mixkern._core.autograd import needs_grad
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import (
     FLOATS,
+    GATES,
     INDICES,
     Arguments,
     check_choice,
@@ -23,7 +24,7 @@ from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.cache import Float8Cache, Loan, borrow, usable
 from mixkern.ops.quant.rows import Rows
 
-ACTIVATIONS = ("swiglu", "gpt_oss", "relu2")
+ACTIVATIONS = ("swiglu", *GATES, "gpt_oss", "relu2")
 
 
 def grouped_matmul(
@@ -87,8 +88,9 @@ def moe_experts(
         expert_weights: (T, k).
         w_up: (E, 2I, D), or (E, I, D) for "relu2". It may be a group in any format.
         w_down: (E, D, I). It may be a group in any format.
-        activation: "swiglu" is silu(g) · u, with g in the first I rows of `w_up`. "gpt_oss" is
-            g · σ(1.702 g) · (u + 1), with g and u in alternate rows. "relu2" is relu(u)².
+        activation: "silu" (or "swiglu"), "gelu" and "gelu_tanh" are `glu(g, u)`, with g in the
+            first I rows of `w_up`. "gpt_oss" is g · σ(1.702 g) · (u + 1), with g and u in alternate
+            rows. "relu2" is relu(u)².
         limit: first clamps g from above and u on both sides. Not for "relu2".
         b_up, b_down: one entry for each row of their weight.
         fp8: multiply in block-scaled E4M3, forward and for the inputs' gradients. The weights are
@@ -130,6 +132,7 @@ def moe_experts(
         if not fp8:
             raise ValueError("cache is given; it needs fp8=True, as nothing else is quantized")
     routing = hidden, expert_ids, expert_weights
+    activation = "silu" if activation == "swiglu" else activation
     if backend == "reference":
         values = _exact_weights(w_up, up), _exact_weights(w_down, down)
         out = reference.moe_experts(*routing, *values, b_up, b_down, activation, limit, fp8)

@@ -46,7 +46,7 @@ def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:
 
 
 class Activation(NamedTuple):
-    name: str  # "swiglu", "gpt_oss" or "relu2"
+    name: str  # "silu", "gelu" or "gelu_tanh", whose gates precede the ups; "gpt_oss"; "relu2"
     limit: float | None
 
     @property

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.checks import wide
+from mixkern._core.portable import activated, through_activation
 from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Operand, Routes
 from mixkern.ops.quant.portable import dequantize
 
@@ -181,27 +182,29 @@ def _gate_and_up(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     return x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
 
 
-def _factors(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor, float]:
-    """gate, up and slope, such that the activation is gate · σ(slope · gate) · up."""
+def _factors(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor, str]:
+    """gate, up and a name, such that the activation is `activated(gate, name)` · up."""
     gate, up = _gate_and_up(x, activation)
     if (limit := activation.limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (gate, up + 1, GPT_OSS_SLOPE) if activation.name == "gpt_oss" else (gate, up, 1.0)
+    if activation.name == "gpt_oss":
+        return gate * GPT_OSS_SLOPE, (up + 1) / GPT_OSS_SLOPE, "silu"
+    return gate, up, activation.name
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return x.relu().square()
-    gate, up, slope = _factors(x, activation)
-    return gate * (slope * gate).sigmoid() * up
+    gate, up, name = _factors(x, activation)
+    return activated(gate, name) * up
 
 
 def _activation_gradient(x: Tensor, dout: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return 2 * x.relu() * dout
-    gate, up, slope = _factors(x, activation)
-    sigma, dx = (slope * gate).sigmoid(), torch.empty_like(x)
+    gate, up, name = _factors(x, activation)
+    slope, dx = GPT_OSS_SLOPE if activation.name == "gpt_oss" else 1.0, torch.empty_like(x)
     dgate, dup = _gate_and_up(dx, activation)
-    dgate.copy_(dout * up * sigma * (1 + slope * gate * (1 - sigma)))
-    dup.copy_(dout * gate * sigma)
+    dgate.copy_(through_activation(dout * up, gate, name) * slope)
+    dup.copy_(dout * activated(gate, name) / slope)
     return dx if activation.limit is None else dx.masked_fill_(x.isinf(), 0)

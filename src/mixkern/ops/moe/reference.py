@@ -49,12 +49,14 @@ def moe_experts(
 def _activate(x: Tensor, activation: str, limit: float | None) -> Tensor:
     if activation == "relu2":
         return x.relu() ** 2
-    gate, up = x.tensor_split(2, 1) if activation == "swiglu" else (x[:, ::2], x[:, 1::2])
+    gate, up = (x[:, ::2], x[:, 1::2]) if activation == "gpt_oss" else x.tensor_split(2, 1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation == "swiglu":
+    if activation == "gpt_oss":
+        return gate * (1.702 * gate).sigmoid() * (up + 1)
+    if activation == "silu":
         return F.silu(gate) * up
-    return gate * (1.702 * gate).sigmoid() * (up + 1)
+    return F.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
 
 
 class StraightThrough(torch.autograd.Function):

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mixkern._device.arithmetic import narrow, relu, sigmoid
+from mixkern._core.checks import GATES
+from mixkern._device.arithmetic import gate_slope, narrow, relu, share
 from mixkern._device.plans import launch
 from mixkern.ops.moe import inputs
 from mixkern.ops.moe.inputs import Activation
@@ -32,6 +33,12 @@ def limit_of(activation: Activation) -> float:
     return math.inf if activation.limit is None else activation.limit
 
 
+@triton.constexpr_function
+def in_halves(activation: str) -> bool:
+    """Whether all the gates come first, and then all the ups."""
+    return activation in GATES
+
+
 @triton.jit
 def marked(x: tl.tensor, floor: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """An infinity for each clamped value: once rounded, one near the limit would not tell."""
@@ -42,13 +49,13 @@ def marked(x: tl.tensor, floor: tl.tensor, limit: tl.tensor) -> tl.tensor:
 def _factors(
     gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The activation is the product of the first three. The last is the sigmoid's input."""
+    """The activation is the product of the first three. The second is a share of the last."""
     gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
     up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
     logit = gate
     if ACTIVATION == "gpt_oss":
         up, logit = up + 1, gate * GPT_OSS_SLOPE
-    return gate, sigmoid(logit), up, logit
+    return gate, share(logit, ACTIVATION), up, logit
 
 
 @triton.jit
@@ -136,9 +143,10 @@ def activation_gradient_kernel(
                 kept_gate = tl.load(Kept + kept_at, mask, 0).to(tl.float32)
                 kept_up = tl.load(Kept + kept_at + width, mask, 0).to(tl.float32)
             gate, sigma, up, logit = _factors(kept_gate, kept_up, limit, ACTIVATION)
-            inner, passed = gate * sigma * up, weights * dinner * sigma
-            dgate = tl.where(kept_gate == float("inf"), 0, passed * up * (1 + logit * (1 - sigma)))
-            dup = tl.where(tl.abs(kept_up) == float("inf"), 0, passed * gate)
+            active, grad = gate * sigma, weights * dinner
+            inner, slope = active * up, gate_slope(logit, sigma, ACTIVATION)
+            dgate = tl.where(kept_gate == float("inf"), 0, grad * up * slope)
+            dup = tl.where(tl.abs(kept_up) == float("inf"), 0, grad * active)
             if ACTIVATION == "gpt_oss":
                 tl.store(Dkept + kept_at, narrow(tl.interleave(dgate, dup), dtype), kept_mask)
             else:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from mixkern._core.checks import GATES
 from mixkern._device.gpu import Gpu, chooser
 
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
@@ -78,7 +79,7 @@ def _suits_hopper(problem: Problem) -> bool:
     if not weights.scaling:
         return True
     # Each half of a tile has to lie under one of the weights' scales.
-    whole = name != "swiglu" or N % HOPPER_TILES.columns == 0
+    whole = name not in GATES or N % HOPPER_TILES.columns == 0
     return element_bytes == 1 and weights.scaling != "block" and whole
 
 

@@ -17,7 +17,7 @@ from mixkern._device.gpu import cdiv
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, sync_partition
 from mixkern.ops.moe.inputs import Operand
-from mixkern.ops.moe.kernels.activations import Epilogue, gated, marked
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.values import shuffled
@@ -64,7 +64,7 @@ def _columns(
 ) -> gl.tensor:
     """A gate is followed by its up. Past the end the last column repeats."""
     columns = gl.minimum(column_tile * places.shape[0] + places, N - 1)
-    return columns // 2 + columns % 2 * (N // 2) if ACTIVATION == "swiglu" else columns
+    return columns // 2 + columns % 2 * (N // 2) if in_halves(ACTIVATION) else columns
 
 
 @gluon.jit
@@ -199,11 +199,11 @@ def _finish(
     ACTIVATION: gl.constexpr,
 ) -> None:
     Out, Kept, limit = epilogue.out, epilogue.kept, epilogue.limit
-    if ACTIVATION == "swiglu" or ACTIVATION == "gpt_oss":
+    if in_halves(ACTIVATION) or ACTIVATION == "gpt_oss":
         gate, up = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
         if Kept is not None:
             kept_gate, kept_up = marked(gate, -float("inf"), limit), marked(up, -limit, limit)
-            if ACTIVATION == "swiglu":
+            if in_halves(ACTIVATION):
                 _store(Kept, N, at, column // 2, N // 2, kept_gate)
                 _store(Kept + N // 2, N, at, column // 2, N // 2, kept_up)
             else:

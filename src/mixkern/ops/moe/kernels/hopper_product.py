@@ -1,7 +1,7 @@
 """The grouped product on Hopper, in Gluon: 16-bit or FP8, with the gather and the activation.
 
 A step sums 128 bytes of each row. The weights arrive as two halves of 128 columns, which for
-"swiglu" are the gates and their ups.
+most activations are the gates and their ups.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from mixkern._device.hopper import Ring, acquire, describe, mma_layout, release
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, tma_load
 from mixkern.ops.moe.inputs import Operand
-from mixkern.ops.moe.kernels.activations import Epilogue, gated, marked
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
@@ -77,7 +77,7 @@ def multiply(
         scales,
         bias,
         _up_to_any_stop(out, 1),
-        None if kept is None else _up_to_any_stop(kept, 2 if activation == "swiglu" else 1),
+        None if kept is None else _up_to_any_stop(kept, 2 if in_halves(activation) else 1),
         sizes,
         E,
         len(out),
@@ -116,7 +116,7 @@ def tile_at(
     work: Work, place: Place, N: gl.tensor, steps: gl.tensor, ACTIVATION: gl.constexpr
 ) -> Tile:
     row_tile, column_tile = locate(work, place)
-    if ACTIVATION == "swiglu":
+    if in_halves(ACTIVATION):
         columns = (column_tile * HALF, column_tile * HALF + N // 2)
     else:
         columns = (column_tile * COLUMNS, column_tile * COLUMNS + HALF)
@@ -253,7 +253,7 @@ def finish(
     far = gl.to_tensor(FAR)
     at = (far, stop, 0, far - stop + row)
     column = tile.column_tile * HALF
-    if ACTIVATION == "swiglu":
+    if in_halves(ACTIVATION):
         if Kept is not None:
             store_pair(Kept, at, column, marked(sums[0], -float("inf"), limit), staging)
             ups = (far, stop, 1, far - stop + row)

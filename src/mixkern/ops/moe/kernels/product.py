@@ -14,7 +14,7 @@ from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Activation, Operand
 from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
-from mixkern.ops.moe.kernels.activations import Epilogue, gated, limit_of, marked
+from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, limit_of, marked
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.values import (
     RowPointers,
@@ -169,7 +169,7 @@ def tile_columns(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The columns at a tile's places, and which exist. A gate shares a tile with its up."""
     HALF: tl.constexpr = places.shape[0] // 2
-    if ACTIVATION == "swiglu":
+    if in_halves(ACTIVATION):
         units = column_tile * HALF + places % HALF
         return units + places // HALF * (N // 2), units < N // 2
     else:
