@@ -54,7 +54,8 @@ def unravel(rows: tl.tensor, count: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     if sizes is None:
         return (rows,)
     else:
-        index, outer = (), rows.to(count.dtype)  # 32 bits, if they are enough, divide faster
+        index: tl.tuple = ()
+        outer = rows.to(count.dtype)  # 32 bits, if they are enough, divide faster
         for axis in tl.static_range(len(sizes) - 1, -1, -1):
             size = value_of(sizes[axis])
             index = (outer % size,) + index

@@ -160,9 +160,10 @@ class _Targets:
         if len(hidden) == len(labels) and (kept := self._kept(labels)) is not None:
             hidden, labels = hidden.index_select(0, kept), labels[kept]
             low_rank = low_rank and (low_rank[0].index_select(0, kept), low_rank[1])
-        options = {"bias": bias, "low_rank": low_rank, "ignore_index": self._ignore_index}
+        options = logits.settings()
+        options.update(bias=bias, ignore_index=self._ignore_index)
         return linear_cross_entropy(
-            hidden, weight, labels, reduction=reduction, **options, **logits.settings()
+            hidden, weight, labels, reduction=reduction, low_rank=low_rank, **options
         )
 
     def _kept(self, labels: Tensor) -> Tensor | None:

@@ -27,7 +27,7 @@ class Wiring(NamedTuple):
 class Form(NamedTuple):
     wiring: Wiring
     settings: dict[str, Any]
-    skipped: tuple[tuple[str, type, dict[str, Any]], ...]  # the submodules that `glu` stands for
+    skipped: tuple[tuple[str, Any, dict[str, Any]], ...]  # the submodules that `glu` stands for
 
 
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:

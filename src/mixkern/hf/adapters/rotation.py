@@ -136,8 +136,8 @@ def _form(stock: Any, single: bool) -> Form | None:
             return function(q, *angles, unsqueeze_dim=2)
         return torch.cat(function(q.transpose(1, 2), k.transpose(1, 2), *angles), 1)
 
-    for angles, *flags in itertools.product(_ANGLES, *[(False, True)] * 3):
-        form = Form(angles, *flags)
+    either = False, True
+    for form in itertools.starmap(Form, itertools.product(_ANGLES, either, either, either)):
         ours = functools.partial(_turn_one if single else _turn_both, None, form)
         # Heads that are wider than the angles are turned in part, or else are an error in stock.
         whole, part = (probing.probe(call)(stock, form, x, torch.float32) for x in (8, 12))
