@@ -10,6 +10,7 @@ import mixkern
 from tests.ops.attention import cases as attention
 from tests.ops.attention.paged.cases import paged
 from tests.ops.cross_entropy import cases as cross_entropy
+from tests.ops.hyper import cases as hyper
 from tests.ops.moe import cases as moe
 from tests.ops.recurrent import cases as ssd
 from tests.ops.sparse import inputs as sparse
@@ -119,6 +120,10 @@ CALLS = {
         mixkern.glu,
         lambda T: {"gate": randn(T, 64), "up": randn(T, 64), "weight": randn(8, 64) / 8},
     ),
+    "hyper_collapse": Call(
+        partial(mixkern.hyper_collapse, iterations=3), lambda T: hyper.connection(T, 4, 32)
+    ),
+    "hyper_mix": Call(mixkern.hyper_mix, lambda T: hyper.mixture(T, 4, 32)),
     "linear_cross_entropy": Call(
         partial(cross_entropy.loss, softcap=3.0),
         lambda T: cross_entropy.head(T, bias=True, rank=4),

@@ -7,6 +7,7 @@ from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
 from mixkern.ops.cross_entropy import linear_cross_entropy
 from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.glu import glu
+from mixkern.ops.hyper import hyper_collapse, hyper_mix
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.norm import gated_rms_norm, rms_norm
@@ -55,6 +56,8 @@ __all__ = [
     "glu",
     "grouped_matmul",
     "grouped_output_lora",
+    "hyper_collapse",
+    "hyper_mix",
     "indexer_loss",
     "indexer_scores",
     "indexer_topk",

@@ -18,6 +18,7 @@ def patch(
     mlps: bool = True,
     experts: bool = True,
     lora: bool = True,
+    hyper_connections: bool = True,
 ) -> PatchReport:
     """Make a transformers causal decoder, or a module that wraps one, run on mixkern, in place.
 
@@ -33,6 +34,7 @@ def patch(
         mlps: False leaves the gated MLPs stock.
         experts: False leaves the experts stock.
         lora: False leaves PEFT's LoRA layers stock.
+        hyper_connections: False leaves the hyper-connections stock.
 
     Raises ValueError, with the model untouched, for an architecture or a layer that mixkern cannot
     get right.
@@ -41,7 +43,7 @@ def patch(
     from mixkern.hf.options import Options
     from mixkern.hf.patching import install, report
 
-    options = Options(fused_loss, fp8, norms, rotary, mlps, experts, lora)
+    options = Options(fused_loss, fp8, norms, rotary, mlps, experts, lora, hyper_connections)
     return report.make_report(model, install.patch(model, options))
 
 

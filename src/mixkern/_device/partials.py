@@ -25,7 +25,7 @@ def sum_kernel(
     SHARES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     for i in tl.static_range(SUMS):
         if outs[i] is not None:
             if tl.program_id(1) == i:

@@ -12,6 +12,7 @@ class Options:
     mlps: bool = True
     experts: bool = True
     lora: bool = True
+    hyper_connections: bool = True
 
     def __post_init__(self) -> None:
         for name in KEYWORDS:

@@ -7,7 +7,18 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from mixkern.hf.adapters import attention, experts, fp8, lora, loss, mlp, norm, residual, rotary
+from mixkern.hf.adapters import (
+    attention,
+    experts,
+    fp8,
+    hyper,
+    lora,
+    loss,
+    mlp,
+    norm,
+    residual,
+    rotary,
+)
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
 from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
 from mixkern.hf.options import Options
@@ -33,6 +44,7 @@ _MIXING = {
 _FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
     experts.find,
     norm.find,
+    hyper.find,
     residual.find,
     rotary.find,
     mlp.find,
