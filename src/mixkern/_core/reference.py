@@ -59,12 +59,14 @@ def softmax_with_sink(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
     return logits.softmax(-1)[..., :-1].masked_fill(only_sink, 0), lse[..., 0]
 
 
-def in_fp8(x: Tensor, rows: int) -> Tensor:
-    """Round to E4M3, with a power of two as the scale of each block of `rows` × 128."""
+def in_fp8(x: Tensor, rows: int, power_of_2: bool = True) -> Tensor:
+    """Round to E4M3, with a scale for each block of `rows` × 128."""
     x = x.masked_fill(x.isinf(), torch.nan)
     padded = F.pad(x, (0, -x.shape[1] % 128, 0, -x.shape[0] % rows))
     blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
     amax = blocks.abs().nan_to_num(0).amax((1, 3), keepdim=True)
-    scale = torch.where(amax == 0, 1, (448 / amax).log2().floor().exp2())
-    rounded = (blocks * scale).to(torch.float8_e4m3fn).double() / scale
+    scale = torch.where(amax == 0, 1, 448 / amax)
+    # The format's scale and product are float32, which decides ties.
+    scale = scale.log2().floor().exp2() if power_of_2 else scale.clamp(max=2.0**127).float()
+    rounded = (blocks * scale).float().to(torch.float8_e4m3fn).double() / scale
     return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]

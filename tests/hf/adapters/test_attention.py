@@ -56,6 +56,8 @@ def test_nothing_is_dropped_in_evaluation():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, row in ARCHITECTURES.items() if not row.classes])
 def test_every_dense_architecture_passes_its_rate_on(name):
+    if name == "diffllama":
+        pytest.skip("transformers gives it no dropout")
     config = small_config(name)
     for settings in config, getattr(config, "attn_config", None):
         for rate in RATES:

@@ -11,6 +11,7 @@ from mixkern.ops.fp8_linear import op, reference
 from mixkern.ops.fp8_linear.inputs import Layer
 from mixkern.ops.quant.cache import Float8Cache, borrow, shared_input, usable
 from mixkern.ops.quant.copies import Copy
+from mixkern.ops.quant.recipe import SQUARES
 
 
 def fp8_linear(
@@ -62,7 +63,7 @@ def fp8_linear(
         parts, loan = quantize(), None
     else:
         parts = shared_input(cache, x, weight, (dtype, keep, backend), quantize)
-        loan = borrow(cache, weight, dtype, "fp8_linear", backend)
+        loan = borrow(cache, weight, dtype, SQUARES, "fp8_linear", backend)
     layer = Layer(weight, None if loan is None else loan.copies, dtype)
     out = op.project((rows, weight, bias), layer, backend, Copy(*parts[:2]), bias, parts[2:])
     if loan is not None:

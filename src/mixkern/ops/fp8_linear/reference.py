@@ -26,4 +26,4 @@ class _Product(torch.autograd.Function):
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    return in_fp8(left, 1) @ in_fp8(right, 128).T
+    return in_fp8(left, 1, power_of_2=False) @ in_fp8(right, 128, power_of_2=False).T

@@ -22,6 +22,7 @@ from mixkern.ops.moe import op, reference
 from mixkern.ops.moe.inputs import Activation, Experts, Operand, Product, operand_of
 from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.cache import Float8Cache, Loan, borrow, usable
+from mixkern.ops.quant.recipe import SQUARES
 from mixkern.ops.quant.rows import Rows
 
 ACTIVATIONS = ("swiglu", *GATES, "gpt_oss", "relu2")
@@ -151,7 +152,8 @@ def _borrow(
     cache: Float8Cache, w_up: Any, w_down: Any, hidden: Tensor, backend: str
 ) -> tuple[Sequence[Loan], Sequence[Tensor]]:
     """Both weights' loans and their tensors, or neither's."""
-    up, down = (borrow(cache, w, hidden.dtype, "moe_experts", backend) for w in (w_up, w_down))
+    options = hidden.dtype, SQUARES._replace(power_of_2=True), "moe_experts", backend
+    up, down = borrow(cache, w_up, *options), borrow(cache, w_down, *options)
     if up is None or down is None:
         return (), ()
     return (up, down), [x for copy in (*up.copies, *down.copies) for x in copy]

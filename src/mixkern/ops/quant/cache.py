@@ -13,7 +13,7 @@ from mixkern._core.checks import check_flag
 from mixkern._versions.torch import current_stream, write_count
 from mixkern.ops.quant import copies
 from mixkern.ops.quant.copies import Copies, Copy
-from mixkern.ops.quant.recipe import SQUARES
+from mixkern.ops.quant.recipe import SQUARES, Recipe
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -82,7 +82,12 @@ def usable(cache: Float8Cache | None, x: Tensor) -> Float8Cache | None:
 
 
 def borrow(
-    cache: Float8Cache, weight: Tensor, dtype: torch.dtype, operation: str, backend: str
+    cache: Float8Cache,
+    weight: Tensor,
+    dtype: torch.dtype,
+    recipe: Recipe,
+    operation: str,
+    backend: str,
 ) -> Loan | None:
     """The copies of `weight.to(dtype)`, if they can be kept."""
     if type(weight) not in _PLAIN or weight.numel() == 0:
@@ -91,7 +96,7 @@ def borrow(
     views = cache._weights.setdefault(weight.untyped_storage(), {})
     view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     # Another stream could read the copies while this one writes them.
-    setting = dtype, use_kernels(operation, backend, weight), _stream(weight)
+    setting = dtype, recipe, use_kernels(operation, backend, weight), _stream(weight)
     kept = views.get(view)
     if kept is None or kept.setting != setting:
         kept = views[view] = _Kept(weight, setting)
@@ -126,7 +131,9 @@ class _Input(NamedTuple):
 class _Kept:
     """One weight's copies. It holds no reference to the weight."""
 
-    def __init__(self, weight: Tensor, setting: tuple[torch.dtype, bool, int | None]) -> None:
+    def __init__(
+        self, weight: Tensor, setting: tuple[torch.dtype, Recipe, bool, int | None]
+    ) -> None:
         self.setting, self.turn, self._flipped = setting, 0, copies.is_transposed(weight)
         stored = weight.mT if self._flipped else weight
         with torch.inference_mode(False), torch.no_grad():  # a later call may save them
@@ -144,13 +151,13 @@ class _Kept:
         return sum(x.nbytes for x in (*first, *second, fingerprints))
 
     def update(self, weight: Tensor) -> None:
-        dtype, on_kernels, _ = self.setting
+        dtype, recipe, on_kernels, _ = self.setting
         self.turn += 1
         elsewhere = weight.is_cuda and weight.get_device() != torch.cuda.current_device()
         with torch.cuda.device(weight.device) if elsewhere else contextlib.nullcontext():
             stored = weight.mT if self._flipped else weight
             writer = copies.writer(on_kernels)
-            writer.write(stored, dtype, (SQUARES, SQUARES), *self._written)
+            writer.write(stored, dtype, (recipe, recipe), *self._written)
 
 
 def _stream(x: Tensor) -> int | None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mixkern._core.portable import block_elements, runs
 from mixkern.ops.quant import portable
-from mixkern.ops.quant.recipe import SQUARES, Recipe
+from mixkern.ops.quant.recipe import Recipe
 
 
 def write(
@@ -40,7 +40,7 @@ def write(
         portable.quantize(x, recipes[0], *rowwise, None, None, None)
     if columnwise:
         data, scales = columnwise
-        if rowwise and recipes == (SQUARES, SQUARES):
+        if rowwise and recipes[0].square and recipes[0] == recipes[1]:
             data.copy_(F.pad(rowwise[0].T, (0, data.shape[1] - len(x))))
             scales.copy_(rowwise[1].T)
         else:

@@ -93,10 +93,11 @@ class Recipe(NamedTuple):
             yield payloads[i], scales[i], None if amax is None else amax[i : i + 1]
 
 
-# The formats of training in FP8: blocks of 1 × 128, and of 128 × 128.
+# The formats of training in FP8: blocks of 1 × 128, and of 128 × 128. Scales that are not powers of
+# two keep each block's largest value exact, and a trained model leans on those outliers.
 BLOCK = _BLOCK_COLUMNS["block"]
-STRIPS = Recipe("block", "e4m3", power_of_2=True)
-SQUARES = Recipe("block", "e4m3", square=True, power_of_2=True)
+STRIPS = Recipe("block", "e4m3")
+SQUARES = Recipe("block", "e4m3", square=True)
 
 
 def size(shape: Sequence[int]) -> int:

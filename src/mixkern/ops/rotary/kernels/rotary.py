@@ -187,7 +187,10 @@ def _backward_tiles(
     """This program's share of q's tiles, or of k's."""
     if weight is not None:
         gain_a, gain_b = _gains(weight, offset, HEAD)
-    sum_a = tl.zeros((TILE.tokens, TILE.heads, HEAD.pairs), tl.float32)
+    TOKENS: tl.constexpr = TILE.tokens
+    HEADS: tl.constexpr = TILE.heads
+    PAIRS: tl.constexpr = HEAD.pairs
+    sum_a = tl.zeros((TOKENS, HEADS, PAIRS), tl.float32)
     sum_b = tl.zeros_like(sum_a)
     tiles = tl.cdiv(count, TILE.tokens) * TILE.across
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
