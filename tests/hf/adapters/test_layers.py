@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import CONFIG_MAPPING
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen3 import modeling_qwen3
 
@@ -157,6 +158,20 @@ def test_a_setting_that_changes_after_patch_takes_effect():
     for one in model, stock:
         one.model.layers[0].self_attn.is_sliding = False  # which leaves out its rotation
     tiny.check_logits(model, stock, "left")
+
+
+def test_a_layer_that_is_given_no_angles_still_normalizes_its_heads():
+    if "ergo" not in CONFIG_MAPPING:
+        pytest.skip("this transformers has no ergo")
+    stock = build("ergo")
+    tiny.check_logits(tiny.patched(stock), stock, "left")
+
+
+@pytest.mark.parametrize("path", ["mlp", "post_attention_layernorm"])
+def test_a_result_may_be_changed_in_place(path):
+    stock = tiny.build("llama", num_hidden_layers=1, mlp_bias=True).train()
+    stock.model.layers[0].get_submodule(path).register_forward_hook(lambda _, __, y: y.mul_(2))
+    tiny.check_gradients(tiny.patched(stock), stock, "right")
 
 
 def test_a_rotation_that_is_replaced_after_patch_is_called(monkeypatch):

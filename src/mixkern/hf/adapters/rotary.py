@@ -52,7 +52,9 @@ def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(layer, *args, **kwargs)
     q_norm, k_norm = layer.q_norm, layer.k_norm
     q, k = norm.absorbable(q_norm), norm.absorbable(k_norm)
-    if q and k and q[1:] == k[1:] and has_settings(layer, layer._mixkern_state):
+    # A layer that is given no angles skips its rotation, and would leave the norms undone.
+    turns = kwargs.get("position_embeddings", args[1] if len(args) > 1 else None) is not None
+    if turns and q and k and q[1:] == k[1:] and has_settings(layer, layer._mixkern_state):
         layer = with_parts(
             layer,
             q_norm=functools.partial(Unnormalized, q_norm, q),

@@ -34,7 +34,8 @@ def _forward(call: Glu, backend: str) -> Tensor:
     inner = _steps(call, backend).forward(gate, up, activation)
     if weight is None:
         return inner
-    return F.linear(inner, weight, None if bias is None else bias.to(inner.dtype))
+    # With a bias it is a view, which autograd would not let the caller change in place.
+    return F.linear(inner, weight, None if bias is None else bias.to(inner.dtype)).detach()
 
 
 @define_op("glu_backward", fake=empty_gradients)
