@@ -71,6 +71,44 @@ def test_a_patched_model_trains(on_ranks, name, wrapper):
     on_ranks(2, train, name, wrapper)
 
 
+def fuse_after_sharding(group, own_unit):
+    stock = tiny.build("llama", num_hidden_layers=1).cpu().train()
+    model, mesh = copy.deepcopy(stock), DeviceMesh.from_group(group, "cpu")
+    for module in *model.model.layers, *[model.lm_head] * own_unit, model:
+        fully_shard(module, mesh=mesh)
+    mixkern.patch(model, fused_loss=True)
+    ids = torch.arange(3, 12)[None]
+    ours, theirs = (one(ids, labels=ids) for one in (model, stock))
+    assert ours.logits is None
+    (ours.loss + theirs.loss).backward()
+    for name, weight in stock.named_parameters():
+        tiny.assert_close(model.get_parameter(name).grad.full_tensor(), weight.grad, name)
+
+
+@pytest.mark.parametrize("own_unit", [False, True])
+def test_the_loss_is_fused_in_a_model_that_is_sharded_already(on_ranks, own_unit):
+    on_ranks(2, fuse_after_sharding, own_unit)
+
+
+def cast_the_heads_output(group):
+    """The tokens' losses add up to more than float16 holds."""
+    stock = tiny.build("llama", num_hidden_layers=1).cpu().train()
+    stock.lm_head.weight.data *= 1000
+    model, mesh = copy.deepcopy(stock), DeviceMesh.from_group(group, "cpu")
+    mixkern.patch(model, fused_loss=True)
+    policy = MixedPrecisionPolicy(output_dtype=torch.float16)
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
+    ids = torch.arange(3, 68)[None]
+    ours, theirs = (one(ids, labels=ids, num_items_in_batch=64).loss for one in (model, stock))
+    assert 64 * theirs > torch.finfo(torch.float16).max
+    torch.testing.assert_close(ours.half(), theirs.half())
+
+
+def test_a_fused_loss_survives_fsdp2s_cast_of_the_heads_output(on_ranks):
+    on_ranks(2, cast_the_heads_output)
+
+
 def train_in_fp8(group, wrapper):
     """Two steps on the same row on every rank, against the same model unwrapped."""
     device = "cpu" if wrapper == "fsdp2" else DEVICE

@@ -46,6 +46,11 @@ def write_count(x: Tensor) -> int:
     return x._version
 
 
+def is_dispatch_watched() -> bool:
+    """Whether a `TorchDispatchMode` sees each op and its result."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP gathers its parameters for each pass."""
     return getattr(module, "_is_fsdp_managed_module", False)
@@ -68,9 +73,12 @@ def _is_fsdp2s(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
 
 
-def is_sharded_unit(module: nn.Module) -> bool:
-    """Whether FSDP2 gathers its parameters when it is called."""
-    return any(_is_fsdp2s(hook) for hook in module._forward_pre_hooks.values())
+def has_plain_weight(module: Any) -> bool:
+    """Whether a pass finds its weight to be no tensor subclass, once FSDP2 has gathered it."""
+    weight = module.weight
+    if is_sharded(module):
+        weight = getattr(weight, "_local_tensor", weight)
+    return type(weight) in (Tensor, nn.Parameter)
 
 
 def hooks_see_output(module: nn.Module) -> bool:

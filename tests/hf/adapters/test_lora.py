@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import mixkern
 from mixkern._core.accuracy import relative_error
@@ -107,6 +109,44 @@ def test_variants(settings, change, count):
     assert fused(model) == count
     layer = model.base_model.model.model.layers[0].self_attn.q_proj
     compare(model, stock, layer.merged or layer.disable_adapters)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change"),
+    [
+        (dict(use_dora=True), None),
+        (dict(lora_bias=True), None),
+        ({}, add_another),
+        ({}, lambda model: model.merge_adapter()),
+    ],
+    ids=["DoRA", "LoRA's bias", "two adapters", "merged"],
+)
+def test_the_report_names_the_layers_that_run_pefts_code(settings, change):
+    model = adapted(tiny.build("qwen2", num_hidden_layers=1), target_modules=["q_proj"], **settings)
+    if change:
+        change(model)
+    report = mixkern.patch(model)
+    assert any(entry.name.endswith("q_proj") for entry in report.left)
+    assert len(tiny.on_mixkern(report, "LoRA")) == fused(model)
+
+
+def test_the_report_leaves_a_weight_of_a_tensor_subclass():
+    class Quantized(torch.Tensor):
+        pass
+
+    model = adapted(tiny.build("qwen2", num_hidden_layers=1), target_modules=["q_proj"])
+    base = model.base_model.model.model.layers[0].self_attn.q_proj.base_layer
+    base.weight = torch.nn.Parameter(base.weight.detach().as_subclass(Quantized), False)
+    left = [entry.name.rpartition(".")[2] for entry in mixkern.patch(model, fp8=True).left]
+    assert left == ["q_proj", "base_layer"]
+
+
+def test_selective_checkpointing_may_keep_the_products():
+    model, stock = pair()
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = partial(create_selective_checkpoint_contexts, products)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    compare(model, stock)
 
 
 def test_float32_adapters_on_a_16_bit_base_compute_in_float32_without_autocast():

@@ -240,6 +240,18 @@ def test_dora_keeps_its_logits():
     compare(model, stock, logits=True)
 
 
+def test_a_lora_b_that_computes_something_else_keeps_its_logits():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    stock = with_peft(build(tie_word_embeddings=False), target_modules=["lm_head"])
+    stock.get_output_embeddings().lora_B["default"].__class__ = Doubling
+    model = copy.deepcopy(stock)
+    mixkern.patch(model, fused_loss=True)
+    compare(model, stock, logits=True)
+
+
 def test_a_forward_that_reads_the_logits_keeps_them():
     stock = build("bamba", z_loss_coefficient=0.1, mamba_n_groups=1)
     model = copy.deepcopy(stock)

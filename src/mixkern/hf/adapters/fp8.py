@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mixkern._core.checks import autocast_dtype
 from mixkern._versions.accelerate import is_offloaded
-from mixkern._versions.torch import is_sharded, own_parameters
+from mixkern._versions.torch import has_plain_weight, is_sharded, own_parameters
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import is_replaced, is_wrapped, stock_forward
@@ -38,6 +38,8 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
             yield Left(path, kind, "routers, indexers and compressors are too sensitive for FP8")
         elif adapter is None or (is_wrapped(linear) and not is_replaced(linear)):
             yield Left(path, kind, "FP8 would pass its own forward by")
+        elif not has_plain_weight(linear):
+            yield Left(path, kind, f"FP8 does not take a {type(linear.weight).__name__} as weight")
         elif linear.weight.dtype not in _DTYPES:
             yield Left(path, kind, f"FP8 does not take weights in {linear.weight.dtype}")
         elif min(_features(linear)) < narrowest:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mixkern._versions.torch import has_forward_hooks, hooks_see_output, is_sharded_unit, untraced
+from mixkern._versions.torch import has_forward_hooks, has_plain_weight, hooks_see_output, untraced
 from mixkern.hf.patching.classes import is_wrapped, stock_forward
 
 
@@ -28,16 +28,17 @@ def obstacle(head: Any) -> str | None:
             return "its head's adapter is both merged and disabled"
         for name in _active_adapters(head):
             up = head.lora_B[name]
-            if name in head.lora_variant or up.bias is not None:
+            is_linear = stock_forward(up) is nn.Linear.forward
+            if name in head.lora_variant or not is_linear or up.bias is not None:
                 return "its head's adapter is not plain LoRA"
-            if _is_intercepted(up) or not _is_plain(up.weight):
+            if _is_intercepted(up) or not has_plain_weight(up):
                 return "its head's lora_B is hooked or sharded by itself"
         head = head.base_layer
     if hooks_see_output(head) or is_wrapped(head):
         return "a hook or a wrapper reads its head's output"
     if stock_forward(head) is not nn.Linear.forward:
         return f"its head is a {type(head).__name__} that is hooked, or not linear"
-    if not (is_sharded_unit(head) or _is_plain(head.weight)):
+    if not has_plain_weight(head):
         return f"its head's weight is a {type(head.weight).__name__}"
     return None
 
@@ -85,10 +86,6 @@ def _down(head: Any, name: str, hidden: Tensor) -> Tensor:
 
 def _is_intercepted(module: nn.Module) -> bool:
     return has_forward_hooks(module) or hooks_see_output(module) or "forward" in vars(module)
-
-
-def _is_plain(weight: Tensor) -> bool:
-    return type(weight) in (Tensor, nn.Parameter)
 
 
 def _is_lora(head: nn.Module) -> bool:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from mixkern._core.autograd import Needs, differentiable, needs_grad
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
+from mixkern._versions.torch import has_plain_weight, is_dispatch_watched
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import is_plain, is_plain_linear, sole_input
+from mixkern.hf.adapters.plain import is_bare, is_plain, is_plain_linear, sole_input
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import is_replaced, is_wrapped, replace_forward, stock_forward
 from mixkern.patch_report import Left
@@ -26,10 +27,11 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
     if not options.lora or (cls := _peft_class()) is None:
         return
     for path, module in model.named_modules():
-        if _is_lora(module, cls):
-            yield Layer(path, module, LORA)
-        elif hasattr(module, "lora_A") and hasattr(module, "base_layer"):
-            yield Left(path, type(module).__name__, "it is not LoRA on a plain linear layer")
+        if hasattr(module, "lora_A") and hasattr(module, "base_layer"):
+            if reason := _obstacle(module, cls):
+                yield Left(path, type(module).__name__, reason)
+            else:
+                yield Layer(path, module, LORA)
 
 
 def adopt(module: nn.Module) -> None:
@@ -74,6 +76,18 @@ def _is_lora(module: Any, cls: Any) -> bool:
         return False
     is_reached = is_replaced(module) or not is_wrapped(module)
     return is_reached and isinstance(module.base_layer, nn.Linear)
+
+
+def _obstacle(layer: Any, cls: Any) -> str | None:
+    """Why a call would now run PEFT's code, whatever its input."""
+    if not (_is_lora(layer, cls) and has_plain_weight(layer.base_layer)):
+        return "it is not LoRA on a plain linear layer"
+    if (name := _sole_adapter(layer)) is None:
+        return "it does not have just one active adapter that is plain LoRA and unmerged"
+    parts = layer.lora_A[name], layer.lora_B[name]
+    if not all(type(x) is nn.Linear and is_bare(x) and x.bias is None for x in parts):
+        return "its lora_A or lora_B has a bias, a hook or a wrapper"
+    return None
 
 
 def _sole_adapter(layer: Any) -> str | None:
@@ -139,8 +153,10 @@ def _project(
     bias: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
     """The wide product comes last: it is bound by arithmetic, so it reads the sum for free."""
-    narrow = F.linear(x if dropped is None else dropped, a).mul_(scale)
-    return F.linear(narrow, b, bias).addmm_(x, weight.T), [narrow]
+    narrow = F.linear(x if dropped is None else dropped, a) * scale
+    out = F.linear(narrow, b, bias)
+    # Selective checkpointing keeps the results of products, and refuses one that has changed.
+    return out.addmm(x, weight.T) if is_dispatch_watched() else out.addmm_(x, weight.T), [narrow]
 
 
 LORA = Adapter("LoRA with its scale and sum inside the products", forward=run_lora)

@@ -147,12 +147,9 @@ class _Targets:
             self._sent = count, torch.cuda.current_stream(labels.device).record_event()
 
     def loss(self, logits: Unformed, *_: Any, **__: Any) -> Tensor:
-        reduction = "mean" if self._items is None else "sum"
-        loss = head.through(logits.layer, logits.hidden, partial(self._loss, logits, reduction))
-        items = self._items.to(loss.device) if isinstance(self._items, Tensor) else self._items
-        return loss if items is None else loss / items
+        return head.through(logits.layer, logits.hidden, partial(self._loss, logits))
 
-    def _loss(self, logits: Unformed, reduction: Any, operands: head.Operands) -> Tensor:
+    def _loss(self, logits: Unformed, operands: head.Operands) -> Tensor:
         hidden, weight, bias, low_rank = operands
         hidden, labels = hidden.flatten(0, -2), self._labels.to(weight.device)
         if low_rank is not None:
@@ -162,9 +159,13 @@ class _Targets:
             low_rank = low_rank and (low_rank[0].index_select(0, kept), low_rank[1])
         options = logits.settings()
         options.update(bias=bias, ignore_index=self._ignore_index)
-        return linear_cross_entropy(
+        reduction: Any = "mean" if self._items is None else "sum"
+        loss = linear_cross_entropy(
             hidden, weight, labels, reduction=reduction, low_rank=low_rank, **options
         )
+        # Divided here, since FSDP2 may cast what leaves the head, and a sum overflows float16.
+        items = self._items.to(loss.device) if isinstance(self._items, Tensor) else self._items
+        return loss if items is None else loss / items
 
     def _kept(self, labels: Tensor) -> Tensor | None:
         """The tokens to compute, if leaving out the others is worth a copy."""
