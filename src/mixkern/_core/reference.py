@@ -66,7 +66,8 @@ def in_fp8(x: Tensor, rows: int, power_of_2: bool = True) -> Tensor:
     blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
     amax = blocks.abs().nan_to_num(0).amax((1, 3), keepdim=True)
     scale = torch.where(amax == 0, 1, 448 / amax)
-    # The format's scale and product are float32, which decides ties.
+    # The format's scales and products are float32, which decides ties.
     scale = scale.log2().floor().exp2() if power_of_2 else scale.clamp(max=2.0**127).float()
-    rounded = (blocks * scale).float().to(torch.float8_e4m3fn).double() / scale
+    codes = (blocks * scale).float().to(torch.float8_e4m3fn)
+    rounded = (codes.to(scale.dtype) * scale.reciprocal()).double()
     return rounded.reshape(padded.shape)[: x.shape[0], : x.shape[1]]

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch._library.fake_impl import allocate_size
+from torch.nn.modules.module import _has_any_global_hook
 
 # Inductor's way to allocate on the current device, which skips the dispatcher.
 empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
@@ -66,6 +67,7 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or _has_any_global_hook()
     )
 
 
@@ -84,7 +86,8 @@ def has_plain_weight(module: Any) -> bool:
 def hooks_see_output(module: nn.Module) -> bool:
     """Or its gradient. FSDP2's hooks do not count, since any tensor will do for them."""
     others = [hook for hook in module._forward_hooks.values() if not _is_fsdp2s(hook)]
-    return bool(others or module._backward_hooks or module._backward_pre_hooks)
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(others or backward or _has_any_global_hook())
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

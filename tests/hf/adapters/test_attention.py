@@ -63,4 +63,8 @@ def test_every_dense_architecture_passes_its_rate_on(name):
         for rate in RATES:
             if hasattr(settings, rate):
                 setattr(settings, rate, 0.3)
-    check_training(tiny.from_config(config), whole_rows())
+    stock = tiny.from_config(config)
+    if name.startswith("gemma4"):  # its logits are not scaled, and stock itself would err by 1e-4
+        for layer in stock.model.layers:
+            layer.self_attn.q_norm.weight.data /= 4
+    check_training(stock, whole_rows())

@@ -174,6 +174,14 @@ def test_a_result_may_be_changed_in_place(path):
     tiny.check_gradients(tiny.patched(stock), stock, "right")
 
 
+def test_a_hook_on_every_module_runs():
+    stock = qwen3().train()
+    with nn.modules.module.register_module_forward_hook(
+        lambda _, __, y: 1.1 * y if isinstance(y, torch.Tensor) else y
+    ):
+        tiny.check_gradients(tiny.patched(stock), stock, "right")
+
+
 def test_a_rotation_that_is_replaced_after_patch_is_called(monkeypatch):
     stock, rotate = tiny.build("llama"), modeling_llama.apply_rotary_pos_emb
     model = tiny.patched(stock)

@@ -90,7 +90,12 @@ def test_every_architecture(name):
             setattr(config, key, value)
     stock = tiny.from_config(config)
     stock.training = True  # the decoder's dropout stays off
-    compare(fused(stock), stock)
+    if name == "ergo":
+        model = copy.deepcopy(stock)
+        assert "not a plain linear layer" in str(mixkern.patch(model, fused_loss=True))
+        compare(model, stock, logits=True)
+    else:
+        compare(fused(stock), stock)
 
 
 def test_no_tensor_has_the_shape_of_the_logits():

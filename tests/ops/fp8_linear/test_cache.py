@@ -8,19 +8,21 @@ import torch
 from mixkern import Float8BlockQuantizer, Float8Cache, fp8_linear, moe_experts
 from mixkern.ops.fp8_linear import op
 from mixkern.ops.quant.cache import borrow
+from mixkern.ops.quant.recipe import SQUARES
 from tests.ops.fp8_linear.test_linear import BF16, each_backend, layer, outcome
 from tests.ops.moe import cases as moe
 from tests.support import randn, replayed, transposed
 
 
-def copies_of(cache, weight, backend):
-    return borrow(cache, weight, weight.dtype, "fp8_linear", backend).copies
+def copies_of(cache, weight, backend, power_of_2=False):
+    recipe = SQUARES._replace(power_of_2=power_of_2)
+    return borrow(cache, weight, weight.dtype, recipe, "fp8_linear", backend).copies
 
 
-def assert_current(cache, weight, backend):
-    quantizer = Float8BlockQuantizer(backend="torch")
+def assert_current(cache, weight, backend, power_of_2=False):
+    quantizer = Float8BlockQuantizer(force_pow_2_scales=power_of_2, backend="torch")
     for (data, scales), w in zip(
-        copies_of(cache, weight, backend), (weight, weight.T), strict=True
+        copies_of(cache, weight, backend, power_of_2), (weight, weight.T), strict=True
     ):
         expected = quantizer(w)
         assert torch.equal(data, expected.data) and torch.equal(scales, expected.scale_inv)
@@ -28,12 +30,13 @@ def assert_current(cache, weight, backend):
 
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
-def test_the_copies_have_the_block_quantizers_bits(backend, dtype):
+@pytest.mark.parametrize("power_of_2", [False, True])
+def test_the_copies_have_the_block_quantizers_bits(backend, dtype, power_of_2):
     weight = randn(130, 640, dtype=dtype).clamp(-1, 1)
     weight[:, 128:256] = 0
     weight[:, 256:384] *= 1e-38
     weight[0, 0], weight[0, 400], weight[0, 600] = 1.75, 1.7578125, 3e38
-    assert_current(Float8Cache(), weight, backend)
+    assert_current(Float8Cache(), weight, backend, power_of_2)
 
 
 def _fused_step(weight):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mixkern._versions.torch import has_forward_hooks, has_plain_weight, hooks_see_output, untraced
+from mixkern.hf.adapters.lora import peft_class
 from mixkern.hf.patching.classes import is_wrapped, stock_forward
 
 
@@ -37,7 +38,7 @@ def obstacle(head: Any) -> str | None:
     if hooks_see_output(head) or is_wrapped(head):
         return "a hook or a wrapper reads its head's output"
     if stock_forward(head) is not nn.Linear.forward:
-        return f"its head is a {type(head).__name__} that is hooked, or not linear"
+        return f"its head is a {type(head).__name__}, not a plain linear layer"
     if not has_plain_weight(head):
         return f"its head's weight is a {type(head.weight).__name__}"
     return None
@@ -89,11 +90,8 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 
 def _is_lora(head: nn.Module) -> bool:
-    forward = stock_forward(head)
-    return (forward.__module__, forward.__qualname__) == (
-        "peft.tuners.lora.layer",
-        "Linear.forward",
-    )
+    cls = peft_class()
+    return cls is not None and stock_forward(head) is cls.forward
 
 
 def _active_adapters(head: Any) -> list[str]:

@@ -24,7 +24,7 @@ from mixkern.patch_report import Left
 
 
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
-    if not options.lora or (cls := _peft_class()) is None:
+    if not options.lora or (cls := peft_class()) is None:
         return
     for path, module in model.named_modules():
         if hasattr(module, "lora_A") and hasattr(module, "base_layer"):
@@ -36,7 +36,7 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
 
 def adopt(module: nn.Module) -> None:
     """Take the layers that PEFT has put into a module since `patch`."""
-    if (cls := _peft_class()) is None:
+    if (cls := peft_class()) is None:
         return
     for part in module.children():
         if not isinstance(part, cls):
@@ -66,7 +66,7 @@ def run_lora(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     return torch.addmm(_rows(result, dtype), narrow, b.T, alpha=scale).view(result.shape)
 
 
-def _peft_class() -> Any:
+def peft_class() -> Any:
     """PEFT's layer, without importing PEFT."""
     return getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
 

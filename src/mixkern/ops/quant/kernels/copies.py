@@ -17,7 +17,7 @@ from mixkern._device.plans import launch, planned
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.quant import recipe
 from mixkern.ops.quant.kernels import configs
-from mixkern.ops.quant.kernels.scales import infinities_to_nan, max_of_numbers
+from mixkern.ops.quant.kernels.scales import infinities_to_nan, is_finite, max_of_numbers
 from mixkern.ops.quant.recipe import SQUARES, Recipe
 
 BLOCK = tl.constexpr(recipe.BLOCK)
@@ -51,6 +51,7 @@ def write(
         recipes[0].square,
         recipes[1].square,
         recipes[0].power_of_2,
+        torch.finfo(dtype).max,
         gpu_of(x).fp8 and not INTERPRETED,
         num_warps=configs.choose("quantize", SQUARES, aligned, False).warps,
     )
@@ -73,6 +74,7 @@ def copies_kernel(
     SQUARE_ROWWISE: tl.constexpr,
     SQUARE_COLUMNWISE: tl.constexpr,
     POWER_OF_2: tl.constexpr,
+    LARGEST: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
@@ -99,7 +101,7 @@ def copies_kernel(
         x += (infinities_to_nan(widen(tile)),)
     largest = _larger(_larger(x[0], x[1]), _larger(x[2], x[3]))
     if (Rowwise is not None and SQUARE_ROWWISE) or (Columnwise is not None and SQUARE_COLUMNWISE):
-        square_factor, square_scale = _scales(max_of_numbers(largest, None), POWER_OF_2)
+        square_factor, square_scale = _scales(max_of_numbers(largest, None), POWER_OF_2, LARGEST)
 
     if Rowwise is not None:
         if SQUARE_ROWWISE:
@@ -109,7 +111,7 @@ def copies_kernel(
             if SQUARE_ROWWISE:
                 factor = square_factor
             else:
-                factor, scale = _scales(max_of_numbers(x[i], 1)[:, None], POWER_OF_2)
+                factor, scale = _scales(max_of_numbers(x[i], 1)[:, None], POWER_OF_2, LARGEST)
                 tl.store(RowwiseScales + row * across + column_block, scale, live)
             codes = encode_fp8(x[i] * factor, "e4m3", NATIVE)
             tl.store(Rowwise + row * K + columns, codes, live & (columns < K))
@@ -121,7 +123,7 @@ def copies_kernel(
             at = (member * across + column_block) * down + row_block
             tl.store(ColumnwiseScales + at, square_scale)
         else:
-            by_column, scales = _scales(max_of_numbers(largest, 0)[None, :], POWER_OF_2)
+            by_column, scales = _scales(max_of_numbers(largest, 0)[None, :], POWER_OF_2, LARGEST)
             tl.store(ColumnwiseScales + column * down + row_block, scales, columns < K)
         scaled = (x[0] * by_column, x[1] * by_column, x[2] * by_column, x[3] * by_column)
         places = (column * down + row_block) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)[:, None]
@@ -141,15 +143,18 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scales(amax: tl.tensor, POWER_OF_2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """`float_scale` for E4M3, with fewer divisions."""
+def _scales(
+    amax: tl.tensor, POWER_OF_2: tl.constexpr, LARGEST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`float_scale` for E4M3. Powers of two need no division."""
     if POWER_OF_2:  # 448 is 1.75 · 2⁸
         field = tl.maximum(((as_bits(amax) + 0x1FFFFF) >> 23) - 8, 0)
         field = tl.where(amax == 0, 127, field)
         return as_float((254 - field) << 23), as_float(tl.maximum(field << 23, 0x400000))
     else:
-        amax = tl.maximum(amax, 2.0**-110)
-        return tl.div_rn(448.0, amax), amax * (1 / 448)
+        scale = tl.div_rn(448.0, tl.where(amax == 0, 448.0, amax))
+        scale = tl.where(is_finite(scale), scale, LARGEST)
+        return scale, tl.div_rn(1.0, scale)
 
 
 @triton.jit
