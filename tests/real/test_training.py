@@ -57,7 +57,7 @@ def test_smollm2_follows_stocks_loss(method):
         pytest.skip(f"cannot download {MODEL}: {error}")
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(folder)(TEXT, verbose=False).input_ids
-    check_curves(stock, method, ids, (2, 128), 2e-5, mixed=False)
+    check_curves(stock, method, ids, (4, 128), 2e-5, mixed=False)
 
 
 @pytest.mark.gpu

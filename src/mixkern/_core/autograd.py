@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mixkern._core.records import Flattening
+from mixkern._versions.torch import bare_apply, is_plain_eager
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,12 +55,15 @@ def differentiable(
 
         members = {"forward": staticmethod(record), "backward": staticmethod(differentiate)}
         function = cast(Any, type(forward.__name__, (torch.autograd.Function,), members))
+        apply = bare_apply(function)
 
         def call(inputs: Tensors, *args: Any) -> R:
             if not needs_grad(*inputs):
                 return forward(*args)[0]
             if torch.compiler.is_compiling():  # it refuses one tensor passed twice
                 inputs = [None if x is None else x.view_as(x) for x in inputs]
+            elif is_plain_eager():
+                return apply(args, *inputs)
             return function.apply(args, *inputs)
 
         return call

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from mixkern._core.backends import LIMITS
 from mixkern._core.checks import autocasting
 from mixkern._core.records import Flattening
-from mixkern._versions.torch import pin_offset
+from mixkern._versions.torch import are_plain_values, is_plain_eager, pin_offset
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -87,7 +87,23 @@ def define_op(
         _library.define(name + torch.library.infer_schema(run, mutates_args=names))
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"mixkern::{name}", trace, lib=_library)
-        typed = flat.taking_records(getattr(torch.ops.mixkern, name).default)
+        op, count = getattr(torch.ops.mixkern, name).default, flat.tensor_count
+        lists = [
+            i
+            for i, p in enumerate(flat.parameters)
+            if i >= count and Tensor in get_args(p.annotation)
+        ]
+
+        def enter(*args: Any) -> R:
+            # The dispatcher takes a third of a short call's time, only to come back to `run`.
+            if torch.compiler.is_compiling() or not is_plain_eager():
+                return op(*args)
+            plain = are_plain_values(args[:count])
+            for position in lists:
+                plain = plain and are_plain_values(args[position])
+            return run(*args) if plain else op(*args)
+
+        typed = flat.taking_records(enter)
         vars(typed)["__signature__"] = signature
         return cast(Callable[P, R], typed)
 

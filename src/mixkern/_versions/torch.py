@@ -1,6 +1,6 @@
 """PyTorch's private API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -14,6 +14,9 @@ empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
 untraced = torch._disable_dynamo
 # `scaled_mm` takes scales for blocks of 128 from CUDA 12.9 on.
 HAS_BLOCKWISE_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+_PLAIN = Tensor, nn.Parameter
+_keys = cast(Any, torch._C.DispatchKey)
+_UNUSUAL_KEYS = ~torch._C.DispatchKeySet(_keys.BackendSelect).add(_keys.ADInplaceOrView).raw_repr()
 
 
 def current_stream(index: int) -> int:
@@ -45,6 +48,35 @@ def pin_offset(view: Tensor | None) -> None:
 def write_count(x: Tensor) -> int:
     """How often PyTorch has seen x written. An inference tensor has no count."""
     return x._version
+
+
+def is_plain_eager() -> bool:
+    """Whether no mode, transform, tracer or profiler of this thread is there to see an op."""
+    return not (
+        torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def are_plain_values(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether they are just what their memory holds, on a CPU or GPU, and autograd ignores them."""
+    recording = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN
+            or not (x.is_cuda or x.is_cpu)
+            or x.is_neg()
+            or x._is_zerotensor()
+            or (recording and x.requires_grad)
+        ):
+            return False
+    return True
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python that serves `torch.func`'s transforms."""
+    return cast(Any, super(torch.autograd.Function, function)).apply
 
 
 def is_dispatch_watched() -> bool:

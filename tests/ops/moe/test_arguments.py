@@ -53,7 +53,7 @@ def test_bad_products(name, make, error, message):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: {"activation": "gelu"}, ValueError, "activation is 'gelu'"),
+        (lambda: {"activation": "mish"}, ValueError, "activation is 'mish'"),
         (lambda: {"activation": "relu2"}, ValueError, "w_up has 96 rows an expert; it needs 48"),
         (lambda: {"activation": "relu2", "limit": 7}, ValueError, "limit is 7.0"),
         (lambda: {"limit": -1}, ValueError, "limit is -1"),

@@ -59,7 +59,7 @@ def is_dispatcher(function: Any) -> bool:
 
 
 def forward_slot(module: nn.Module) -> str:
-    return _SLOTS[HOOKED_FORWARD in vars(module)]
+    return HOOKED_FORWARD if HOOKED_FORWARD in vars(module) else "forward"
 
 
 def is_wrapped(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """The gate's registered ops, and its autograd. The projection is PyTorch's on every backend."""
 
+import functools
 from typing import Any
 
 import torch.nn.functional as F
@@ -18,6 +19,11 @@ def _steps(call: Glu, backend: str) -> Any:
     """The module whose `forward` and `backward` take this call."""
     if not use_kernels("glu", backend, call.gate) or call.gate.numel() == 0:
         return portable
+    return _kernels()
+
+
+@functools.cache
+def _kernels() -> Any:
     from mixkern.ops.glu.kernels import glu
 
     return glu

@@ -1,5 +1,6 @@
 """The norms' registered ops, and their autograd."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,11 @@ def _steps(call: Norm, backend: str) -> Any:
         fits = use_kernels("gated_rms_norm", backend, call.x, {"group_size": call.size})
     if not fits or call.x.numel() == 0:
         return portable
+    return _kernels()
+
+
+@functools.cache
+def _kernels() -> Any:
     from mixkern.ops.norm.kernels import norm
 
     return norm

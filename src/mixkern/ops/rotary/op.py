@@ -1,5 +1,6 @@
 """The rotation's registered ops, and its autograd."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,11 @@ def _steps(call: Rotary, backend: str) -> Any:
     fits = use_kernels("rotary", backend, call.q, {"D": call.q.shape[-1]})
     if not (fits and call.q.numel() and call.k.numel()):
         return portable
+    return _kernels()
+
+
+@functools.cache
+def _kernels() -> Any:
     from mixkern.ops.rotary.kernels import rotary
 
     return rotary
