@@ -132,12 +132,14 @@ def test_bad_arguments(change, error, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("multiplier", ["grouped", "cublas"])
+@pytest.mark.parametrize("cublas", [False, True])
 @pytest.mark.parametrize(("T", "N", "K"), [(2048, 1280, 2048), (4100, 2112, 576)])
-def test_sizes_that_reach_hoppers_kernels(multiplier, T, N, K):
+def test_sizes_that_reach_hoppers_kernels(cublas, T, N, K):
     from mixkern.ops.fp8_linear.kernels import configs
 
     cache = Float8Cache()
-    with mock.patch.object(configs, "PREFERRED", multiplier):
+    with mock.patch.object(
+        configs, "HAS_BLOCKWISE_CUBLAS", cublas and configs.HAS_BLOCKWISE_CUBLAS
+    ):
         for _ in range(3):  # the third call is replayed from plans
             check(layer(T, N=N, K=K, bias=False), "triton", cache=cache)

@@ -114,12 +114,13 @@ def loss(setup: Setup, T: int, D: int, V: int) -> Work:
 
         return LigerFusedLinearCrossEntropyLoss()(weight, hidden, labels)
 
+    leaves = [x.requires_grad_() for x in inputs.values()]
     return Work(
         call=partial(mixkern.linear_cross_entropy, hidden, weight, labels, backend=setup.backend),
         check=sampled(inputs, lambda out: out, exact),
         flops=6 * T * D * V,
         peers=[Peer("eager", eager), *([Peer("Liger", liger)] if setup.gpu else [])],
-        timed=with_backward(inputs, hidden.new_ones((), dtype=torch.float32), True),
+        timed=lambda call: lambda: torch.autograd.grad(call(), leaves),
     )
 
 

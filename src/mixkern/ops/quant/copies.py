@@ -16,9 +16,7 @@ from mixkern.ops.quant.recipe import BLOCK, Recipe
 
 class Copy(NamedTuple):
     data: Tensor  # uint8 (..., rows, columns)
-    scales: (
-        Tensor  # float32 (..., blocks down, blocks across), by which the payloads are multiplied
-    )
+    scales: Tensor  # float32 (..., blocks down, blocks across), which multiply the payloads
 
 
 class Copies(NamedTuple):
@@ -58,5 +56,7 @@ def is_transposed(x: Tensor) -> bool:
 def _empty(x: Tensor, rows: int, columns: int, recipe: Recipe) -> Copy:
     stack = x.shape[:-2]
     data = allocate(x, *stack, rows, columns, dtype=torch.uint8)
-    scales = allocate(x, *stack, *recipe.scale_shape((rows, columns)), dtype=torch.float32)
-    return Copy(data, scales)
+    down, across = recipe.scale_shape((rows, columns))
+    if recipe.square:
+        return Copy(data, allocate(x, *stack, down, across, dtype=torch.float32))
+    return Copy(data, allocate(x, *stack, across, down, dtype=torch.float32).mT)  # as cuBLAS reads

@@ -20,9 +20,8 @@ def multiply(left: Copy, right: Copy, bias: Tensor | None, dtype: torch.dtype) -
         return _with_cublas(left, right, dtype)
     sizes = left.data.new_full((1,), M, dtype=torch.int32)
     w = Operand(right.data[None], right.scales[None], None, SQUARES)
-    return matmul(
-        Operand(*left, None, STRIPS), w, sizes, None if bias is None else bias[None], dtype
-    )
+    x = Operand(left.data, left.scales.contiguous(), None, STRIPS)
+    return matmul(x, w, sizes, None if bias is None else bias[None], dtype)
 
 
 def _with_cublas(left: Copy, right: Copy, dtype: torch.dtype) -> Tensor:
@@ -31,7 +30,7 @@ def _with_cublas(left: Copy, right: Copy, dtype: torch.dtype) -> Tensor:
     return F.scaled_mm(
         left.data.view(FP8),
         right.data.view(FP8).T,
-        left.scales.T.contiguous().T,
+        left.scales,
         F.ScalingType.BlockWise1x128,
         (F.pad(right.scales, (0, padding)) if padding else right.scales).T,
         F.ScalingType.BlockWise128x128,

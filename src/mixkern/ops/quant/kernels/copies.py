@@ -21,6 +21,8 @@ from mixkern.ops.quant.kernels.scales import infinities_to_nan, is_finite, max_o
 from mixkern.ops.quant.recipe import SQUARES, Recipe
 
 BLOCK = tl.constexpr(recipe.BLOCK)
+WARPS = None
+REGISTERS = 128  # so that one program loads while another encodes
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -53,7 +55,8 @@ def write(
         recipes[0].power_of_2,
         torch.finfo(dtype).max,
         gpu_of(x).fp8 and not INTERPRETED,
-        num_warps=configs.choose("quantize", SQUARES, aligned, False).warps,
+        num_warps=WARPS or configs.choose("quantize", SQUARES, aligned, False).warps,
+        maxnreg=REGISTERS,
     )
 
 
@@ -112,7 +115,9 @@ def copies_kernel(
                 factor = square_factor
             else:
                 factor, scale = _scales(max_of_numbers(x[i], 1)[:, None], POWER_OF_2, LARGEST)
-                tl.store(RowwiseScales + row * across + column_block, scale, live)
+                tl.store(
+                    RowwiseScales + (member * across + column_block) * M + rows + i, scale, live
+                )
             codes = encode_fp8(x[i] * factor, "e4m3", NATIVE)
             tl.store(Rowwise + row * K + columns, codes, live & (columns < K))
 
@@ -124,7 +129,9 @@ def copies_kernel(
             tl.store(ColumnwiseScales + at, square_scale)
         else:
             by_column, scales = _scales(max_of_numbers(largest, 0)[None, :], POWER_OF_2, LARGEST)
-            tl.store(ColumnwiseScales + column * down + row_block, scales, columns < K)
+            tl.store(
+                ColumnwiseScales + (member * down + row_block) * K + columns, scales, columns < K
+            )
         scaled = (x[0] * by_column, x[1] * by_column, x[2] * by_column, x[3] * by_column)
         places = (column * down + row_block) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)[:, None]
         Words = Columnwise.to(tl.pointer_type(tl.uint32))
