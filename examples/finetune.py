@@ -64,7 +64,7 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     documents = tokenizer(texts, truncation=True, max_length=args.max_tokens)["input_ids"]
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    model = mixkern.from_pretrained(args.model, dtype=dtype)
+    model = mixkern.from_pretrained(args.model, dtype=dtype, fused_loss=True)
     losses = finetune(model, documents, args.folder, max_steps=args.steps)
     print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}. LoRA is in {args.folder}.")
 

@@ -82,7 +82,8 @@ def test_the_report_is_as_its_page_shows(run, capsys):
     page = ROOT / "docs/models.md"
     run(page)
     shown = "\n".join(re.findall(r"^# (.*)", samples(page), re.MULTILINE))
-    assert shown.replace("30 x", "3 x") in capsys.readouterr().out  # the stand-in has 3 layers
+    with_three_layers = shown.replace("30 x", "3 x").replace("61 x", "7 x")
+    assert with_three_layers in capsys.readouterr().out
 
 
 def test_the_generated_pages_are_current():

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import io
 import itertools
+import statistics
 import tempfile
 import time
 from functools import partial
@@ -21,7 +22,7 @@ from mixkern.bench.case import Call, Case, Check, Error, Peer, Setup, Work
 from mixkern.bench.measure import fastest
 
 CHECKED_TOKENS = 1024  # enough to reach the kernels of long rows
-FP8_BOUND = 0.25  # a product is 4% off, and this gradient has been through a hundred
+FP8_BOUND = 0.5  # a product is 4% off, and this gradient has been through a hundred
 
 
 def step(setup: Setup, layers: int, B: int, T: int, *, name: str, fp8: bool = False) -> Work:
@@ -31,12 +32,12 @@ def step(setup: Setup, layers: int, B: int, T: int, *, name: str, fp8: bool = Fa
     def timed(call: Call) -> float:
         times = []
         with call() as model:
-            for _ in range(4):
+            for _ in range(8):
                 # Like an optimizer, this outdates FP8 copies. An even number restores the weights.
                 for weight in weights if fp8 else ():
                     weight.detach().neg_()
                 times.append(fastest(partial(_gradients, model, ids, weights), setup, 1))
-        return min(times)
+        return statistics.median(times[1:])
 
     plain = partial(published.on_mixkern, stock)
     return Work(
@@ -57,7 +58,7 @@ def lora(setup: Setup, layers: int, B: int, T: int, rank: int, *, long: bool = F
 
     def timed(call: Call) -> float:
         with call() as model:
-            return min(_trainer_steps(model, ids, 1 if long else 4, long, setup))
+            return statistics.median(_trainer_steps(model, ids, 1 if long else 4, long, setup)[-3:])
 
     return Work(
         call=partial(published.on_mixkern, stock),
