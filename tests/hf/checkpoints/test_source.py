@@ -14,7 +14,7 @@ from tests.hf import tiny
 from tests.hf.checkpoints import written
 from tests.hf.checkpoints.written import FP8, MXFP4, check_same, edit_config, editing, write
 from tests.support import DEVICE
-from tests.test_docs import CHECKPOINTS, samples
+from tests.test_docs import ROOT, samples
 
 NVFP4 = dict(num_bits=4, type="float", strategy="tensor_group", group_size=16)
 BLOCKS = dict(num_bits=8, type="float", strategy="block", block_structure=[128, 128])
@@ -158,6 +158,6 @@ def test_the_dtype_comes_from_the_unquantized_tensors_if_the_config_has_none(tmp
 def test_the_docs_samples_run_on_a_small_checkpoint_of_that_name(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     stock, names = write("gpt_oss", Path("openai/gpt-oss-20b")), {}
-    exec(samples(CHECKPOINTS).replace('"cuda"', repr(DEVICE)), names)
+    exec(samples(ROOT / "docs/checkpoints.md"), names)
     check_same(names["model"], stock)
     check_same(names["expanded"].to(DEVICE), stock)
