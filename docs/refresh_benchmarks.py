@@ -39,7 +39,7 @@ def other(result, memory):
 
 
 def line(case, row):
-    memory = case in TABLES["training"] or case.name.endswith(("-train", "-32k", "loss+bwd"))
+    memory = case in TABLES["training"] or case.name.endswith(("-train", "-32k"))
     others = [other(peer, memory) for peer in row["peers"] if peer["status"] != "skipped"]
     if row["baseline"]:
         others.append(f"[{other(row['baseline'], memory)}]")

@@ -142,7 +142,9 @@ def test_fp8_follows_the_optimizer(on_ranks, wrapper):
 
 def train_in_bfloat16(group, name):
     """Packed rows under FSDP2's mixed precision, which copies a layer's keywords to cast them."""
-    exact, drawn = tiny.build(name, use_cache=False).cpu().train(), rows.draw(0)
+    # With all its experts chosen, no token's route can flip and drown the gradients' error.
+    routing = {"num_experts_per_tok": 4} if name == "gpt_oss" else {}
+    exact, drawn = tiny.build(name, use_cache=False, **routing).cpu().train(), rows.draw(0)
     drawn = rows.Rows(*(x.cpu() for x in vars(drawn).values()))
     model, stock = copy.deepcopy(exact), copy.deepcopy(exact).bfloat16()
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)

@@ -13,7 +13,7 @@ from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import Route, Side, exchange
 from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.ops.moe import moe_experts as local_moe_experts
-from mixkern.ops.quant import GroupedTensor
+from mixkern.ops.quant import Float8Cache, GroupedTensor
 
 
 @untraced
@@ -29,6 +29,7 @@ def moe_experts(
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     fp8: bool = False,
+    cache: Float8Cache | None = None,
     backend: Backend = "auto",
     group: Group = None,
 ) -> Tensor:
@@ -75,7 +76,7 @@ def moe_experts(
     rows = [x.index_select(0, tokens) for x in (hidden, expert_ids, expert_weights)]
     guests, ids, gains = exchange(route, rows)
     ids = ids - firsts[ranks.me]  # another rank's expert is now out of range
-    results = local_moe_experts(guests, ids, gains, **weights, **options)
+    results = local_moe_experts(guests, ids, gains, **weights, **options, cache=cache)
     (results,) = exchange(route.back(), [results])
     out = hidden.new_zeros(hidden.shape, dtype=wide(hidden.dtype))
     # Rank by rank: a GPU sums repeated indices in any order, and a checkpoint's second pass

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 import mixkern
+from mixkern.hf.packed_weights import is_packed
 from tests.hf import tiny
 from tests.hf.checkpoints import written
 from tests.hf.checkpoints.written import FP8, MXFP4, check_same, edit_config, editing, write
@@ -48,7 +49,6 @@ def write_config(folder, **settings):
         (FP8, dict(expert_dtype="fp4"), "expert_dtype is fp4"),
         (FP8 | dict(moe_quant_algo="NVFP4"), dict(expert_dtype="fp4"), "experts are in NVFP4"),
         (FP8, dict(moe_intermediate_size=96), "width is 96"),
-        (FP8, dict(hidden_act="gelu"), "cannot keep model.layers.0.mlp.experts"),
         (MXFP4, {}, "mxfp4 layout only for"),
         (None, dict(model_type="bloom"), "bloom is not among"),
         (None, dict(hidden_size="wide"), "hidden_size"),
@@ -153,6 +153,14 @@ def test_the_dtype_comes_from_the_unquantized_tensors_if_the_config_has_none(tmp
     del config["dtype"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert {x.dtype for x in mixkern.from_pretrained(tmp_path).parameters()} == {torch.float16}
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_experts_with_any_activation_stay_quantized(activation, monkeypatch, tmp_path):
+    monkeypatch.setitem(written.CHECKPOINTS["qwen3_moe"][0], "hidden_act", activation)
+    stock, model = write("qwen3_moe", tmp_path), mixkern.from_pretrained(tmp_path).to(DEVICE)
+    assert is_packed(model.model.layers[0].mlp.experts)
+    check_same(model, stock)
 
 
 def test_the_docs_samples_run_on_a_small_checkpoint_of_that_name(monkeypatch, tmp_path):

@@ -2,6 +2,7 @@ import torch
 
 from mixkern import Float8Cache, GroupedTensor
 from mixkern.ops.quant.cache import borrow
+from mixkern.ops.quant.recipe import SQUARES
 from tests.ops.quant.cases import MAIN, RECIPES
 
 RHT = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
@@ -28,7 +29,9 @@ def _rows(name, **options):
 
 def _cached():
     weight = torch.empty(2, 256, 256, dtype=torch.bfloat16)
-    borrow(Float8Cache(), weight, weight.dtype, "quantize", "triton")
+    borrow(
+        Float8Cache(), weight, weight.dtype, SQUARES._replace(power_of_2=True), "quantize", "triton"
+    )
 
 
 def once():
