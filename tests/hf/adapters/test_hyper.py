@@ -19,10 +19,7 @@ BOTH = {"hyper_collapse": 2, "hyper_mix": 2}
 
 def build(**settings):
     one = dict(num_hidden_layers=1, layer_types=["sliding_attention"], mlp_layer_types=["moe"])
-    model = tiny.build("deepseek_v4", **one | dict(hc_mult=4, hc_sinkhorn_iters=20) | settings)
-    # The head stays stock, and this gradient is a single sum that may cancel to rounding noise.
-    model.model.hc_head.hc_scale.requires_grad_(False)
-    return model
+    return tiny.build("deepseek_v4", **one | dict(hc_mult=4, hc_sinkhorn_iters=20) | settings)
 
 
 def fused(model):
