@@ -21,7 +21,6 @@ from mixkern.ops.quant.kernels.scales import infinities_to_nan, is_finite, max_o
 from mixkern.ops.quant.recipe import SQUARES, Recipe
 
 BLOCK = tl.constexpr(recipe.BLOCK)
-WARPS = None
 REGISTERS = 128  # so that one program loads while another encodes
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -55,7 +54,7 @@ def write(
         recipes[0].power_of_2,
         torch.finfo(dtype).max,
         gpu_of(x).fp8 and not INTERPRETED,
-        num_warps=WARPS or configs.choose("quantize", SQUARES, aligned, False).warps,
+        num_warps=configs.choose("quantize", SQUARES, aligned, False).warps,
         maxnreg=REGISTERS,
     )
 
