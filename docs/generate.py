@@ -9,7 +9,8 @@ from pathlib import Path
 
 import mixkern
 from mixkern.compat import mamba_ssm
-from mixkern.hf.architectures import ARCHITECTURES, Architecture
+from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.hf.architectures.row import Architecture
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Change the code or that script instead. -->"
 WIDTH = 100

@@ -12,7 +12,8 @@ import transformers
 from transformers import AutoConfig
 
 from mixkern._core.accuracy import relative_error
-from mixkern.hf.architectures import ARCHITECTURES, Architecture
+from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.hf.architectures.row import Architecture
 from tests.hf import rows, tiny
 
 SMALL = tiny.COMMON | dict(

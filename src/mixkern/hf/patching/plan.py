@@ -20,7 +20,8 @@ from mixkern.hf.adapters import (
     rotary,
 )
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
-from mixkern.hf.architectures import ARCHITECTURES, Architecture, config_refusal
+from mixkern.hf.architectures import ARCHITECTURES, config_refusal
+from mixkern.hf.architectures.row import Architecture
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import (
     forward_slot,

@@ -1,0 +1,24 @@
+"""The decoders with layers that carry a state from token to token."""
+
+from mixkern.hf.adapters.mamba import MIXER
+from mixkern.hf.architectures.row import Architecture
+
+_ONE_GROUP = "normalises all of a mixer's groups together, unlike the published model"
+
+ROWS = {
+    "bamba": Architecture({"BambaMixer": MIXER}, "5.23", _ONE_GROUP, "mamba_n_groups"),
+    "falcon_h1": Architecture({"FalconH1Mixer": MIXER}),
+    "granitemoehybrid": Architecture(
+        {"GraniteMoeHybridMambaLayer": MIXER}, "5.23", _ONE_GROUP, "mamba_n_groups"
+    ),
+    "mamba2": Architecture(
+        {"Mamba2Mixer": MIXER}, "5.25", "joins packed documents, and before 5.23 its norm's groups"
+    ),
+    "nemotron_h": Architecture(
+        {"NemotronHMamba2Mixer": MIXER},
+        "5.25",
+        "clamps small time steps, unlike the published model",
+        bystanders=("NemotronHMLP", "NemotronHMoE"),
+    ),
+    "zamba2": Architecture({"Zamba2MambaMixer": MIXER}),
+}

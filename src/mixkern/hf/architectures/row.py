@@ -1,0 +1,19 @@
+"""What patching needs to know about one model type."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mixkern.hf.adapters.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Every layer that mixes tokens needs to be dense attention, or of one of `classes`."""
+
+    classes: Mapping[str, Adapter] = field(default_factory=dict)
+    oldest: str = "5.17"  # of transformers
+    before: str = "is not supported"  # what is wrong before that
+    groups: str | None = None  # if set, the config field that needs `oldest` only when above 1
+    bystanders: tuple[str, ...] = ()  # classes that stand where a mixer does, and mix no tokens
+    skips_masked: bool = False  # whether its default positions leave masked tokens uncounted
+    indexed: bool = False  # whether its attention is sparse, and needs none of transformers' masks
