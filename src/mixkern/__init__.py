@@ -5,6 +5,7 @@ from mixkern.models import from_pretrained, patch, unpatch
 from mixkern.ops.attention import append_paged, attention, attention_paged, attention_varlen
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
 from mixkern.ops.cross_entropy import linear_cross_entropy
+from mixkern.ops.delta_rule import delta_rule, delta_rule_step
 from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.glu import glu
 from mixkern.ops.hyper import hyper_collapse, hyper_mix
@@ -49,6 +50,8 @@ __all__ = [
     "attention_varlen",
     "causal_conv1d",
     "causal_conv1d_step",
+    "delta_rule",
+    "delta_rule_step",
     "distributed",
     "fp8_linear",
     "from_pretrained",

@@ -11,23 +11,25 @@ from mixkern._core.checks import Arguments, check_offsets
 MAX_LENGTH = 1 << 29  # kernels count a row's tokens in 32 bits, with room to spare
 
 
-def check_length(T: int) -> None:
+def check_length(T: int, name: str = "x") -> None:
     if T > MAX_LENGTH:
-        raise ValueError(f"x has rows of {T} tokens; it needs at most {MAX_LENGTH}")
+        raise ValueError(f"{name} has rows of {T} tokens; it needs at most {MAX_LENGTH}")
 
 
-def check_packing(args: Arguments, cu_seqlens: Tensor | None, seq_idx: Tensor | None) -> None:
-    """Check how the rows are cut, and bind the size "sequences" to the number of states."""
+def check_packing(
+    args: Arguments, cu_seqlens: Tensor | None, seq_idx: Tensor | None, name: str = "x"
+) -> None:
+    """Check how the rows of `name` are cut, and bind "sequences" to the number of states."""
     if cu_seqlens is not None and seq_idx is not None:
         raise ValueError("cu_seqlens and seq_idx are both given; it needs at most one of them")
     args.index("seq_idx", seq_idx, "b T")
     args.index("cu_seqlens", cu_seqlens, "offsets")
     b, T = args.sizes["b"], args.sizes["T"]
-    check_length(T)
+    check_length(T, name)
     args.sizes["sequences"] = b
     if cu_seqlens is not None:
         if b != 1:
-            raise ValueError(f"x has {b} rows; with cu_seqlens it needs 1")
+            raise ValueError(f"{name} has {b} rows; with cu_seqlens it needs 1")
         if args.sizes["offsets"] == 0:
             raise ValueError("cu_seqlens is empty; it needs at least its first offset, 0")
         args.sizes["sequences"] = args.sizes["offsets"] - 1

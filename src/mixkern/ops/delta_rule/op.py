@@ -1,0 +1,69 @@
+"""The delta rule's registered ops, and its autograd."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mixkern._core.autograd import Needs, Tensors, differentiable, empty_gradients, needed
+from mixkern._core.checks import wide
+from mixkern._core.ops import define_op
+from mixkern._core.pools import through_pool
+from mixkern._core.sequences import any_tokens, state_count
+from mixkern.ops.delta_rule import portable, reference
+from mixkern.ops.delta_rule.inputs import Rule
+
+
+def exact(call: Rule, *_: bool) -> tuple[Tensor, Tensor]:
+    """The reference, in the usual dtypes."""
+    any_tokens(call.v, call.cu_seqlens)
+    o, final = reference.delta_rule(*call)
+    return o.to(call.v.dtype).contiguous(), final.to(wide(call.v.dtype)).contiguous()
+
+
+def _empty_results(call: Rule, backend: str, keep_final: bool) -> tuple[Tensor, Tensor]:
+    v, count = call.v, state_count(call.v, call.cu_seqlens) if keep_final else 0
+    final = v.new_empty(count, v.shape[2], call.k.shape[3], v.shape[3], dtype=wide(v.dtype))
+    return v.new_empty(v.shape), final
+
+
+@define_op("delta_rule", fake=_empty_results)
+def _forward(call: Rule, backend: str, keep_final: bool) -> tuple[Tensor, Tensor]:
+    any_tokens(call.v, call.cu_seqlens)
+    return portable.forward(call, keep_final)
+
+
+@define_op("delta_rule_backward", fake=empty_gradients)
+def _backward(
+    call: Rule, backend: str, needs: Needs, do: Tensor, dfinal: Tensor | None = None
+) -> list[Tensor]:
+    return needed(portable.backward(call, do, dfinal), call.inputs, needs)
+
+
+@differentiable(_backward)
+def rule(call: Rule, backend: str, keep_final: bool) -> tuple[Any, Tensors]:
+    results = _forward(call, backend, keep_final)
+    return (results if keep_final else results[0]), ()
+
+
+@define_op(
+    "delta_rule_pooled",
+    fake=lambda call, *_: _empty_results(call, "", True),
+    mutates=["call.initial"],
+)
+def pooled(call: Rule, backend: str, indices: Tensor) -> tuple[Tensor, Tensor]:
+    any_tokens(call.v, call.cu_seqlens)
+    return through_pool(exact if backend == "reference" else portable.forward, call, indices)
+
+
+@define_op(
+    "delta_rule_step",
+    fake=lambda call, *_: call.v.new_empty(call.v.shape),
+    mutates=["call.initial"],
+)
+def step(call: Rule, backend: str, indices: Tensor | None) -> Tensor:
+    """`call` has no T axis, and its initial states are updated."""
+    if backend != "reference":
+        return portable.step(call, indices)
+    q, k, v, g, beta = (x[:, None] for x in call[:5])
+    call = call._replace(q=q, k=k, v=v, g=g, beta=beta)
+    return through_pool(exact, call, indices)[0][:, 0].clone()
