@@ -103,6 +103,14 @@ CALLS = {
     "causal_conv1d_step": Call(
         ssd.CONVOLUTION.step, lambda T: _token(ssd.conv_inputs(b=T, T=1)), False, ("state",)
     ),
+    "delta_rule": Call(partial(ssd.GDN.call, **_FINAL), lambda T: ssd.GDN.inputs(T=T)),
+    "delta_rule-channels": Call(ssd.KDA.call, lambda T: ssd.KDA.inputs(T=T)),
+    "delta_rule-pool": Call(
+        ssd.GDN.call, lambda T: _pool(ssd.GDN.inputs(T=T)), False, ("initial_states",)
+    ),
+    "delta_rule_step": Call(
+        mixkern.delta_rule_step, lambda T: _token(ssd.rule_inputs(b=T, T=1)), False, ("state",)
+    ),
     "gated_rms_norm": Call(
         partial(mixkern.gated_rms_norm, group_size=16),
         lambda T: {"x": randn(T, 64), "weight": randn(64), "z": randn(T, 64)},

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mixkern._core.accuracy import error_bound, relative_error
+from mixkern._core.accuracy import BOUND_16, error_bound, relative_error
 from mixkern._device import plans
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,9 +24,9 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
-def assert_accurate(out, expected, dtype, *, gradient=False, name="result"):
+def assert_accurate(out, expected, dtype, *, gradient=False, name="result", bound_16=BOUND_16):
     """Hold `out` to the promised accuracy for main inputs of `dtype`."""
-    error, bound = relative_error(out, expected), error_bound(dtype, gradient)
+    error, bound = relative_error(out, expected), error_bound(dtype, gradient, bound_16)
     assert error <= bound, f"{name}: error {error:.2e} is over {bound:.0e}"
 
 
@@ -42,7 +42,9 @@ def transposed(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
-def check_against_reference(function, tensors, backend, *, gradients=True, plain=None, **options):
+def check_against_reference(
+    function, tensors, backend, *, gradients=True, plain=None, bound_16=BOUND_16, **options
+):
     """Compare a call's results and gradients with the reference's, on the same inputs in float64.
 
     `tensors` maps argument names to tensors; the first is the main input. Returns the results.
@@ -56,7 +58,7 @@ def check_against_reference(function, tensors, backend, *, gradients=True, plain
     returned = function(**ours, **options, backend=backend)
     results, expected = _tuple(returned), _tuple(function(**exact, **options, backend="reference"))
     for i, (out, want) in enumerate(zip(results, expected, strict=True)):
-        assert_accurate(out, want, dtype, name=f"result {i}")
+        assert_accurate(out, want, dtype, name=f"result {i}", bound_16=bound_16)
     if gradients:
         seeds = [torch.randn(out.shape).to(out) for out in results]
         got = torch.autograd.grad(results, [ours[k] for k in floats], seeds)

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import mixkern
+from mixkern._core.accuracy import DELTA_RULE_BOUND_16
 from tests.ops.attention import cases as attention
 from tests.ops.attention.paged import cases as paged_cases
 from tests.ops.cross_entropy import cases as cross_entropy
@@ -61,7 +62,7 @@ class Draw(random.Random):
         return {"causal": self.one(True, False)} | self.some(window=window, softcap=3.0, scale=0.07)
 
     def packing(self):
-        """The sizes of a scan or convolution, and the arguments that cut it."""
+        """The sizes of a layer with a state, and the arguments that cut it."""
         lengths = self.lengths()
         return self.one(
             ({"b": self.one(1, 2), "T": self.length(8)}, {}),
@@ -130,6 +131,24 @@ def convolution(draw, backend):
         del tensors[name]
     options = draw.some(activation="silu", return_final_states=True)
     check_against_reference(mixkern.causal_conv1d, draw.strided(tensors) | cuts, backend, **options)
+
+
+def delta_rule(draw, backend):
+    (sizes, cuts), Hk = draw.packing(), draw.one(1, 2)
+    K, V = draw.one((16, 16), (24, 40), (64, 128), (96, 192), (128, 128), (128, 128), (256, 64))
+    sizes |= {"Hk": Hk, "Hv": Hk * draw.one(1, 2, 3), "K": K, "V": V}
+    tensors = ssd.rule_inputs(**sizes, dtype=draw.dtype(), channels=draw.one(True, False))
+    for name in draw.some(initial_states=None):
+        del tensors[name]
+    tensors |= draw.some(**{name: tensors[name].to(tensors["v"].dtype) for name in ("g", "beta")})
+    options = draw.some(normalize_qk=True, scale=0.3, return_final_states=True)
+    check_against_reference(
+        mixkern.delta_rule,
+        draw.strided(tensors) | cuts,
+        backend,
+        bound_16=DELTA_RULE_BOUND_16,
+        **options,
+    )
 
 
 def norm(draw, backend):
@@ -243,7 +262,7 @@ def experts(draw, backend):
 
 
 KINDS = [dense, varlen, paged, scan, convolution, norm, plain_norm, rotation, gate]
-KINDS += [indexer, topk, chosen_rows, quantize, product, experts, loss]
+KINDS += [indexer, topk, chosen_rows, quantize, product, experts, loss, delta_rule]
 
 
 def pytest_generate_tests(metafunc):

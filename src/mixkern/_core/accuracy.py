@@ -5,14 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+# The bounds on results from 16-bit inputs. The delta rule rounds more products on the way.
+BOUND_16, DELTA_RULE_BOUND_16 = 6e-3, 1e-2
 
-def error_bound(dtype: torch.dtype, gradient: bool = False) -> float:
+
+def error_bound(dtype: torch.dtype, gradient: bool = False, bound_16: float = BOUND_16) -> float:
     """The largest relative error allowed for main inputs of this dtype."""
     if dtype == torch.float64:
         return 1e-10
     if dtype == torch.float32:
         return 1e-4 if gradient else 2e-5
-    return 2e-2 if gradient else 6e-3
+    return 2e-2 if gradient else bound_16
 
 
 def relative_error(out: Tensor, expected: Tensor) -> float:

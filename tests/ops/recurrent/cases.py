@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import mixkern
-from tests.support import DEVICE, randn
+from mixkern._core.accuracy import BOUND_16, DELTA_RULE_BOUND_16
+from tests.support import DEVICE, check_against_reference, randn
 
 EVERY_OPTION = ("D", "z", "dt_bias", "initial_states")
 SOFT = {"dt_softplus": True}
@@ -57,6 +58,22 @@ def conv_inputs(b=2, T=21, C=48, W=4, dtype=torch.float32, sequences=None):
     }
 
 
+def rule_inputs(
+    b=2, T=70, Hk=1, Hv=2, K=16, V=32, dtype=torch.float32, channels=False, sequences=None
+):
+    """Keys are about 0.8 long, and so stable without the norm. The first head hardly forgets."""
+    rates = torch.logspace(-2.5, 0, Hv, device=DEVICE)
+    g = -F.softplus(randn(b, T, Hv, K if channels else 1)) * rates[:, None]
+    return {
+        "q": randn(b, T, Hk, K, dtype=dtype),
+        "k": (F.normalize(randn(b, T, Hk, K), dim=-1) * (0.8 + randn(b, T, Hk, 1) / 20)).to(dtype),
+        "v": randn(b, T, Hv, V, dtype=dtype),
+        "g": g if channels else g[..., 0],
+        "beta": 2 * randn(b, T, Hv).sigmoid(),
+        "initial_states": randn(b if sequences is None else sequences, Hv, K, V),
+    }
+
+
 def offsets(*lengths, dtype=torch.int32):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype, device=DEVICE)
 
@@ -67,20 +84,40 @@ def run_ids(*rows):
     return torch.tensor(ids, dtype=torch.int32, device=DEVICE)
 
 
+TIMED = ("x", "dt", "B", "C", "z", "q", "k", "v", "g", "beta")
+
+
 def cut(inputs, tokens, only=False):
     """Some tokens of every input that has a T axis, and unless `only`, the other inputs."""
-    timed = {name: inputs[name][:, tokens] for name in ("x", "dt", "B", "C", "z") if name in inputs}
+    timed = {name: inputs[name][:, tokens] for name in TIMED if name in inputs}
     return timed if only else inputs | timed
 
 
 class Layer(NamedTuple):
-    """The scan or the convolution, with every option on."""
+    """A layer with a state, with every option on. Its output is like its input x."""
 
     call: Callable
     step: Callable
     inputs: Callable
     piece: int  # the tokens that a kernel takes together, at these sizes
     plain: Callable | None = None
+    bound_16: float = BOUND_16
+
+    def check(self, inputs, backend, **options):
+        options |= {"plain": self.plain, "bound_16": self.bound_16}
+        return check_against_reference(self.call, inputs, backend, **options)
+
+
+def _rule_layer(channels):
+    def with_x_for_v(function):
+        return lambda *state, x, **rest: function(*state, v=x, normalize_qk=True, **rest)
+
+    def inputs(*sizes, **more):
+        made = rule_inputs(*sizes, channels=channels, **more)
+        return {"x": made.pop("v")} | made
+
+    call, step = map(with_x_for_v, (mixkern.delta_rule, mixkern.delta_rule_step))
+    return Layer(call, step, inputs, 64, bound_16=DELTA_RULE_BOUND_16)
 
 
 SCAN = Layer(
@@ -96,7 +133,10 @@ CONVOLUTION = Layer(
     conv_inputs,
     16,
 )
+GDN, KDA = _rule_layer(channels=False), _rule_layer(channels=True)
 LAYERS = [
     pytest.param(SCAN, id="scan", marks=pytest.mark.op("ssd")),
     pytest.param(CONVOLUTION, id="convolution", marks=pytest.mark.op("conv")),
+    pytest.param(GDN, id="gdn", marks=pytest.mark.op("delta_rule")),
+    pytest.param(KDA, id="kda", marks=[pytest.mark.op("delta_rule"), pytest.mark.slow]),
 ]

@@ -1,4 +1,4 @@
-"""Packed sequences and state pools, in the scan and the convolution."""
+"""Packed sequences and state pools, in the scan, the convolution and the delta rule."""
 
 import math
 from itertools import pairwise
@@ -51,7 +51,7 @@ def test_any_offsets(layer, backend, data, padding):
     torch.manual_seed(sum(lengths))
     inputs = layer.inputs(1, sum(lengths) + padding, dtype=torch.bfloat16, sequences=len(lengths))
     options = {"cu_seqlens": offsets(*lengths), **FINAL}
-    check_against_reference(layer.call, inputs, backend, plain=layer.plain, **options)
+    layer.check(inputs, backend, **options)
 
 
 @every_layer
@@ -62,7 +62,7 @@ def test_nan_stays_in_its_sequence_and_padding_has_no_effect(layer, backend):
     options = {"cu_seqlens": offsets(3, 2, 0, end - 6, 1), **FINAL}
     for x in cut(inputs, slice(end, None), only=True).values():
         x.fill_(math.nan)
-    y, _ = check_against_reference(layer.call, inputs, backend, **options)
+    y, _ = check_against_reference(layer.call, inputs, backend, bound_16=layer.bound_16, **options)
     assert not y[:, end:].any()
 
     for x in cut(inputs, slice(3, 5), only=True).values():
@@ -79,9 +79,7 @@ def test_nan_stays_in_its_sequence_and_padding_has_no_effect(layer, backend):
 def test_seq_idx_restarts_at_every_change(layer, backend):
     seq_idx = run_ids((3, 1, layer.piece + 7, 2, 8), (layer.piece + 21,))
     inputs = layer.inputs(*seq_idx.shape, dtype=torch.bfloat16)
-    check_against_reference(
-        layer.call, inputs, backend, plain=layer.plain, seq_idx=seq_idx, **FINAL
-    )
+    layer.check(inputs, backend, seq_idx=seq_idx, **FINAL)
 
 
 @every_layer
@@ -150,9 +148,7 @@ def test_wild_offsets_stay_in_bounds(layer):
     torch.autograd.grad(results, x, [torch.randn_like(out) for out in results])
     layer.call(**inputs, cu_seqlens=wild, state_indices=indices(-1, 9, 0, 2**31 - 1, 1))
     # A fault would surface in the next call.
-    check_against_reference(
-        layer.call, inputs, "auto", cu_seqlens=offsets(3, 2, 0, 300, 1), **FINAL
-    )
+    layer.check(inputs, "auto", cu_seqlens=offsets(3, 2, 0, 300, 1), **FINAL)
 
 
 @pytest.mark.gpu
@@ -171,4 +167,4 @@ def test_a_graph_replays_with_other_sequences(layer, packing):
     replay = replayed(train)
     cuts[packing].copy_(make(1, 140, 9)), x.normal_()
     for out, want, gradient in zip(replay(), train("reference"), (False, True), strict=True):
-        assert_accurate(out, want, torch.bfloat16, gradient=gradient)
+        assert_accurate(out, want, torch.bfloat16, gradient=gradient, bound_16=layer.bound_16)

@@ -19,7 +19,9 @@ def test_autocast_narrows_only_the_main_inputs(layer):
     x = inputs["x"].requires_grad_()
     with torch.autocast(DEVICE, torch.bfloat16):
         y = layer.call(**inputs)
-    narrow = {k: v.bfloat16() if k in ("x", "B", "C", "z") else v for k, v in inputs.items()}
+    narrow = {
+        k: v.bfloat16() if k in ("x", "B", "C", "z", "q", "k") else v for k, v in inputs.items()
+    }
     assert torch.equal(y, layer.call(**narrow))
     assert torch.autograd.grad(y, x, torch.randn_like(y))[0].dtype == torch.float32
 
@@ -110,7 +112,7 @@ def test_a_step_between_forward_and_backward_is_noticed(layer):
 def test_repeated_calls_follow_a_plan(layer, packed):
     shape, cuts = ((1, 330), {"cu_seqlens": offsets(3, 300)}) if packed else ((2, 270), {})
     make = partial(layer.inputs, *shape, dtype=torch.bfloat16, sequences=2)
-    check_plan(layer.call, make, **cuts, return_final_states=True)
+    check_plan(layer.call, make, **cuts, return_final_states=True, bound_16=layer.bound_16)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Decoding one token at a time, in the scan and the convolution."""
+"""Decoding one token at a time, in the scan, the convolution and the delta rule."""
 
 import math
 

@@ -73,13 +73,7 @@ class _Chunks:
         self.e, self.f = decay(up_to(g)), decay(after(g))
         self.whole = self.e[:, :, -1, :, None]
         self.eQK, self.fK = qk * self.e[:, :, None], qk[:, :, 1] * self.f
-        # Substitution stays exact on nearly parallel keys, where a series of powers does not.
-        self.inverse = torch.linalg.solve_triangular(
-            (self.KK * self.beta).nan_to_num_(0.0, 0.0, 0.0),
-            torch.eye(span.chunk, dtype=dtype, device=g.device),
-            upper=False,
-            unitriangular=True,
-        )
+        self.system = (self.KK * self.beta).nan_to_num_(0.0, 0.0, 0.0)
 
     def advance(self, state: Tensor, entering: Tensor | None = None) -> Tensor:
         """Take `state` through the chunks in place. Returns o, and fills `entering` if given."""
@@ -91,7 +85,7 @@ class _Chunks:
             wanted = (v - known).mul_(self.beta[i])
             # Through the products, 0 × NaN would reach earlier tokens: give it to the later ones.
             spoilt = up_to(wanted * 0)
-            U = self.inverse[i] @ wanted.nan_to_num_(0.0, 0.0, 0.0)
+            U = _solve(self.system[i], wanted.nan_to_num_(0.0, 0.0, 0.0))
             torch.add(read, spoilt, out=o[i]).baddbmm_(self.QK[i], U)
             state.mul_(self.whole[i]).baddbmm_(self.fK[i].mT, U.add_(spoilt))
         return o
@@ -102,11 +96,11 @@ class _Chunks:
         dread = torch.stack([do, do], 2)  # of eQ S and eK S
         for i in reversed(range(len(do))):
             leaving[i] = dstate
-            Z[i] = self.inverse[i].mT @ Z[i].baddbmm_(self.fK[i], dstate)
+            _solve(self.system[i].mT, Z[i].baddbmm_(self.fK[i], dstate), upper=True)
             torch.mul(Z[i], -self.beta[i], out=dread[i, :, 1])
             dstate.mul_(self.whole[i]).baddbmm_(eQK[i].flatten(1, 2).mT, dread[i].flatten(1, 2))
         error = self.v - eQK[:, :, 1] @ entering
-        U = self.inverse @ (error * self.beta)
+        U = _solve(self.system, error * self.beta)
         dbelow = (Z @ U.mT).neg_().tril_(-1)
         dbeta = (Z * error).sum(-1, keepdim=True) + (dbelow * self.KK).sum(-1, keepdim=True)
         dqk, dg = self.pairs.backward(torch.stack([(do @ U.mT).tril_(), dbelow * self.beta], 2))
@@ -190,7 +184,12 @@ def _one_token(call: Rule, state: Tensor, *token: Tensor) -> Tensor:
     q, k = (_for_value_heads(x, v.shape[1], 1)[:, :, None] for x in _queries_and_keys(call, q, k))
     state.mul_(decay(g if g.ndim == 3 else g[..., None])[..., None])
     state.addcmul_(k.mT, (v[:, :, None] - k @ state).mul_(beta[..., None, None]))
-    return (q @ state).view(v.shape)
+    return (q @ state).view(v.shape).clone()  # the caller could not edit a view
+
+
+def _solve(system: Tensor, x: Tensor, upper: bool = False) -> Tensor:
+    """In place. On nearly parallel keys, a product with the inverse loses digits."""
+    return torch.linalg.solve_triangular(system, x, upper=upper, unitriangular=True, out=x)
 
 
 def _queries_and_keys(call: Rule, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
