@@ -9,7 +9,10 @@ from mixkern._versions import packages
 from mixkern.bench.cases import CASES, FAMILIES, attention, choose
 from mixkern.bench.cases.ssd import document_offsets
 from mixkern.bench.checking import spans, spread
+from mixkern.bench.measure import peak_bytes
 from tests.bench.support import CPU
+
+LONG = ("ssd-long", "gdn-long", "gdn-128k")
 
 
 def failing(errors):
@@ -39,7 +42,7 @@ def test_a_check_passes_the_right_result_and_sees_both_ends(name):
     assert failing(work.check(spoiled(work.call, -1)))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("ssd-long")])
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(LONG)])
 def test_peers_compute_the_same(name):
     work = CASES[name].prepare(CPU)
     for peer in work.peers:
@@ -82,15 +85,23 @@ def test_the_peer_of_the_experts_takes_its_grouped_path():
     assert any("grouped_mm" in event.name for event in profile.events())
 
 
-def test_a_scan_that_forgets_its_state_midway_shows():
-    work = CASES["ssd-long"].prepare(CPU)
-    cut = torch.tensor([0, 1000, work.call.keywords["x"].shape[1]])
+@pytest.mark.parametrize(("name", "at"), [("ssd-long", 1000), ("gdn-long", 150)])
+def test_a_scan_that_forgets_its_state_midway_shows(name, at):
+    work = CASES[name].prepare(CPU)
+    cut = torch.tensor([0, at, CASES[name].small["T"]])
     assert failing(work.check(lambda: work.call(cu_seqlens=cut)))
 
 
-def test_a_scan_that_leaks_between_documents_shows():
-    work = CASES["ssd-packed"].prepare(CPU)
+@pytest.mark.parametrize("name", ["ssd-packed", "gdn-packed", "kda-packed"])
+def test_a_scan_that_leaks_between_documents_shows(name):
+    work = CASES[name].prepare(CPU)
     assert failing(work.check(lambda: work.call(cu_seqlens=None)))
+
+
+def test_the_delta_rules_memory_is_linear_in_the_length():
+    works = [CASES[name].prepare(CPU) for name in ("gdn-long+bwd", "gdn-128k+bwd")]
+    short, long = (peak_bytes(work.timed(work.call), CPU) for work in works)
+    assert short < long <= 4.4 * short
 
 
 @pytest.mark.compiles

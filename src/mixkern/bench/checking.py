@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from mixkern._core.accuracy import error_bound, relative_error
+from mixkern._core.accuracy import BOUND_16, error_bound, relative_error
 from mixkern.bench.case import Call, Check, Error
 
 
@@ -30,7 +30,10 @@ def mismatch(out: Tensor, expected: Tensor) -> float:
 
 
 def sampled(
-    inputs: Mapping[str, Tensor], pick: Callable[[Tensor], Tensor], exact: Callable[..., Tensor]
+    inputs: Mapping[str, Tensor],
+    pick: Callable[[Tensor], Tensor],
+    exact: Callable[..., Tensor],
+    bound_16: float = BOUND_16,
 ) -> Check:
     """Check `pick(result)` against `exact(**inputs)`, which computes only that sample, in float64.
 
@@ -54,7 +57,7 @@ def sampled(
     def check(call: Call) -> list[Error]:
         wanted, seed, wanted_grads = expected()
         out = pick(call())
-        errors = [Error("output", relative_error(out, wanted), error_bound(dtype))]
+        errors = [Error("output", relative_error(out, wanted), error_bound(dtype, False, bound_16))]
         if wanted_grads:
             grads = torch.autograd.grad(out, leaves, seed.to(out.dtype))
             for name, grad, want in zip(inputs, grads, wanted_grads, strict=True):

@@ -8,6 +8,7 @@ from mixkern.bench.cases import (
     attention,
     conv_norm,
     decode,
+    delta_rule,
     layers,
     models,
     moe,
@@ -19,6 +20,7 @@ from mixkern.bench.cases import (
 
 FAMILIES: dict[str, list[Case]] = {
     "ssd": [*ssd.CASES, *conv_norm.CASES],
+    "delta": delta_rule.CASES,
     "attention": [*attention.CASES, *decode.CASES],
     "sparse": sparse.CASES,
     "quant": quant.CASES,
