@@ -22,6 +22,12 @@ def of_heads(D):
     backward(mixkern.rms_norm(x, empty(D, dtype=BF16), backend="triton"))
 
 
+def of_gated_heads(activation):
+    x, z = (empty(64, 4, 128, dtype=BF16) for _ in range(2))
+    options = dict(norm_before_gate=True, activation=activation, backend="triton")
+    backward(mixkern.gated_rms_norm(x, empty(128, dtype=BF16), z, **options))
+
+
 def once():
     yield "norm", partial(norm, 5120)
 
@@ -32,3 +38,4 @@ def every():
         yield f"norm of {size}", partial(norm, size, F32)
     yield from labelled((of_a_sum, 4096, True), (of_a_sum, 1024, False), (of_heads, 64))
     yield from labelled((of_a_sum, 8192, True, F32))
+    yield from labelled((of_gated_heads, "silu"), (of_gated_heads, "sigmoid"))

@@ -47,6 +47,16 @@ def test_groups(backend, before, dtype):
     assert y.dtype == dtype
 
 
+@every_backend
+@either_order
+def test_a_sigmoid_gate(backend, before):
+    inputs, options = norm_inputs(5, 3, 24), {"norm_before_gate": before, "activation": "sigmoid"}
+    y = check_against_reference(mixkern.gated_rms_norm, inputs, backend, **options)
+    x, weight, z = (v.double() for v in inputs.values())
+    expected = F.rms_norm(x if before else x * z.sigmoid(), [24], weight, 1e-5)
+    assert_accurate(y, expected * z.sigmoid() if before else expected, torch.float32)
+
+
 @pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("width", [7, 1000, 5120, 32768])

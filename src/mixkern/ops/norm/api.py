@@ -1,11 +1,11 @@
 """The RMS norms."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
-from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float, check_int
+from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag, check_float, check_int
 from mixkern.ops.norm import op, reference
 from mixkern.ops.norm.inputs import Options
 
@@ -58,6 +58,7 @@ def gated_rms_norm(
     eps: float = 1e-5,
     group_size: int | None = None,
     norm_before_gate: bool = False,
+    activation: Literal["silu", "sigmoid"] = "silu",
     backend: Backend = "auto",
 ) -> Tensor:
     """norm(x · silu(z)) · weight, or with `norm_before_gate` norm(x) · weight · silu(z).
@@ -66,9 +67,11 @@ def gated_rms_norm(
         x, z: (..., width).
         weight: (width,).
         group_size: the length of the runs that are normalised apart; the whole width by default.
+        activation: "sigmoid" puts sigmoid(z) in place of silu(z).
     """
     check_backend(backend)
     check_flag("norm_before_gate", norm_before_gate)
+    check_choice("activation", activation, ("silu", "sigmoid"))
     eps = check_float("eps", eps, 0.0)
     args = Arguments()
     x = args.rows("x", x)
@@ -79,6 +82,7 @@ def gated_rms_norm(
     size = max(width, 1) if group_size is None else check_int("group_size", group_size, 1)
     if width % size:
         raise ValueError(f"group_size is {size}; it needs to divide x's width of {width}")
+    gating = norm_before_gate, activation == "sigmoid"
     if backend == "reference":
-        return reference.gated_rms_norm(x, weight, z, eps, size, norm_before_gate).to(x.dtype)
-    return op.normalize(x, weight, z, None, Options(eps, 0.0, size, norm_before_gate), backend)
+        return reference.gated_rms_norm(x, weight, z, eps, size, *gating).to(x.dtype)
+    return op.normalize(x, weight, z, None, Options(eps, 0.0, size, *gating), backend)

@@ -10,6 +10,7 @@ class Options(NamedTuple):
     offset: float = 0.0
     group_size: int | None = None  # None for `rms_norm`, which has no groups
     norm_before_gate: bool = False
+    sigmoid: bool = False  # whether the gate is sigmoid(z), and not silu(z)
 
 
 class Norm(NamedTuple):

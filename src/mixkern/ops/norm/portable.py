@@ -24,9 +24,9 @@ def forward(call: Norm, residual: Tensor | None) -> tuple[Tensor, ...]:
         if z is None:
             out = _normed(call, x)[0] * gains
         elif call.options.norm_before_gate:
-            out = _normed(call, x)[0] * gains * F.silu(z)
+            out = _normed(call, x)[0] * gains * _gate(call, z)
         else:
-            out = _normed(call, x * F.silu(z))[0] * gains
+            out = _normed(call, x * _gate(call, z))[0] * gains
         as_rows(y)[rows] = out
     return (y,)
 
@@ -37,7 +37,7 @@ def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None)
     dweight = torch.zeros_like(gains) if weight_learns else None
     dz = None if call.z is None else torch.empty_like(dx)
     for rows, x, z, grad, passed in _blocks(call.x, call.z, dy, dtotal):
-        gate = 1.0 if z is None else F.silu(z)
+        gate = 1.0 if z is None else _gate(call, z)
         before, after = (1.0, gate) if gate_last else (gate, 1.0)
         normed, scale = _normed(call, x * before)
         if dweight is not None:
@@ -47,8 +47,13 @@ def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None)
         as_rows(dx)[rows] = dgated * before if passed is None else dgated + passed
         if dz is not None:
             dgate = grad * normed * gains if gate_last else dgated * x
-            as_rows(dz)[rows] = dgate * silu_slope(z)
+            slope = gate * (1 - gate) if call.options.sigmoid else silu_slope(z)
+            as_rows(dz)[rows] = dgate * slope
     return dx, dweight, dz
+
+
+def _gate(call: Norm, z: Tensor) -> Tensor:
+    return z.sigmoid() if call.options.sigmoid else F.silu(z)
 
 
 def _gains(call: Norm) -> Any:

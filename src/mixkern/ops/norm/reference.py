@@ -13,9 +13,15 @@ def rms_norm(
 
 
 def gated_rms_norm(
-    x: Tensor, weight: Tensor, z: Tensor | None, eps: float, size: int, norm_before_gate: bool
+    x: Tensor,
+    weight: Tensor,
+    z: Tensor | None,
+    eps: float,
+    size: int,
+    norm_before_gate: bool,
+    sigmoid: bool,
 ) -> Tensor:
-    gate = 1.0 if z is None else F.silu(z.double())
+    gate = 1.0 if z is None else (F.sigmoid if sigmoid else F.silu)(z.double())
     before, after = (1.0, gate) if norm_before_gate else (gate, 1.0)
     groups = (x.double() * before).unflatten(-1, (x.shape[-1] // size, size))
     normed = groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()

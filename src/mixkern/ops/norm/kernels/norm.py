@@ -41,6 +41,7 @@ def norm_kernel(
     offset: tl.tensor,
     SIZE: tl.constexpr,
     GATE_LAST: tl.constexpr,
+    SIGMOID: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -54,7 +55,11 @@ def norm_kernel(
         write(total, where, values, mask)
         # The backward pass sees only the rounded sum.
         values = narrow(values, total.pointer.dtype.element_ty).to(tl.float32)
-    gate = 1.0 if z is None else silu(read(z, where, mask))
+    if z is None:
+        gate = 1.0
+    else:
+        zs = read(z, where, mask)
+        gate = sigmoid(zs) if SIGMOID else silu(zs)
     if not GATE_LAST:
         values *= gate
     out = values * _scale(values, eps, SIZE) * _gains(weight, offset, columns, inner < SIZE)
@@ -77,6 +82,7 @@ def norm_backward_kernel(
     offset: tl.tensor,
     SIZE: tl.constexpr,
     GATE_LAST: tl.constexpr,
+    SIGMOID: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -95,7 +101,7 @@ def norm_backward_kernel(
         if z is not None:
             zs = read(z, where, mask)
             sigmoid_z = sigmoid(zs)
-            gate = zs * sigmoid_z
+            gate = sigmoid_z if SIGMOID else zs * sigmoid_z
             if GATE_LAST:
                 dout *= gate
             else:
@@ -109,7 +115,8 @@ def norm_backward_kernel(
         dvalues = (dnormed - normed * along) * scale
         if z is not None:
             dgate = grad * normed * gains if GATE_LAST else dvalues * xs
-            write(dz, where, dgate * (sigmoid_z + gate * (1.0 - sigmoid_z)), mask)
+            slope = gate * (1.0 - sigmoid_z)
+            write(dz, where, dgate * (slope if SIGMOID else sigmoid_z + slope), mask)
             if not GATE_LAST:
                 dvalues *= gate
         write(dx, where, dvalues if dtotal is None else dvalues + passed, mask)
@@ -153,6 +160,6 @@ def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None)
     return dx, dweight, dz
 
 
-def _options(call: Norm) -> tuple[float, float | None, int, bool]:
-    eps, offset, _, norm_before_gate = call.options
-    return eps, None if call.weight is None else offset or None, call.size, norm_before_gate
+def _options(call: Norm) -> tuple[float, float | None, int, bool, bool]:
+    eps, offset, _, gate_last, is_sigmoid = call.options
+    return eps, None if call.weight is None else offset or None, call.size, gate_last, is_sigmoid
