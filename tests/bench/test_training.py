@@ -15,6 +15,7 @@ from tests.bench.support import CPU
         ("qwen3-8b", 36, 8.19),
         ("qwen3-0.6b", 28, 0.6),
         ("qwen3-30b-a3b", 48, 30.53),
+        ("qwen3.5-9b", 32, 8.95),
         ("gpt-oss-20b", 24, 20.91),
     ],
 )
@@ -23,7 +24,9 @@ def test_a_model_has_its_published_size(name, layers, billions):
     assert round(published.build(name, layers, meta).num_parameters() / 1e9, 2) == billions
 
 
-@pytest.mark.parametrize("name", ["train-qwen3-8b-fp8", "train-gpt-oss-20b", "lora-qwen3-8b"])
+@pytest.mark.parametrize(
+    "name", ["train-qwen3-8b-fp8", "train-qwen3.5-9b", "train-gpt-oss-20b", "lora-qwen3-8b"]
+)
 def test_a_case_is_right_before_and_after_its_timing(name):
     if name.startswith("lora"):
         pytest.importorskip("peft")

@@ -78,10 +78,13 @@ def test_gradient_checkpointing(model, stock, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-# On a GPU each further model costs kernel builds; these two have every kind of layer.
-@pytest.mark.parametrize("name", NAMES if DEVICE == "cpu" else ["gpt_oss", "mamba2"])
+# On a GPU each further model costs kernel builds; these three have every kind of layer.
+@pytest.mark.parametrize(
+    "name", NAMES if DEVICE == "cpu" else ["gpt_oss", "mamba2", "qwen3_5_text"]
+)
 def test_bfloat16_error_is_within_twice_stocks(name, autocast):
-    exact = tiny.build(name)
+    # Every expert is taken, since one near tie in a router outweighs all other errors.
+    exact = tiny.build(name, **dict(num_experts_per_tok=4) if name in tiny.SLOW else {})
     ids, mask = tiny.batch()
     expected = tiny.alone(exact, ids, mask)
     seed = torch.randn_like(expected)

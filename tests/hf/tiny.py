@@ -6,6 +6,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel, StaticCache
 
 import mixkern
@@ -41,6 +42,14 @@ _LATENT |= dict(
     qk_nope_head_dim=32, v_head_dim=32, first_k_dense_replace=1, n_group=1, topk_group=1
 )
 _HYBRID = ["linear_attention", "full_attention", "linear_attention"]
+_DELTA = dict(layer_types=_HYBRID, linear_num_key_heads=2, linear_num_value_heads=4)
+_DELTA |= dict(linear_key_head_dim=16, linear_value_head_dim=32)
+_QWEN_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+_QWEN_MOE |= dict(shared_expert_intermediate_size=32)
+_KIMI = dict(layer_types=_HYBRID, mlp_layer_types=["dense", "sparse", "sparse"], n_group=1)
+_KIMI |= dict(num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, topk_group=1)
+_KIMI |= dict(num_key_value_heads=4, kv_lora_rank=32, qk_rope_head_dim=16)
+_KIMI |= dict(qk_nope_head_dim=16, v_head_dim=16)
 MODELS = {
     "llama": {},
     "gemma2": dict(sliding_window=WINDOW, attn_logit_softcapping=2.0, query_pre_attn_scalar=9),
@@ -87,6 +96,12 @@ MODELS = {
         adapter_rank=8,
         use_mem_rope=True,
     ),
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _QWEN_MOE,
+    "qwen3_next": _DELTA | _QWEN_MOE,
+    "olmo_hybrid": _DELTA | dict(linear_key_head_dim=24, linear_value_head_dim=48),
+    "kimi_linear": dict(_KIMI, linear_num_heads=2, linear_head_dim=16),
+    "bailing_hybrid": dict(_KIMI, kda_lower_bound=-0.5),
     "deepseek_v32": dict(_LATENT, num_hidden_layers=2),
     "glm_moe_dsa": dict(_LATENT, indexer_types=["full", "shared", "full"]),
     "deepseek_v4": dict(
@@ -112,13 +127,19 @@ MODELS = {
     ),
 }
 DENSE = ["llama", "gemma2", "gpt_oss"]
-RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"]
+DELTA = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"]
+DELTA += ["kimi_linear", "bailing_hybrid"]
+RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2", *DELTA]
 SPARSE = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 # One model for each kind of layer.
-KINDS = ["gpt_oss", "granitemoehybrid", "glm_moe_dsa", "deepseek_v4"]
+KINDS = ["gpt_oss", "granitemoehybrid", "qwen3_5_text", "glm_moe_dsa", "deepseek_v4"]
+# Every test that takes one of these as a parameter is slow. Each has a quick test of its own.
+SLOW = DELTA[1:]
 
 
 def config(name, **settings):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
     return AutoConfig.for_model(name, **copy.deepcopy(COMMON | MODELS.get(name, {}) | settings))
 
 

@@ -24,6 +24,11 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
     | {"num_attention_heads": 32, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "qwen3.5-9b": {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256}
+    | {"hidden_size": 4096, "intermediate_size": 12288, "full_attention_interval": 4}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32}
     | {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64},
@@ -34,7 +39,9 @@ _SMALL = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 128),
     **dict.fromkeys(["num_attention_heads", "num_experts", "num_local_experts"], 4),
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
-    "head_dim": 32,
+    **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 32),
+    **dict.fromkeys(["linear_num_key_heads", "full_attention_interval"], 2),
+    "linear_num_value_heads": 4,
     "vocab_size": 1024,
 }
 
@@ -89,5 +96,6 @@ def on_liger(stock: Any) -> Iterator[Any]:
     model = sharing_weights(stock)
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     with mock.patch.dict(vars(inspect.getmodule(type(inner)))):  # Liger rewrites that module
-        getattr(liger, f"apply_liger_kernel_to_{inner.config.model_type}")(model=inner)
+        kind = inner.config.model_type.removesuffix("_text")
+        getattr(liger, f"apply_liger_kernel_to_{kind}")(model=inner)
         yield model

@@ -86,7 +86,8 @@ def _gradients(model: Any, ids: Tensor, weights: list[Tensor]) -> tuple[Tensor, 
 def _check(stock: Any, ids: Tensor, least: float) -> Check:
     """The gradient that has come through every layer, against the stock model's in float32."""
     ids = ids[:1, :CHECKED_TOKENS]
-    name = next(x for x, w in stock.named_parameters() if "v_proj" in x and w.requires_grad)
+    learning = (x for x, weight in stock.named_parameters() if weight.requires_grad)
+    name = next(x for x in learning if "v_proj" in x or "in_proj_qkv" in x)
 
     def gradient(model: Any) -> Tensor:
         dtype = model.get_input_embeddings().weight.dtype
@@ -165,6 +166,7 @@ CASES = [
             ("qwen3-8b", 8, 2, 4096, True),
             ("qwen3-0.6b", 28, 4, 2048, False),
             ("qwen3-30b-a3b", 8, 2, 4096, False),
+            ("qwen3.5-9b", 8, 2, 4096, False),
             ("gpt-oss-20b", 4, 1, 8192, False),
         ]
     ),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
@@ -137,9 +138,15 @@ def _activation(experts: Any) -> tuple[str, float | None] | None:
     kind = type(experts)  # PEFT and FSDP put a prefix before its name
     if kind.__name__.endswith("GptOssExperts"):
         return ("gpt_oss", experts.limit) if experts.alpha == 1.702 else None
-    name = _ACTIVATIONS.get((experts.has_gate, type(getattr(experts, "act_fn", None)).__name__))
+    if kind.__name__.endswith("Glm5NextTextExperts"):
+        return "silu", experts.swiglu_limit
+    function = getattr(experts, "act_fn", None)
+    called = "SiLU" if function is F.silu else type(function).__name__
+    name = _ACTIVATIONS.get((experts.has_gate, called))
     if name == "silu" and kind.__name__.endswith("DeepseekV4Experts"):
         return name, experts.limit
+    if name and kind.__name__.endswith("BailingHybridExperts"):  # it clamps after the activation
+        return (name, None) if experts.limit is None else None
     return (name, None) if name and has_default_gate(experts) else None
 
 

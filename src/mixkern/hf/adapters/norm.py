@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mixkern.hf.adapters import probing
+from mixkern.hf.adapters import gated_norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, keeping_dtype, sole_input
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.norm import rms_norm
 from mixkern.patch_report import Left
-
-_WIDTH = 61  # a prime, which a norm over groups cannot divide
 
 
 class Form(NamedTuple):
@@ -49,6 +47,8 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
             continue
         if form := form_of(module):
             yield Layer(path, module, NORM, form)
+        elif gated := gated_norm.form_of(module):
+            yield Layer(path, module, gated_norm.GATED_NORM, gated)
         elif "Norm" in (name := type(module).__name__):
             reason = "it is not a plain RMS norm over the last axis"
             yield Left(path, name, probing.OWN_FORWARD if has_own_forward(module) else reason)
@@ -94,8 +94,8 @@ def _form(cls: type, forward: Any, settings: probing.Settings, weighted: bool) -
     if len(inspect.signature(forward).parameters) != 2:
         return None
     sizes = 10.0 ** torch.arange(-3, 15, 2, device="cpu", dtype=torch.float32)
-    x = (probing.waves(2, len(sizes), _WIDTH) + 0.3) * sizes[:, None]
-    weight = probing.wide_ranging(_WIDTH)
+    x = (probing.waves(2, len(sizes), probing.PRIME_WIDTH) + 0.3) * sizes[:, None]
+    weight = probing.wide_ranging(probing.PRIME_WIDTH)
 
     def run(x: Tensor, weight: Tensor, **changes: float) -> Tensor:
         gain = {"weight": weight} if weighted else {}

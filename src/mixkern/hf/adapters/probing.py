@@ -19,6 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Settings = tuple[tuple[str, Any], ...]
 
+PRIME_WIDTH = 61  # which a norm over groups cannot divide
 OWN_FORWARD = "it has a forward of its own, such as a kernel from the hub"
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

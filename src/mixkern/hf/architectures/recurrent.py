@@ -1,5 +1,6 @@
 """The decoders with layers that carry a state from token to token."""
 
+from mixkern.hf.adapters import delta
 from mixkern.hf.adapters.mamba import MIXER
 from mixkern.hf.architectures.row import Architecture
 
@@ -21,4 +22,10 @@ ROWS = {
         bystanders=("NemotronHMLP", "NemotronHMoE"),
     ),
     "zamba2": Architecture({"Zamba2MambaMixer": MIXER}),
+    "bailing_hybrid": Architecture({"BailingHybridDeltaAttention": delta.KIMI}),
+    "kimi_linear": Architecture({"KimiLinearDeltaAttention": delta.KIMI}),
+    "olmo_hybrid": Architecture({"OlmoHybridGatedDeltaNet": delta.OLMO}),
+    "qwen3_5_moe_text": Architecture({"Qwen3_5MoeGatedDeltaNet": delta.QWEN3_5}),
+    "qwen3_5_text": Architecture({"Qwen3_5GatedDeltaNet": delta.QWEN3_5}),
+    "qwen3_next": Architecture({"Qwen3NextGatedDeltaNet": delta.QWEN3_NEXT}),
 }
