@@ -6,11 +6,14 @@ import torch
 import torch.distributed as dist
 
 import mixkern
+from mixkern._core.accuracy import BOUND_16
 from mixkern.distributed import shard
 from tests.support import assert_accurate
 
 
-def check(group, name, inputs, axes, out_axes, *, backend="auto", wrt=None, **options):
+def check(
+    group, name, inputs, axes, out_axes, *, backend="auto", wrt=None, bound_16=BOUND_16, **options
+):
     """`axes` gives the token axis of the sharded inputs, and `out_axes` each result's or None.
 
     Every rank makes the same whole inputs. Its gradients are its part of the whole gradient.
@@ -30,10 +33,10 @@ def check(group, name, inputs, axes, out_axes, *, backend="auto", wrt=None, **op
         out if dim is None else mixkern.distributed.unshard(out, dim, group=group)
         for out, dim in zip(results, out_axes, strict=True)
     ]
-    compare(group, wholes, expected, {k: (ours[k], exact[k]) for k in wrt}, dtype)
+    compare(group, wholes, expected, {k: (ours[k], exact[k]) for k in wrt}, dtype, bound_16)
 
 
-def compare(group, results, expected, leaves, dtype):
+def compare(group, results, expected, leaves, dtype, bound_16=BOUND_16):
     """The results are whole on every rank, so each sends back its share of one gradient."""
     # Every collective comes before the first assertion, so that a failure leaves no rank waiting.
     got = wanted = []
@@ -51,7 +54,7 @@ def compare(group, results, expected, leaves, dtype):
         )
     for i, (out, want) in enumerate(zip(results, expected, strict=True)):
         assert out.shape == want.shape
-        assert_accurate(out, want, dtype, name=f"result {i}")
+        assert_accurate(out, want, dtype, name=f"result {i}", bound_16=bound_16)
     for name, grad, want in zip(leaves, got, wanted, strict=True):
         assert_accurate(grad, want, dtype, gradient=True, name=f"gradient of {name}")
 

@@ -14,7 +14,7 @@ from mixkern._core.backends import LIMITS
 from mixkern.distributed import shard, unshard
 from tests.ops.attention.cases import inputs
 from tests.ops.moe.cases import layer
-from tests.ops.recurrent.cases import conv_inputs, offsets, scan_inputs
+from tests.ops.recurrent.cases import conv_inputs, offsets, rule_inputs, scan_inputs
 from tests.ops.sparse.inputs import attention_inputs
 from tests.support import DEVICE, assert_accurate, needs_triton, randn
 
@@ -88,6 +88,7 @@ GOOD = {
     "attention": lambda: inputs(Tq=8, Tk=8),
     "ssd": lambda: scan_inputs(b=1, T=8) | {"cu_seqlens": offsets(4, 20)},
     "causal_conv1d": lambda: conv_inputs(T=8),
+    "delta_rule": lambda: rule_inputs(T=8),
     "sparse_attention": lambda: attention_inputs(8, 8, 4, 32, 3),
     "moe_experts": lambda: layer(T=8),
     "unshard": lambda: {"x": randn(2, 8)},
@@ -106,6 +107,10 @@ BAD = [
     ("attention", lambda **_: {"softcap": -1.0}, "softcap is -1.0", 1),
     ("ssd", lambda **_: {"cu_seqlens": offsets(5, 19)}, r"holding \[0, 5, 24\]", 0),
     ("ssd", lambda **_: {"cu_seqlens": offsets(4, 20).to("meta")}, "apart, on meta", 0),
+    ("delta_rule", lambda g, **_: {"g": g[:, :7]}, "g has sizes", 0),
+    ("delta_rule", lambda **_: {"normalize_qk": True}, "normalize_qk is False on rank 0", 0),
+    ("delta_rule", lambda **_: {"beta": None}, "beta is of type NoneType", 1),
+    ("delta_rule", lambda **_: {"scale": "1"}, "scale is '1'", 1),
     ("ssd", lambda dt, **_: {"dt": dt[:, :7]}, "dt has sizes", 0),
     ("ssd", lambda **_: {"cu_seqlens": offsets(33)}, "at or before 32", 1),
     ("ssd", lambda **_: {"dt_limit": 3}, "dt_limit is 3", 1),

@@ -5,6 +5,7 @@ is the sum of the ranks' losses, so an input that they share gets a part of its 
 torch.compile fails on tracing these calls, so each one is marked to run outside its graphs.
 """
 
+from mixkern.distributed.delta import delta_rule
 from mixkern.distributed.dense import attention
 from mixkern.distributed.experts import moe_experts
 from mixkern.distributed.mamba import causal_conv1d, ssd
@@ -14,6 +15,7 @@ from mixkern.distributed.sparse import sparse_attention
 __all__ = [
     "attention",
     "causal_conv1d",
+    "delta_rule",
     "moe_experts",
     "shard",
     "sparse_attention",

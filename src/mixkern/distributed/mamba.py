@@ -9,11 +9,9 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend
 from mixkern._core.checks import FLOATS, Arguments, wide
-from mixkern._core.sequences import check_length
 from mixkern._versions.torch import untraced
-from mixkern.distributed.ranks import Group, Ranks, common
-from mixkern.distributed.recurrence import Layer, Sequences, Tokens, run
-from mixkern.distributed.sharding import Sharding
+from mixkern.distributed.ranks import Group
+from mixkern.distributed.recurrence import Layer, Sequences, Tokens, agree, run
 from mixkern.ops.conv import causal_conv1d as local_causal_conv1d
 from mixkern.ops.ssd import ssd as local_ssd
 
@@ -47,7 +45,7 @@ def ssd(
     options = {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "dt": dt, "B": B, "C": C, "z": z, "seq_idx": seq_idx}
-    sharding = _agree("ssd", group, split, shared | options | sequences.to_compare())
+    sharding = agree("ssd", group, split, shared | options | sequences.to_compare())
     args = Arguments()
     # These are cut into pieces. The local calls check the rest, alike on every rank.
     x = args.main("x", x, "b T H P")
@@ -67,7 +65,7 @@ def ssd(
         return state * (step * rate).exp()[..., None, None]
 
     layer = Layer(local_ssd, shared | options, "H P N", None, total_step, decay)
-    return run(layer, args, sharding, _given(split | {"x": x, "B": B, "C": C, "z": z}), sequences)
+    return run(layer, args, sharding, split | {"x": x, "B": B, "C": C, "z": z}, sequences)
 
 
 @untraced
@@ -89,7 +87,7 @@ def causal_conv1d(
     shared = {"weight": weight, "bias": bias, "activation": activation, "backend": backend}
     sequences = Sequences(initial_states, cu_seqlens, state_indices, return_final_states)
     split = {"x": x, "seq_idx": seq_idx}
-    sharding = _agree("causal_conv1d", group, split, shared | sequences.to_compare())
+    sharding = agree("causal_conv1d", group, split, shared | sequences.to_compare())
     args = Arguments()
     x = args.main("x", x, "b T C")
     args.tensor("weight", weight, "C W", FLOATS)
@@ -102,15 +100,4 @@ def causal_conv1d(
         return F.pad(state[:, length:], (0, 0, 0, min(length, state.shape[1])))
 
     layer = Layer(local_causal_conv1d, shared, "W-1 C", args.sizes["W-1"], nothing, shift)
-    return run(layer, args, sharding, _given(split | {"x": x}), sequences)
-
-
-def _agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Sharding:
-    ranks = Ranks.of(group)
-    lengths = common(ranks.agree(operation, 1, split, shared), *split)
-    check_length(max(lengths))
-    return Sharding.of(ranks, "x", lengths)
-
-
-def _given(tensors: dict[str, Any]) -> Tokens:
-    return {name: x for name, x in tensors.items() if x is not None}
+    return run(layer, args, sharding, split | {"x": x}, sequences)

@@ -1,6 +1,6 @@
-"""Passing a state along the pieces of a row, for the scan and the convolution.
+"""Passing a state along the pieces of a row, for the scan, the convolution and the delta rule.
 
-Both are linear in their state. So each piece is first summarised, as the state that it leaves if
+All are linear in their state. So each piece is first summarised, as the state that it leaves if
 nothing enters it. From all the summaries, a rank works out what enters its own pieces.
 """
 
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from mixkern._core.checks import Arguments, check_flag, check_offsets, wide
 from mixkern._core.pools import check_states, from_pool
-from mixkern._core.sequences import check_packing
+from mixkern._core.sequences import check_length, check_packing
 from mixkern.distributed.exchange import exchange
+from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.distributed.sharding import Sharding
 
-Tokens = dict[str, Tensor]  # the arguments that have a token axis, x first
+Tokens = dict[str, Tensor]  # the arguments that have a token axis, a main input first
 
 
 class Layer(NamedTuple):
@@ -54,10 +55,21 @@ class _Piece(NamedTuple):
     passes: Tensor  # (b,): whether it also lasts to the end
 
 
-def run(layer: Layer, args: Arguments, sharding: Sharding, tokens: Tokens, given: Sequences) -> Any:
+def agree(operation: str, group: Group, split: dict[str, Any], shared: dict[str, Any]) -> Sharding:
+    ranks, main = Ranks.of(group), next(iter(split))
+    lengths = common(ranks.agree(operation, 1, split, shared), *split)
+    check_length(max(lengths), main)
+    return Sharding.of(ranks, main, lengths)
+
+
+def run(
+    layer: Layer, args: Arguments, sharding: Sharding, split: Mapping[str, Any], given: Sequences
+) -> Any:
+    tokens = {name: x for name, x in split.items() if x is not None}
+    main = next(iter(tokens))
     initial, cu_seqlens, indices, keep_final = given
     check_flag("return_final_states", keep_final)
-    check_packing(args, cu_seqlens, tokens.get("seq_idx"))
+    check_packing(args, cu_seqlens, tokens.get("seq_idx"), main)
     pooled = indices is not None
     check_states(args, "initial_states", initial, layer.state_axes, indices, pooled)
     offsets = None
@@ -65,7 +77,7 @@ def run(layer: Layer, args: Arguments, sharding: Sharding, tokens: Tokens, given
         check_offsets("cu_seqlens", cu_seqlens.cpu(), sharding.total)
         offsets = cu_seqlens.tolist()
     if initial is None:
-        x, axes = tokens["x"], ["sequences", *layer.state_axes.split()]
+        x, axes = tokens[main], ["sequences", *layer.state_axes.split()]
         initial = x.new_zeros((), dtype=wide(x.dtype)).expand([args.sizes[axis] for axis in axes])
     if indices is None:
         y, final = _run(layer, sharding, tokens, initial, offsets, keep_final)
@@ -96,12 +108,12 @@ def _run(
     added, effects, passes = Sharding.even(ranks, 2 * ranks.size).gather(stacked, 0, inputs)
     states = [torch.zeros_like(added[0])]
     for extent, own, effect, alive in zip(sharding.pieces, added, effects, passes, strict=True):
-        states.append(own + layer.carry(_only(states[-1], alive), effect, len(extent)))
+        states.append(own + layer.carry(only(states[-1], alive), effect, len(extent)))
 
     ys, finals = [], []
     for number, piece in zip(sharding.numbers(ranks.me), pieces, strict=True):
         rows = len(piece.enters)
-        first = piece.initial[:rows] + _only(states[number], piece.enters)
+        first = piece.initial[:rows] + only(states[number], piece.enters)
         y, final = layer.function(
             **piece.tokens,
             **layer.shared,
@@ -128,7 +140,7 @@ def _rows(sharding: Sharding, tokens: Tokens, initial: Tensor) -> Iterator[_Piec
             same = torch.cat([before[i], part["seq_idx"]], 1).diff() == 0
             enters, passes = same[:, :1].all(1), same.all(1)
         # Not fresh zeros: every rank needs a gradient of `initial` to add to the others'.
-        yield _Piece(part, None, _only(initial, always & (number == 0)), enters, passes)
+        yield _Piece(part, None, only(initial, always & (number == 0)), enters, passes)
 
 
 def _ids_before(sharding: Sharding, seq_idx: Tensor) -> list[Tensor]:
@@ -165,7 +177,8 @@ def _split(sharding: Sharding, tokens: Tokens) -> list[Tokens]:
 
 
 def _summary(layer: Layer, piece: _Piece) -> tuple[Tensor, Tensor, Tensor]:
-    start, stop = piece.offsets[-2:] if piece.offsets else (0, piece.tokens["x"].shape[1])
+    length = next(iter(piece.tokens.values())).shape[1]
+    start, stop = piece.offsets[-2:] if piece.offsets else (0, length)
     if layer.memory is not None:
         start = max(start, stop - layer.memory)
     _, state = layer.function(
@@ -191,13 +204,13 @@ def _through_pool(
 
     y, final, used = from_pool(forward, pool, indices)
     if offsets is None:
-        return _only(y, used), final
+        return only(y, used), final
     positions = torch.cat([torch.arange(p.start, p.stop, device=y.device) for p in sharding.mine])
     ends = torch.tensor(offsets[1:], dtype=torch.int64, device=y.device)
     kept = F.pad(used, (0, 1))[torch.bucketize(positions, ends, right=True)]
-    return _only(y[0], kept)[None], final
+    return only(y[0], kept)[None], final
 
 
-def _only(x: Tensor, rows: Tensor) -> Tensor:
+def only(x: Tensor, rows: Tensor) -> Tensor:
     """Zeros in the other rows. A product would let NaN through."""
     return x.where(rows.view(-1, *[1] * (x.ndim - 1)), 0)
