@@ -4,12 +4,12 @@ import ast
 import inspect
 import re
 import textwrap
-from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 
 import mixkern
-from mixkern.compat import mamba_ssm
-from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.compat import fla, mamba_ssm
+from mixkern.hf.architectures import ARCHITECTURES, WRAPPERS
 from mixkern.hf.architectures.row import Architecture
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Change the code or that script instead. -->"
@@ -49,16 +49,29 @@ These need transformers {oldest}, or the first version that has the type.
 
 {dense}
 
+## Multimodal types
+
+`patch` takes each of these if its text model, `config.text_config.model_type`, is listed above.
+[Multimodal models](models.md#multimodal-models) says what changes in them.
+
+{wrappers}
+
 ## Other models
 
-`patch` refuses any other model with a `ValueError`, and leaves it untouched. That covers encoders,
-encoder-decoders, multimodal wrappers, remote code, Mamba-1, and linear or chunked attention. It
-also refuses a listed type whose config turns on cross-attention, ALiBi or bidirectional attention.
+`patch` refuses any other model with a `ValueError` that names the layer in the way, and leaves the
+model untouched. That covers encoders, encoder-decoders, remote code, Mamba-1, and the block-sparse
+attention of qwen4 and MiniMax-M3. It also refuses a listed type whose config turns on
+cross-attention, ALiBi or bidirectional attention.
+
+## How they are checked
 
 `make test-all` compares every type with transformers' eager implementation on tiny random weights,
-in logits, generation, packing and gradients. Only llama is also checked on real weights
-(SmolLM2-135M-Instruct). [Contributing](../CONTRIBUTING.md#adding-an-architecture) says how to add
-a type.
+in logits, generation, packing and gradients. A multimodal type is compared on text alone, and with
+images or sound.
+
+Two types were also checked on real weights: llama (SmolLM2-135M-Instruct) and idefics3
+(SmolVLM-256M-Instruct). The others were not, and that includes every delta-rule model.
+[Contributing](../CONTRIBUTING.md#adding-an-architecture) says how to add a type.
 """
 
 
@@ -115,7 +128,7 @@ def entry(module, name):
 
 def api():
     index, sections = [], []
-    for module in (mixkern, mixkern.distributed, mamba_ssm):
+    for module in (mixkern, mixkern.distributed, fla, mamba_ssm):
         names = [x for x in module.__all__ if not inspect.ismodule(getattr(module, x))]
         names.sort(key=lambda name: (name[0].isupper(), name))
         links = [f"[`{x}`](#{(module.__name__ + x).replace('.', '').lower()})" for x in names]
@@ -126,11 +139,15 @@ def api():
     return "\n\n".join(filter(None, [API.strip(), table, *sections]))
 
 
+def by_initial(names):
+    return "\n".join(f"- {', '.join(group)}" for _, group in groupby(names, lambda x: x[0]))
+
+
 def architectures():
-    default, dense, special = Architecture(), defaultdict(list), []
+    default, dense, special = Architecture(), [], []
     for name, row in sorted(ARCHITECTURES.items()):
         if not row.classes and row.oldest == default.oldest:
-            dense[name[0]].append(name)
+            dense.append(name)
             continue
         layers = "; ".join(f"`{key}`, by {x.operation}" for key, x in row.classes.items())
         oldest = row.oldest + (f", or {default.oldest} with `{row.groups}=1`" if row.groups else "")
@@ -139,7 +156,8 @@ def architectures():
     return ARCHITECTURES_PAGE.strip().format(
         special="\n".join(special),
         oldest=default.oldest,
-        dense="\n".join(f"- {', '.join(names)}" for names in dense.values()),
+        dense=by_initial(dense),
+        wrappers=by_initial(sorted(WRAPPERS)),
     )
 
 

@@ -22,6 +22,8 @@ def patch(
 ) -> PatchReport:
     """Make a transformers causal decoder, or a module that wraps one, run on mixkern, in place.
 
+    In a multimodal model that is the text decoder; the towers for images and sound stay stock.
+
     Only this instance changes: it gets its own copy of its config, and keeps its parameters and
     `state_dict` keys. Patching again gives the model that the new keywords describe. Returns a
     report to print.
@@ -49,6 +51,9 @@ def patch(
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load a causal language model as `AutoModelForCausalLM.from_pretrained` does, and patch it.
+
+    A multimodal checkpoint loads whole, with its towers, unless it comes with a PEFT adapter that
+    was trained on its text model alone.
 
     The keywords of `patch` go to it. Experts that the checkpoint holds in MXFP4 or block FP8 stay
     so, frozen, and are saved back byte for byte. No code is fetched unless `use_kernels` or

@@ -51,7 +51,47 @@ LATENT = dict(
     v_head_dim=16,
 )
 _SHARED_KEYS = dict(num_kv_shared_layers=2, use_bidirectional_attention="vision")
+
+
+def _spatial(*sections, **others):
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=list(sections))
+    return dict(rope_parameters=rope | others)
+
+
+_GROWING = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, llama_4_scaling_beta=0.5)
+_GROWING |= dict(original_max_position_embeddings=8)
 SPECIAL = {
+    **dict.fromkeys(
+        [
+            "cosmos3_edge_text",
+            "glm4v_text",
+            "glm_ocr_text",
+            "paddleocr_vl_text",
+            "qwen2_5_vl_text",
+            "qwen2_vl_text",
+            "qwen3_vl_text",
+        ],
+        _spatial(4, 2, 2),
+    ),
+    "qwen3_vl_moe_text": _spatial(4, 2, 2) | dict(sliding_window=None),
+    "mistral_large4_text": dict(
+        num_hidden_layers=6,
+        index_topk=12,
+        index_n_heads=16,
+        index_head_dim=32,
+        no_rope_layers=[1, 0, 1, 0, 1, 1],
+        kv_source_layers=[0, 1, 0, 1, 4, 4],
+        indexer_types=["full", "shared", "full", "shared", "full", "shared"],
+    ),
+    "ernie4_5_vl_moe_text": _spatial(3, 3, 2) | dict(moe_intermediate_size=[32, 16]),
+    "glm4v_moe_text": _spatial(2, 1, 1, partial_rotary_factor=0.5),
+    "llama4_text": dict(
+        attention_chunk_size=7,
+        no_rope_layer_interval=2,
+        floor_scale=5,
+        attn_scale=0.5,
+        intermediate_size_mlp=48,
+    ),
     "cohere_compass_text": dict(
         rope_parameters={
             "full_attention": dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2])
@@ -69,6 +109,7 @@ SPECIAL = {
     "gemma4_unified_text": _SHARED_KEYS,
     "longcat_flash": dict(num_layers=2, ffn_hidden_size=48, expert_ffn_hidden_size=32),
     "mamba2": dict(num_heads=8),
+    "mistral4": dict(head_dim=24, rope_parameters=_GROWING),
 }
 
 
@@ -79,7 +120,7 @@ def small_config(name, **overrides):
     settings = {key: value for key, value in settings.items() if key in known}
     if "sliding_attention" in (getattr(default, "layer_types", None) or ()):
         settings["layer_types"] = ["sliding_attention", "full_attention"] * 2
-    return AutoConfig.for_model(name, **settings | SPECIAL.get(name, {}) | overrides)
+    return AutoConfig.for_model(name, **copy.deepcopy(settings | SPECIAL.get(name, {}) | overrides))
 
 
 @torch.no_grad()

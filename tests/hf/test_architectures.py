@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from mixkern.hf.architectures import ARCHITECTURES
 from tests.hf import survey, tiny
@@ -13,4 +14,6 @@ def test_a_decoder(name):
     """The other types have the rest of these tests to themselves."""
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
+    if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        pytest.skip("test_wrappers.py has it, inside the model that gives it a head")
     assert not survey.failures(name)

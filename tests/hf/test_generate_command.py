@@ -8,17 +8,17 @@ from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from mixkern.cli import app
-from tests.hf import tiny
+from tests.hf import tiny, tiny_wrappers
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 PROMPT = "w5 w9 w40"
 
 
-def write(folder, name="llama", **settings):
+def write(folder, name="llama", build=tiny.build, **settings):
     """Save a model with a tokenizer, and return a function for the stock model's reply."""
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB + 1)}, "w2"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer, stock = PreTrainedTokenizerFast(tokenizer_object=words), tiny.build(name, **settings)
+    tokenizer, stock = PreTrainedTokenizerFast(tokenizer_object=words), build(name, **settings)
     tokenizer.save_pretrained(folder)
     stock.save_pretrained(folder)
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids.to(stock.device)
@@ -42,6 +42,19 @@ def test_streams_the_greedy_reply_and_prints_the_speed(tmp_path):
     assert result.exit_code == 0, result.output
     assert result.stdout.strip() == reply(6)
     assert re.search(r"3 prompt tokens.* 5 more at [\d.]+ tokens/s", result.stderr)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_a_multimodal_model_replies_to_text(name, tmp_path):
+    reply = write(tmp_path, name, tiny_wrappers.build)
+    assert run(tmp_path).stdout.strip() == reply(6)
+
+
+def test_a_template_that_takes_only_parts_gets_the_prompt(tmp_path):
+    reply = write(tmp_path)
+    template = "{% for part in messages[0]['content'] %}{{ part['text'] }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert run(tmp_path).stdout.strip() == reply(6)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "opt"])

@@ -39,8 +39,13 @@ def attention_of(config: PreTrainedConfig) -> str:
     return config._attn_implementation
 
 
-def choose_attention(config: PreTrainedConfig, name: str) -> None:
+def choose_attention(config: PreTrainedConfig, name: str | None) -> None:
     config._attn_implementation = name
+
+
+def choose_own_attention(config: PreTrainedConfig, name: str) -> None:
+    """For this config alone, not those within it."""
+    config._attn_implementation_internal = name
 
 
 def choose_experts(config: PreTrainedConfig, name: str) -> None:
@@ -180,12 +185,18 @@ class Names:
                 found[name] = Destination(target, owners.get(pattern), pattern)
         return found
 
-    def converted_shapes(self, to: Destination, shape: tuple[int, ...]) -> dict[str, torch.Size]:
-        """The model's tensors that one stored tensor becomes. RuntimeError if it cannot."""
+    def converted_shapes(
+        self, *inputs: tuple[Destination, tuple[int, ...]]
+    ) -> dict[str, torch.Size]:
+        """The model's tensors that a converter's inputs become. RuntimeError if they cannot."""
+        to, shape = inputs[0]
         if to.converter is None:
             return {to.target: torch.Size(shape)}
         converter = copy.deepcopy(to.converter)
-        converter.add_tensor(to.target, to.target, to.pattern, torch.zeros(shape, device="meta"))
+        for one, shape in inputs:
+            converter.add_tensor(
+                to.target, to.target, one.pattern, torch.zeros(shape, device="meta")
+            )
         parts = converter.convert(to.target, model=self.model, config=self.model.config)
         return {name: tensor.shape for name, tensor in parts.items()}
 

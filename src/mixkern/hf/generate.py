@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
 from mixkern._versions import transformers as private
 from mixkern.hf.checkpoints import files, source
+from mixkern.hf.patching.models import models_in
 from mixkern.models import from_pretrained
 
 
@@ -64,8 +65,13 @@ def _tokenizer(name: str, origin: source.Source) -> Any:
 
 def _encode(tokenizer: Any, prompt: str, chat: bool, vocabulary: int) -> torch.Tensor:
     if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
+        messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
         try:
+            # Some multimodal models' templates drop a message that is not a list of parts.
+            empty = [{"role": "user", "content": ""}]
+            given, blank = tokenizer.apply_chat_template([messages, empty], tokenize=False)
+            if prompt.strip() and given == blank:
+                messages[0]["content"] = [{"type": "text", "text": prompt}]
             inputs = tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
             )
@@ -83,7 +89,8 @@ def _encode(tokenizer: Any, prompt: str, chat: bool, vocabulary: int) -> torch.T
 
 def _position_limit(model: PreTrainedModel) -> int | None:
     """A model that looks its positions up in a table cannot go past it. Others can."""
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    model = models_in(model)[-1]  # a tower has tables of its own
     tokens = model.get_input_embeddings()
     tables = [x.weight for x in model.modules() if isinstance(x, nn.Embedding) and x is not tokens]
     tables += [x for x in model.buffers() if x.ndim == 2]

@@ -33,6 +33,5 @@ def refuse_unread() -> NoReturn:
     """For a layer or a mask that is reached without passing through a patched decoder."""
     raise ValueError(
         "mixkern's layers need their inputs to come through a patched decoder, which finds "
-        "padding and packed documents. Call mixkern.patch(model) and then the model itself; in a "
-        "multimodal model, load it with its own attention and patch the text decoder"
+        "padding and packed documents. Call mixkern.patch(model) and then the model itself"
     )

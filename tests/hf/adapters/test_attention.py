@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.ops.attention.reference import dropout_factors
@@ -58,6 +59,8 @@ def test_nothing_is_dropped_in_evaluation():
 def test_every_dense_architecture_passes_its_rate_on(name):
     if name == "diffllama":
         pytest.skip("transformers gives it no dropout")
+    if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        pytest.skip("transformers gives it no head of its own")
     config = small_config(name)
     for settings in config, getattr(config, "attn_config", None):
         for rate in RATES:

@@ -59,9 +59,13 @@ def test_an_images_tokens_see_each_other(pair):
     tiny.compare_gradients(pair[0], out, pair[1], expected)
 
 
-def test_the_wrapper_itself_is_refused(pair):
-    with pytest.raises(ValueError, match="gemma3 is not among the supported"):
-        mixkern.patch(pair[1])
+@torch.no_grad()
+def test_the_wrapper_can_be_patched_afterwards_or_unpatched(pair):
+    model, stock = pair
+    mixkern.unpatch(plain := copy.deepcopy(model))
+    tiny.check_logits(plain, stock, "right")
+    mixkern.patch(model)
+    rows.check_logits(model, stock, rows.draw(0), "attention_mask")
 
 
 @pytest.mark.parametrize("name", ["llama", "mamba2", "falcon_h1"])

@@ -2,10 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoModel, DynamicCache, LlamaModel, masking_utils
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModel,
+    DynamicCache,
+    LlamaModel,
+    masking_utils,
+)
 
 import mixkern
 from mixkern.hf import architectures
+from mixkern.hf.checkpoints.source import auto_class
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.patching.classes import is_replaced
 from tests.hf import tiny
@@ -20,7 +28,7 @@ from tests.support import DEVICE
             (name, {}, "not among the supported")
             for name in (
                 *("mamba", "jamba"),
-                *("bert", "t5", "bloom", "llama4_text", "doge"),
+                *("bert", "t5", "bloom", "doge"),
             )
         ],
         ("llama", dict(is_causal=False), "not causal"),
@@ -38,6 +46,39 @@ def test_other_models_are_refused_by_name(name, settings, reason):
         mixkern.patch(model)
     assert model.config is config and config._attn_implementation == before
     assert not any(map(is_replaced, model.modules()))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("mamba", {}, "layers.0.mixer, a MambaMixer, which is a Mamba-1 scan"),
+        ("jamba", {}, "layers.0.mamba, a JambaMambaMixer, which is a Mamba-1 scan"),
+        ("qwen4", {}, "layers.3.self_attn, a Qwen4TextAttention, which is sparse attention"),
+        (
+            "minimax_m3_vl_text",
+            dict(num_hidden_layers=2, layer_types=["full_attention", "indexed_attention"]),
+            r"layers.1.self_attn, a \w+, which is sparse attention",
+        ),
+        ("mllama", {}, r"layers.3.cross_attn, a \w+, which is cross-attention"),
+        ("bloom", {}, "h.0.self_attention, a BloomAttention, which computes its own attention"),
+        ("doge", {}, "layers.0.self_attn, a DogeAttention, which has not been shown"),
+        ("blip-2", {}, "opt text model, language_model, can be patched by itself"),
+    ],
+)
+def test_a_refusal_names_the_layer(name, settings, cause, tmp_path):
+    if name not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
+    config = AutoConfig.for_model(name, **settings)
+    if "indexed_attention" in settings.get("layer_types", ()) and not hasattr(
+        config, "index_group_size"
+    ):
+        pytest.skip("this transformers has another name for sparse layers")
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config)
+    for attempt in lambda: mixkern.patch(model), lambda: mixkern.from_pretrained(tmp_path):
+        with pytest.raises(ValueError, match=cause):
+            attempt()
 
 
 def test_what_is_not_one_transformers_decoder_is_refused():

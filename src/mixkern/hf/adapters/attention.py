@@ -1,6 +1,7 @@
 """The adapter for attention layers, which transformers looks up by a name in the config."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,13 +9,14 @@ from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
-from mixkern.hf.inputs.documents import Documents
+from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.patching.classes import stock_forward
 from mixkern.hf.refusals import refuse, refuse_unread
 from mixkern.ops.attention import attention, attention_varlen
 
 _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
+_NOTHING = -1e30
 
 
 def replaces(module: nn.Module) -> bool:
@@ -43,30 +45,61 @@ def attend(
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout
-    if mask.documents is None:
-        out = attention(q, k, v, **options, **mask.arguments(k.device))
-    else:
-        out = _attend_packed(q, k, v, mask.documents, window=mask.window, **options)
-    return out.contiguous(), None
-
-
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, documents: Documents, **options: Any) -> Tensor:
-    if dropped := k.shape[1] - q.shape[1]:  # a layer that runs on the last queries only
+    if mask.segments is None and mask.images is None:
+        return attention(q, k, v, **options, **mask.arguments(k.device)).contiguous(), None
+    if dropped := mask.dropped:
         q = F.pad(q, (0, 0, 0, 0, dropped, 0))
-    offsets, holes = documents.cu_seqlens.to(q.device), documents.holes
-    out = attention_varlen(
+        mask = replace(mask, q_offset=mask.q_offset - dropped)
+    if mask.images is None:
+        out = _attend_flat(q, k, v, mask, **options)
+    else:
+        out = _attend_with_images(q, k, v, mask, mask.images, **options)
+    return out.unflatten(0, q.shape[:2])[:, dropped:].contiguous(), None
+
+
+def _attend_flat(q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Any:
+    """The output as (B · T, H, D), and if asked for, the log-sum-exp as (H, B · T)."""
+    if (segments := mask.segments) is None:
+        out, lse = attention(q, k, v, **options, **mask.arguments(k.device))
+        return out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+    return attention_varlen(
         q.flatten(0, 1),
         k.flatten(0, 1),
         v.flatten(0, 1),
-        offsets,
-        offsets,
-        max_seqlen_q=documents.longest,
-        max_seqlen_k=documents.longest,
+        segments.queries.to(q.device),
+        segments.keys.to(q.device),
+        max_seqlen_q=segments.longest,
+        max_seqlen_k=segments.longest,
         causal=True,
-        hidden_keys=None if holes is None else holes.to(q.device),
+        window=mask.window,
+        hidden_keys=None if segments.holes is None else segments.holes.to(q.device),
         **options,
     )
-    return out.unflatten(0, k.shape[:2])[:, dropped:]
+
+
+def _attend_with_images(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, images: Images, **options: Any
+) -> Tensor:
+    """One softmax over the causal keys and an image's later ones, joined from one over each."""
+    out, lse = _attend_flat(q, k, v, mask, return_lse=True, **options)
+    length, options["sinks"] = q.shape[1], None  # a sink counts once
+    queries, keys, offsets = (x.to(q.device) for x in (images.queries, images.keys, images.offsets))
+    rows, cached = keys // length, mask.q_offset
+    slots = keys % length + (cached.to(q.device)[rows] if isinstance(cached, Tensor) else cached)
+    later, later_lse = attention_varlen(
+        q[queries // length, queries % length],
+        k[rows, slots],
+        v[rows, slots],
+        offsets,
+        offsets,
+        window=(0, -1),
+        return_lse=True,
+        **options,
+    )
+    # Both are −inf for a masked token that a graph has to carry along.
+    share = (later_lse.clamp(min=_NOTHING) - lse[:, queries].clamp(min=_NOTHING)).sigmoid()
+    joined = out[queries].to(share.dtype).lerp(later.to(share.dtype), share.T[..., None])
+    return out.index_copy(0, queries, joined.to(out.dtype))
 
 
 def _sizes(module: nn.Module) -> list[tuple[str, int, int]]:

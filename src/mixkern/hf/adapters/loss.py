@@ -18,10 +18,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 from transformers.utils.import_utils import is_tracing
 
+from mixkern._versions.torch import hooks_see_output
 from mixkern.hf.adapters import head
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import is_replaced, is_wrapped, stock_forward
+from mixkern.hf.patching.models import models_in
 from mixkern.ops.cross_entropy import linear_cross_entropy
 from mixkern.patch_report import Left
 
@@ -31,10 +33,11 @@ _IGNORED = -100
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
     if not options.fused_loss:
         return
+    models = models_in(model)
     causal = [
         (path, module)
         for path, module in model.named_modules()
-        if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is not None
+        if module in models and module.get_output_embeddings() is not None
     ]
     if not causal:
         yield Left("", type(model).__name__, "it has no language-model head, so no loss to fuse")
@@ -129,7 +132,18 @@ class _View:
         value = getattr(self._model, name)
         if isinstance(value, nn.Module) and value is self._model.get_output_embeddings():
             return _Head(value)
+        if value is not None and value is _text_model(self._model):
+            return partial(stock_forward(value), type(self)(value, self.loss_function))
         return value
+
+
+def _text_model(model: Any) -> nn.Module | None:
+    """The causal model inside a wrapper that has no head of its own."""
+    head = model.get_output_embeddings()
+    for part in model.children():
+        if isinstance(part, PreTrainedModel) and any(x is head for x in part.children()):
+            return part
+    return None
 
 
 class _Targets:
@@ -183,6 +197,8 @@ def _obstacle(model: Any) -> str | None:
     """What may also arise after `patch`, so that every pass asks."""
     if model.loss_function is not ForCausalLMLoss:
         return "its loss_function is not transformers' own"
+    if (inner := _text_model(model)) is not None and (hooks_see_output(inner) or is_wrapped(inner)):
+        return "a hook or a wrapper reads its text model's output"
     return head.obstacle(model.get_output_embeddings())
 
 
@@ -215,6 +231,9 @@ class _Rehearsal(_View):
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
         return _Idle(value) if isinstance(value, nn.Module) else value
+
+    def get_input_embeddings(self) -> "_Idle":
+        return _Idle(self._model.get_input_embeddings())
 
 
 class _Idle(NamedTuple):

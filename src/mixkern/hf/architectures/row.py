@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.inputs.images import ImageTokens
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,15 @@ class Architecture:
     bystanders: tuple[str, ...] = ()  # classes that stand where a mixer does, and mix no tokens
     skips_masked: bool = False  # whether its default positions leave masked tokens uncounted
     indexed: bool = False  # whether its attention is sparse, and needs none of transformers' masks
+    keyword: str = "mixkern_batch"  # under which its `classes` receive the `Batch`
+    chunked: bool = False  # whether some of its layers attend in chunks
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A multimodal model. Its text model needs an `Architecture`, and its towers stay stock."""
+
+    # If it makes masks, positions or a cache for its decoder, we read the inputs before it does.
+    # This then says whether positions count tokens, or are its own, with places within images.
+    positions: Literal["counted", "spatial"] | None = None
+    images: ImageTokens | None = None  # if an image's tokens see each other

@@ -63,11 +63,15 @@ def settle(
         arrivals[to.target].append((to, weights[name]))
     entries, filled = {}, set()
     for target, ((to, weight), *others) in arrivals.items():
-        if others and not (to.is_stack and all(other.is_stack for other, _ in others)):
+        if not all(to.converter and other.converter is to.converter for other, _ in others):
             raise ValueError(f"{weight.name} and {others[-1][1].name} both give {target}")
         if to.is_stack:
             entries[target] = Entry(to, _experts(names, arrivals[target]))
             filled.add(target)
+        elif others and not only_experts:
+            targets = _joined(names, arrivals[target])
+            entries |= dict.fromkeys(targets, Entry(to, [[x for _, x in arrivals[target]]]))
+            filled.update(targets)
         elif not only_experts and (targets := _single(names, to, weight, resize)):
             entries[target] = Entry(to, [[weight]])
             filled.update(targets)
@@ -115,15 +119,31 @@ def _single(names: Names, to: Destination, weight: Weight, resize: bool) -> list
         weight.check(tuple(needed.shape), needed.dtype)
         return [to.target]
     weight.check(weight.shape, needed.dtype)
-    try:
-        shapes = names.converted_shapes(to, weight.shape)
-    except (IndexError, RuntimeError):
-        shapes = {}
-    if shapes and all(names.tensors[name].shape == shape for name, shape in shapes.items()):
-        return list(shapes)
-    if resize:
-        return []
+    if (targets := _converted(names, [(to, weight)])) or resize:
+        return targets
     raise ValueError(f"{weight.data.name} has shape {weight.shape}, which does not fit {to.target}")
+
+
+def _joined(names: Names, arrivals: list[tuple[Destination, Weight]]) -> list[str]:
+    """The model's tensors that a converter of the model's own makes of several weights."""
+    for to, weight in arrivals:
+        if len(weight.parts) > 1:
+            raise ValueError(f"{weight.name} is quantized, and {to.target} takes it only plain")
+        weight.check(weight.shape, names.tensors[to.target].dtype)
+    if targets := _converted(names, arrivals):
+        return targets
+    (to, first), (_, last) = arrivals[0], arrivals[-1]
+    raise ValueError(f"the tensors from {first.name} to {last.name} do not fit {to.target}")
+
+
+def _converted(names: Names, arrivals: list[tuple[Destination, Weight]]) -> list[str]:
+    """Empty, unless all that the converter makes fit."""
+    try:
+        shapes = names.converted_shapes(*[(to, weight.shape) for to, weight in arrivals])
+    except (IndexError, RuntimeError, ValueError):
+        return []
+    fits = all(names.tensors[name].shape == shape for name, shape in shapes.items())
+    return list(shapes) if fits else []
 
 
 def _experts(names: Names, arrivals: list[tuple[Destination, Weight]]) -> list[list[Weight]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from mixkern._versions.transformers import Names
 from mixkern.hf.checkpoints import accounting, layouts, lora, packed, source
@@ -49,7 +49,8 @@ def _load(name: str, origin: source.Source) -> tuple[PreTrainedModel, dict[str, 
         del tensors, account  # some files are held in memory whole
 
     options = options | origin.hub | {"force_download": False, "output_loading_info": True}
-    model, info = AutoModelForCausalLM.from_pretrained(name, config=origin.config, **options)
+    loader = source.auto_class(origin.config)
+    model, info = loader.from_pretrained(name, config=origin.config, **options)
     if settings:
         accounting.check_report(info, set(skeleton.state_dict()), complete)
     if layout is layouts.compressed:

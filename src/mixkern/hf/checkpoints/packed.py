@@ -68,6 +68,7 @@ def build(source: Source, names: Names, account: Account, keep: bool) -> tuple[A
             held[path][projection][projection + suffix] = shape, str(dtype).removeprefix("torch.")
 
     config = copy.deepcopy(source.config)
+    vars(config.get_text_config()).pop("quantization_config", None)
     config.quantization_config = {"quant_method": _METHOD, "layers": held}
     model, info = type(names.model).from_pretrained(
         None, config=config, state_dict=state, **_options(source, account, bool(layers))

@@ -13,15 +13,27 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.utils import is_peft_available
 
 from mixkern._versions import transformers as private
-from mixkern.hf.architectures import config_refusal
+from mixkern.hf.architectures import WRAPPERS, config_refusal
 from mixkern.hf.checkpoints import files
+from mixkern.hf.patching.causes import cause
+
+_AUTO_CLASSES: dict[Any, Any] = {
+    AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForMultimodalLM: MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoModelForSeq2SeqLM: MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,  # some that take sound
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +50,7 @@ class Source:
         return _adapter_hub(self.hub, self.options)
 
     def skeleton(self) -> PreTrainedModel:
-        """The stock model, with shapes and no values."""
-        config = copy.deepcopy(self.config)
-        private.choose_implementations(config, "eager", "eager")
-        with torch.device("meta"):
-            return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+        return _skeleton(self.config)
 
     def fetch(self) -> dict[str, files.Stored] | None:
         """Its tensors, or None if they are in files that only transformers reads."""
@@ -82,13 +90,57 @@ def resolve(name: str, options: dict[str, Any]) -> Source:
     else:
         config, options = _read_config(os.fspath(config), hub, options)
     if reason := config_refusal(config):
-        raise ValueError(f"{config.model_type} {reason}")
-    if options["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        raise ValueError(f"{config.model_type} {reason}{_cause(config)}")
+    loader = auto_class(config).__name__
+    if options["trust_remote_code"] and loader in getattr(config, "auto_map", ()):
         raise ValueError(
             "trust_remote_code=True would run the repository's own model code, which mixkern "
             f"cannot patch; leave it out to use transformers' {config.model_type}"
         )
-    return Source(name, adapter, config, _settings(name, config, hub), hub, options)
+    settings = _settings(name, config, hub)
+    if adapter and _is_for_text_alone(config, adapter, _adapter_hub(pinned, options)):
+        config = config.get_text_config()
+        if settings:
+            config.quantization_config = copy.deepcopy(settings)
+    return Source(name, adapter, config, settings, hub, options)
+
+
+def _is_for_text_alone(config: PreTrainedConfig, adapter: str, hub: dict[str, Any]) -> bool:
+    """Whether it was trained on a wrapper's text model, whose layers have other names there."""
+    if config.model_type not in WRAPPERS:
+        return False
+    if type(config.get_text_config()) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    from peft import load_peft_weights
+
+    keys = load_peft_weights(adapter, "cpu", **hub)
+    return any(key.startswith("base_model.model.model.layers.") for key in keys)
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """For a wrapper, AutoModelForCausalLM comes last: it would leave some without their towers."""
+    order = list(_AUTO_CLASSES)
+    if "text_config" in config.sub_configs:
+        order = order[1:] + order[:1]
+    for loader in order:
+        if type(config) in _AUTO_CLASSES[loader]:
+            return loader
+    raise ValueError(f"transformers has no {config.model_type} model with a language-model head")
+
+
+def _skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The stock model, with shapes and no values."""
+    config = copy.deepcopy(config)
+    private.choose_implementations(config, "eager", "eager")
+    with torch.device("meta"):
+        return _AUTO_CLASSES[auto_class(config)][type(config)](config)
+
+
+def _cause(config: PreTrainedConfig) -> str:
+    try:
+        return cause(_skeleton(config))
+    except Exception:  # the refusal stands, whatever keeps transformers from building the model
+        return ""
 
 
 def _pin(name: str, hub: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +181,8 @@ def _settings(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> dict[
     export = (_json(name, "hf_quant_config.json", hub) or {}).get("quantization", {})
     if export.get("quant_algo"):
         return export
-    settings = getattr(config, "quantization_config", None) or {}
+    found = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
+    settings: Any = next(filter(None, found), {})
     return copy.deepcopy(settings if isinstance(settings, dict) else settings.to_dict())
 
 

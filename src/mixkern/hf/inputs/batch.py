@@ -15,6 +15,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.utils.import_utils import is_tracing
 
 from mixkern.hf.inputs.documents import Documents, find_starts, from_starts
+from mixkern.hf.inputs.images import Images
 from mixkern.hf.refusals import refuse, refuse_if
 
 _SLOTS_STEP = 1024
@@ -30,6 +31,7 @@ class Batch:
     count: Tensor | None = None  # (B,): the real slots, likewise
     slots: Tensor | None = None  # (B, ≥ cached + T) bool, if masked slots lie between real ones
     documents: Documents | None = None
+    images: Images | None = None  # if their tokens see each other
 
     # It travels as `attention_mask`, and models leave a 4-D one as it is.
     ndim: ClassVar[int] = 4

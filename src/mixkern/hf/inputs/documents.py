@@ -35,7 +35,7 @@ def find_starts(
         return None
     labels = [] if numbers is None or numbers.dtype == torch.bool else [numbers]
     if (seq_idx := inputs.get("seq_idx")) is not None:
-        labels.append(_fit("seq_idx", seq_idx, shape, device))
+        labels.append(fit("seq_idx", seq_idx, shape, device))
     if (offsets := inputs.get("cu_seq_lens_q")) is not None:
         labels.append(_number_tokens(offsets.to(device), shape[0] * shape[1]).view(shape))
     positions = inputs.get("position_ids")
@@ -52,7 +52,7 @@ def find_starts(
     if positions is not None:
         # Of four multimodal rows the first is the text's. Three fall together only in text.
         axes = positions[:1] if positions.ndim == 3 and len(positions) == 4 else positions
-        axes = _fit("position_ids", axes[(None,) * (3 - axes.ndim)], shape, device)
+        axes = fit("position_ids", axes[(None,) * (3 - axes.ndim)], shape, device)
         falls = axes < axes.gather(2, previous.expand_as(axes))
         starts = starts | falls.all(0) | (axes == 0).all(0)
     return starts & follows if real is None else starts & follows & real
@@ -82,7 +82,7 @@ def _number_tokens(offsets: Tensor, count: int) -> Tensor:
     return torch.searchsorted(offsets, index, right=True)
 
 
-def _fit(name: str, marks: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def fit(name: str, marks: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     rows, length = shape
     if marks.shape[-1] != length or (marks.ndim > 1 and marks.shape[-2] not in (1, rows)):
         raise ValueError(

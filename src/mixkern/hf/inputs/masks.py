@@ -9,11 +9,21 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
 from mixkern.hf.inputs.batch import Batch
-from mixkern.hf.inputs.documents import Documents
+from mixkern.hf.inputs.images import Images
 from mixkern.hf.refusals import refuse, refuse_if, refuse_unread
 
 _OVERLAY = "a mask other than causal, sliding or padding (chunked or bidirectional)"
 _ARGUMENTS = ("causal", "window", "q_offset", "kv_start", "kv_end", "bias")
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of the B · Tq queries and the B · Tk keys that attend causally, each by itself."""
+
+    queries: Tensor  # int32 offsets
+    keys: Tensor
+    holes: Tensor | None  # the masked keys inside them
+    longest: int  # an upper bound
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,9 @@ class Mask:
     kv_end: Tensor | None = None
     bias: Tensor | None = None  # (B, 1, 1, Tk) for masked keys between real ones
     causal: bool = True  # or else `bias` is a whole prepared mask
-    documents: Documents | None = None  # with them only `window` counts
+    segments: Segments | None = None  # with them only `window` counts of the above
+    images: Images | None = None
+    dropped: int = 0  # the pass's first queries that a layer leaves out; the last two count them
 
     # The models take a 4-D mask as finished, and pass it on.
     ndim: ClassVar[int] = 4
@@ -40,8 +52,9 @@ class Mask:
         queries, keys = self.lengths
         dropped = max(queries + start, 0) if start < 0 else start
         bias = self.bias if self.causal or self.bias is None else self.bias[index]
-        offset = self.q_offset + dropped
-        return replace(self, lengths=(queries - dropped, keys), q_offset=offset, bias=bias)
+        lengths, offset = (queries - dropped, keys), self.q_offset + dropped
+        dropped += self.dropped
+        return replace(self, lengths=lengths, q_offset=offset, bias=bias, dropped=dropped)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """For one layer. A model may be spread over several devices."""
@@ -78,9 +91,12 @@ def describe_mask(
     offset = q_offset - kv_offset
     if isinstance(offset, Tensor):
         offset = offset.expand(batch_size)
-    mask = Mask((q_length, kv_length), local_size, offset, documents=batch.documents)
-    if batch.documents is not None:
-        return mask
+    mask = Mask((q_length, kv_length), local_size, offset)
+    if batch.images is not None and not (batch.images.sliding_only and local_size is None):
+        mask = replace(mask, images=batch.images)
+    if (packed := batch.documents) is not None:
+        offsets = packed.cu_seqlens
+        return replace(mask, segments=Segments(offsets, offsets, packed.holes, packed.longest))
     if batch.start is None or batch.count is None:
         return replace(mask, kv_end=offset + q_length) if isinstance(offset, Tensor) else mask
     start = batch.start.to(device) - kv_offset

@@ -49,3 +49,12 @@ def document_counts(batch: Batch, running: Tensor) -> Tensor:
         return running[:, 1:]
     before = running.gather(1, batch.documents.first.to(running))
     return running[:, 1:] - before
+
+
+def restart_positions(positions: Tensor, batch: Batch) -> Tensor:
+    """(…, B, T), from a wrapper's, which run through a row's documents and its cached tokens."""
+    positions = positions[..., -batch.length :]
+    if batch.documents is None:
+        return positions
+    positions, first = torch.broadcast_tensors(positions, batch.documents.first.to(positions))
+    return (positions - positions.gather(-1, first.long())).clamp(min=0)

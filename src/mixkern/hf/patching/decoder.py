@@ -13,7 +13,8 @@ from mixkern.hf.adapters import lora
 from mixkern.hf.adapters.adapter import NAME, Forward
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.inputs.batch import Batch, cached_slots, read_batch
-from mixkern.hf.inputs.positions import default_positions
+from mixkern.hf.inputs.chunks import chunked_masks
+from mixkern.hf.inputs.positions import default_positions, restart_positions
 from mixkern.hf.inputs.prepared import is_prepared, read_prepared
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import is_replaced, stock_forward
@@ -38,10 +39,18 @@ class Patched:
     options: Options = Options()  # noqa: RUF009, since it is frozen
 
 
+@dataclass(frozen=True)
+class Handed:
+    """What a wrapper has read for its decoder, which receives it as `mixkern_handed`."""
+
+    batch: Batch
+    running: bool  # whether the wrapper makes the positions, with no regard for documents
+
+
 def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     patched: Patched = decoder._mixkern
     inputs = dict(zip(patched.parameters, args, strict=False)) | kwargs
-    tokens = inputs.get("input_ids")
+    handed, tokens = inputs.pop("mixkern_handed", None), inputs.get("input_ids")
     if tokens is None:
         tokens = inputs.get("inputs_embeds")
     elif tokens.ndim > 2:  # multiple choices, which the decoder takes as further rows
@@ -49,7 +58,7 @@ def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
         given = [x for x in ("attention_mask", "position_ids") if inputs.get(x) is not None]
         inputs |= {name: inputs[name].flatten(0, -2) for name in given}
     if tokens is not None:  # or else the model has its own error
-        inputs |= _for_layers(decoder, inputs, tokens)
+        inputs |= _for_layers(decoder, inputs, tokens, handed)
     if decoder.training and patched.options.lora and not torch.compiler.is_compiling():
         lora.adopt(decoder)
     if patched.wrapper is not None:
@@ -57,30 +66,54 @@ def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     return stock_forward(decoder)(decoder, **inputs)
 
 
-def _for_layers(decoder: Any, inputs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
+def cache_in(inputs: dict[str, Any]) -> Any:
+    return next((inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None), None)
+
+
+def takes_as_prepared(decoder: Any, inputs: dict[str, Any]) -> bool:
+    row = ARCHITECTURES[decoder.config.model_type]
+    return decoder._mixkern.alone and not row.classes and is_prepared(inputs.get("attention_mask"))
+
+
+def read(decoder: Any, inputs: dict[str, Any], tokens: Tensor) -> Batch:
+    cache, mask = cache_in(inputs), inputs.get("attention_mask")
+    _check_settings(decoder, inputs, tokens, cache)
+    return mask if isinstance(mask, Batch) else read_batch(inputs, tokens, cache)
+
+
+def goes_uncached(decoder: Any, inputs: dict[str, Any], batch: Batch, tokens: Tensor) -> bool:
+    if batch.documents is None:
+        return False
+    # In a graph the rows may prove to be single documents, and the pass a prompt.
+    marked = inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None
+    return marked or not is_tracing(tokens) or (decoder.training and not inputs.get("use_cache"))
+
+
+def _for_layers(
+    decoder: Any, inputs: dict[str, Any], tokens: Tensor, handed: Handed | None
+) -> dict[str, Any]:
     """The arguments with which the stock code leaves masking and packing to our layers."""
     config, row = decoder.config, ARCHITECTURES[decoder.config.model_type]
-    cache = next((inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None), None)
-    _check_settings(decoder, inputs, tokens, cache)
-    batch = inputs.get("attention_mask")
-    if decoder._mixkern.alone and not row.classes and is_prepared(batch):
+    cache = cache_in(inputs)
+    if handed is None and takes_as_prepared(decoder, inputs):
+        _check_settings(decoder, inputs, tokens, cache)
         return {"attention_mask": read_prepared(config, inputs, tokens, cache)}
-    if not isinstance(batch, Batch):
-        batch = read_batch(inputs, tokens, cache)
+    batch = read(decoder, inputs, tokens) if handed is None else handed.batch
 
     changes: dict[str, Any] = {"attention_mask": batch}
     if row.classes:
-        changes["mixkern_batch"] = batch
+        changes[row.keyword] = batch
     if row.indexed:
         changes["attention_mask"] = dict.fromkeys(["indexed_attention", *config.layer_types])
+    if row.chunked:
+        changes["attention_mask"] = chunked_masks(config, batch, tokens, cache)
     if "position_ids" in decoder._mixkern.parameters and inputs.get("position_ids") is None:
         cached = cached_slots(cache)
         changes["position_ids"] = default_positions(batch, cached, tokens, row.skips_masked)
-    if batch.documents is not None:
-        # In a graph the rows may prove to be single documents, and the pass a prompt.
-        marked = inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None
-        if marked or not is_tracing(tokens) or (decoder.training and not inputs.get("use_cache")):
-            changes["use_cache"] = False
+    elif handed is not None and handed.running:
+        changes["position_ids"] = restart_positions(inputs["position_ids"], batch)
+    if goes_uncached(decoder, inputs, batch, tokens):
+        changes["use_cache"] = False
     return changes
 
 

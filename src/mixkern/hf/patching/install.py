@@ -8,7 +8,12 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedConfig
 
-from mixkern._versions.transformers import attention_of, choose_attention, choose_experts
+from mixkern._versions.transformers import (
+    attention_of,
+    choose_attention,
+    choose_experts,
+    choose_own_attention,
+)
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters import experts
 from mixkern.hf.adapters.adapter import NAME
@@ -22,7 +27,8 @@ from mixkern.hf.patching.classes import (
     stock_class,
 )
 from mixkern.hf.patching.decoder import Patched, decode
-from mixkern.hf.patching.plan import Plan, forwards, models_in, plan
+from mixkern.hf.patching.models import every_model, holders, models_in
+from mixkern.hf.patching.plan import Plan, forwards, plan
 from mixkern.hf.refusals import refuse
 
 
@@ -42,7 +48,7 @@ def patch(model: nn.Module, options: Options) -> Plan:
     chosen = plan(model, options)
     decoder = models_in(model)[-1]
     stock = attention_of(decoder.config)
-    _select_attention(model, NAME)
+    _select_attention(model, decoder, NAME)
     install(model, chosen, stock)
     return chosen
 
@@ -56,7 +62,8 @@ def options_of(model: nn.Module) -> Options:
 def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
     """For a model whose config names our attention. `attention` is the one that it named before."""
     models = models_in(model)
-    wanted = {module: forward for x in chosen.layers for _, module, forward in forwards(x)}
+    layers = chosen.layers + chosen.wrappers
+    wanted = {module: forward for x in layers for _, module, forward in forwards(x)}
     for module in model.modules():
         _drop_state(module)
         if module in wanted:
@@ -67,7 +74,7 @@ def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
     for head in models:
         if head.can_generate():
             vars(head).update(_OVERRIDES)
-    for layer in chosen.layers:
+    for layer in layers:
         state = vars(layer.module)
         if layer.state is not None:
             state["_mixkern_state"] = layer.state
@@ -78,12 +85,14 @@ def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
 
 
 def unpatch(model: nn.Module) -> None:
-    if not any("_mixkern" in vars(part) for part in models_in(model)):
+    decoders = [part for part in every_model(model) if "_mixkern" in vars(part)]
+    if not decoders:
         return
     if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
         for module in packed:
-            packed_weights.expand(module, models_in(model)[-1].dtype)
-        vars(models_in(model)[-1].config).pop("quantization_config", None)
+            packed_weights.expand(module, decoders[-1].dtype)
+        for part in holders(model, decoders[-1]):
+            vars(part.config).pop("quantization_config", None)
     for module in model.modules():
         restore_forward(module)
         _drop_state(module)
@@ -91,11 +100,11 @@ def unpatch(model: nn.Module) -> None:
         for name, function in _OVERRIDES.items():
             if state.get(name) is function:
                 del state[name]
-    for decoder in models_in(model):
-        if patched := vars(decoder).pop("_mixkern", None):
-            if patched.wrapper is not None:
-                vars(decoder)[forward_slot(decoder)] = patched.wrapper
-            _select_attention(model, patched.attention)
+    for decoder in decoders:
+        patched = vars(decoder).pop("_mixkern")
+        if patched.wrapper is not None:
+            vars(decoder)[forward_slot(decoder)] = patched.wrapper
+        _select_attention(model, decoder, patched.attention)
 
 
 def _drop_state(module: nn.Module) -> None:
@@ -122,12 +131,17 @@ def _install_decoder(decoder: nn.Module, attention: str, alone: bool, chosen: Pl
     replace_forward(decoder, decode)
 
 
-def _select_attention(model: nn.Module, implementation: str) -> None:
+def _select_attention(model: nn.Module, decoder: nn.Module, implementation: str) -> None:
     """Name it in copies of the model's configs: other models may share the originals."""
     copies: dict[int, Any] = {}
+    inside, around = set(decoder.modules()), holders(model, decoder)
     for module in model.modules():
         for name, config in list(vars(module).items()):
             if isinstance(config, PreTrainedConfig):
                 config = copy.deepcopy(config, copies)
-                choose_attention(config, implementation)
+                if module in inside:
+                    choose_attention(config, implementation)
+                elif module in around:  # a wrapper's config holds those of its towers
+                    choose_own_attention(config, implementation)
+                    choose_attention(config.get_text_config(), implementation)
                 setattr(module, name, config)

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from mixkern.hf.adapters import (
     attention,
     experts,
     fp8,
     hyper,
+    llama4,
     lora,
     loss,
     mlp,
@@ -20,9 +20,10 @@ from mixkern.hf.adapters import (
     rotary,
 )
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
-from mixkern.hf.architectures import ARCHITECTURES, config_refusal
+from mixkern.hf.architectures import ARCHITECTURES, WRAPPERS, config_refusal
 from mixkern.hf.architectures.row import Architecture
 from mixkern.hf.options import Options
+from mixkern.hf.patching.causes import MIXING, cause
 from mixkern.hf.patching.classes import (
     forward_slot,
     has_own_forward,
@@ -31,19 +32,17 @@ from mixkern.hf.patching.classes import (
     stock_class,
     stock_forward,
 )
+from mixkern.hf.patching.models import every_model, models_in, wrappers_in
+from mixkern.hf.patching.wrapper import WRAPPER
 from mixkern.patch_report import Left
 
-# The attributes in which the decoders keep their layers that mix tokens.
-_MIXING = {
-    *("attention", "attn", "multi_head_attention", "self_attention", "self_attn"),
-    *("mamba", "mixer"),
-}
-
+_Finder = Callable[[nn.Module, Options], Iterable[Layer | Left]]
 # The adapters that a model can do without. Each looks through the whole model, changing nothing,
 # and yields the layers that it takes and those of its kind that it leaves. It reads its own keyword
 # in the options. Of two that take the same module, the earlier has it.
-_FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
+_FINDERS: tuple[_Finder, ...] = (
     experts.find,
+    llama4.find,
     norm.find,
     hyper.find,
     residual.find,
@@ -53,6 +52,8 @@ _FINDERS: tuple[Callable[[nn.Module, Options], Iterable[Layer | Left]], ...] = (
     loss.find,
     fp8.find,
 )
+# In a multimodal model the others look only through the decoder.
+_BEYOND_THE_DECODER = (lora.find, loss.find)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Plan:
     mixing: tuple[Layer, ...]  # the layers that mix tokens
     others: tuple[Layer, ...]
     left: tuple[Left, ...]
+    wrappers: tuple[Layer, ...]  # the multimodal model that reads the inputs, if one has to
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -71,13 +73,14 @@ def plan(model: nn.Module, options: Options) -> Plan:
     """Raises ValueError if the model cannot be patched whole."""
     if not (reason := _model_refusal(model)):
         row = ARCHITECTURES[models_in(model)[-1].config.model_type]
+        prefix, text = _text_part(model)
         mixing = [
             Layer(path, module, adapter)
-            for path, module in model.named_modules()
+            for path, module in text.named_modules(prefix=prefix)
             if (adapter := _adapter(module, row))
         ]
         chosen = _complete(model, options, mixing)
-        if not (reason := _hub_refusal(model, chosen) or _layer_refusal(model, row, mixing)):
+        if not (reason := _hub_refusal(model, chosen) or _layer_refusal(model, row, chosen)):
             return chosen
     raise ValueError(f"mixkern cannot patch {type(model).__name__}: {reason}")
 
@@ -96,18 +99,40 @@ def _complete(model: nn.Module, options: Options, mixing: list[Layer]) -> Plan:
     taken = {path for layer in mixing for path, _, _ in forwards(layer)}
     others, left = [], []
     for find in _FINDERS:
-        for found in find(model, options):
+        for found in _find(find, model, options):
             if isinstance(found, Left):
                 left.append(found)
             elif found.path not in taken:
-                taken.add(found.path)
+                taken.update([found.path], (path for path, _, _ in forwards(found)))
                 others.append(found)
-    return Plan(options, tuple(mixing), tuple(others), tuple(x for x in left if x[0] not in taken))
+    kept = tuple(x for x in left if x[0] not in taken)
+    return Plan(options, tuple(mixing), tuple(others), kept, tuple(_readers(model)))
 
 
-def models_in(model: nn.Module) -> list[PreTrainedModel]:
-    """Its transformers models, from the outermost to the decoder."""
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+def _find(find: _Finder, model: nn.Module, options: Options) -> Iterator[Layer | Left]:
+    prefix, part = ("", model) if find in _BEYOND_THE_DECODER else _text_part(model)
+    for found in find(part, options):
+        if isinstance(found, Left):
+            yield Left(f"{prefix}.{found[0]}".strip("."), *found[1:])
+        else:
+            yield replace(found, path=f"{prefix}.{found.path}".strip("."))
+
+
+def _text_part(model: nn.Module) -> tuple[str, nn.Module]:
+    """All of it, unless it has towers."""
+    part = models_in(model)[-1] if wrappers_in(model) else model
+    return _path(model, part), part
+
+
+def _path(model: nn.Module, part: nn.Module) -> str:
+    return next(path for path, module in model.named_modules() if module is part)
+
+
+def _readers(model: nn.Module) -> Iterator[Layer]:
+    for wrapper in wrappers_in(model)[-1:]:
+        if WRAPPERS[wrapper.config.model_type].positions is not None:
+            parameters = tuple(inspect.signature(stock_forward(wrapper)).parameters)[1:]
+            yield Layer(_path(model, wrapper), wrapper, WRAPPER, parameters)
 
 
 def _adapter(module: nn.Module, row: Architecture) -> Adapter | None:
@@ -123,24 +148,28 @@ def _model_refusal(model: nn.Module) -> str | None:
     outer, decoder = models[0], models[-1]
     for config in outer.config, decoder.config:
         if reason := config_refusal(config):
-            return f"{config.model_type} {reason}"
-    if any(decoder not in models_in(part) for part in models):
+            return f"{config.model_type} {reason}{cause(model)}"
+    if decoder.config.model_type in WRAPPERS:
+        return "its text model is not one of transformers' own"
+    if any(decoder not in every_model(part) for part in models):
         return "it holds several models; patch each decoder by itself"
-    if not stock_forward(decoder).__module__.startswith("transformers."):
-        return f"its {decoder.config.model_type} decoder runs code from outside transformers"
+    for part in *wrappers_in(model)[-1:], decoder:
+        if not stock_forward(part).__module__.startswith("transformers."):
+            name = "decoder" if part is decoder else "model"
+            return f"its {part.config.model_type} {name} runs code from outside transformers"
     return None
 
 
-def _layer_refusal(model: nn.Module, row: Architecture, layers: list[Layer]) -> str | None:
-    decoder = models_in(model)[-1]
+def _layer_refusal(model: nn.Module, row: Architecture, chosen: Plan) -> str | None:
+    decoder, layers = models_in(model)[-1], chosen.mixing
     taken = {layer.module for layer in layers}
     inside = set(decoder.modules())
     for path, module in model.named_modules():
-        if module in inside and path.rpartition(".")[2] in _MIXING:
+        if module in inside and path.rpartition(".")[2] in MIXING:
             names = {stock_class(part).__name__ for part in module.modules()}
             if taken.isdisjoint(module.modules()) and names.isdisjoint(row.bystanders):
                 return f"no adapter takes {path}, a {type(module).__name__}; use the stock layer"
-    for layer in layers:
+    for layer in *layers, *chosen.wrappers:
         changed = [path for path, part, _ in forwards(layer) if has_own_forward(part)]
         if layer.adapter is attention.ATTENTION and _is_bypassed(layer.module):
             changed = [layer.path]

@@ -3,13 +3,19 @@
 import functools
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.integrations.moe import ExpertsInterface
 
-from mixkern._versions.transformers import attention_of
+from mixkern._versions.transformers import attention_of, choose_attention
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.attention import attend
 from mixkern.hf.adapters.experts import run_experts
+from mixkern.hf.architectures import WRAPPERS
 from mixkern.hf.inputs.masks import describe_mask
 from mixkern.hf.patching.install import install, options_of, patch
 from mixkern.hf.patching.plan import plan
@@ -23,6 +29,13 @@ def register() -> None:
     # The name alone would move dense attention and leave the mixers, and transformers has no hook
     # for the moment at which a model takes it. Models with any other name pass straight through.
     stock_init, stock_set = PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation
+    stock_construct = PreTrainedModel.__init__
+
+    @functools.wraps(stock_construct)
+    def construct(model: PreTrainedModel, config: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(config, "model_type", None) in WRAPPERS and attention_of(config) == NAME:
+            _spare_towers(config)
+        stock_construct(model, config, *args, **kwargs)
 
     @functools.wraps(stock_init)
     def post_init(model: PreTrainedModel) -> None:
@@ -39,5 +52,15 @@ def register() -> None:
         else:
             stock_set(model, attn_implementation, *args, **kwargs)
 
+    PreTrainedModel.__init__ = construct
     PreTrainedModel.post_init = post_init
     PreTrainedModel.set_attn_implementation = set_attention
+
+
+def _spare_towers(config: PreTrainedConfig) -> None:
+    """transformers gives the name to every part of a wrapper, and only its text model takes it."""
+    for name in config.sub_configs:
+        if (part := getattr(config, name)) is config.get_text_config():
+            choose_attention(part, NAME)
+        elif part is not None and attention_of(part) == NAME:
+            choose_attention(part, None)
