@@ -70,7 +70,7 @@ in logits, generation, packing and gradients. A multimodal type is compared on t
 images or sound.
 
 Two types were also checked on real weights: llama (SmolLM2-135M-Instruct) and idefics3
-(SmolVLM-256M-Instruct). The others were not, and that includes every delta-rule model.
+(SmolVLM-256M-Instruct). The others were not, and that includes every delta-rule model and LFM2.
 [Contributing](../CONTRIBUTING.md#adding-an-architecture) says how to add a type.
 """
 

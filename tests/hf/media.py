@@ -52,7 +52,9 @@ def inputs(model, documents, ids, **others):
 
 
 def single(model, document):
-    return inputs(model, [document], document.ids[None])
+    """Without a mask, some stock models take an image's repeated positions for new documents."""
+    ids = document.ids[None]
+    return inputs(model, [document], ids, attention_mask=torch.ones_like(ids))
 
 
 def padded(model, documents, side="left"):

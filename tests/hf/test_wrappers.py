@@ -14,8 +14,10 @@ from transformers import DynamicCache, StaticCache
 import mixkern
 from mixkern._core.accuracy import relative_error
 from mixkern._versions.transformers import attention_of
+from mixkern.hf.adapters import attention
 from mixkern.hf.architectures import WRAPPERS
 from mixkern.hf.checkpoints.source import auto_class
+from mixkern.hf.inputs import images
 from mixkern.hf.patching.classes import is_replaced
 from tests.hf import media, tiny, tiny_wrappers
 from tests.hf.tiny_wrappers import MEDIA
@@ -49,6 +51,17 @@ def test_mistral3_holds_other_text_models(text):
     model, stock = pair("mistral3", model_type=text)
     for check in media.CHECKS.values():
         check(copy.deepcopy(model), copy.deepcopy(stock))
+
+
+@pytest.mark.slow
+def test_gemma4_with_experts():
+    model, stock = pair("gemma4", enable_moe_block=True, top_k_experts=2)
+    assert len(tiny.on_mixkern(mixkern.patch(model), "moe_experts")) == 4
+    media.check_gradients(model, stock)
+
+
+def test_gemma4s_images_are_causal_unless_its_config_says_otherwise():
+    media.check_padded(*pair("gemma4", use_bidirectional_attention=None), "left")
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -206,16 +219,32 @@ def test_no_tensor_is_tokens_by_tokens(name):
             self.count += sum(sum(n >= 600 for n in x.shape) > 1 for x in tensors)
             return out
 
-    def squares(model):
+    def squares(model, **options):
         given = media.padded(model, media.draw(model, [(300, 300), (500,)]))
         with Squares() as seen:
             model(**given, labels=given["input_ids"]).loss.backward()
-            options = dict(cache_implementation="static", disable_compile=True, max_new_tokens=2)
-            model.generate(**given, **options)
+            model.generate(**given, max_new_tokens=2, **options)
         return seen.count
 
     model, stock = pair(name)
-    assert squares(model) == 0 < squares(stock)
+    assert squares(model, cache_implementation="static", disable_compile=True) == 0 < squares(stock)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "llama4"])
+@pytest.mark.parametrize("fixed_sizes", [False, True])
+def test_images_and_chunks_on_the_kernels(name, fixed_sizes, monkeypatch):
+    """In a graph, the tokens outside images are carried through as padding."""
+    pytest.importorskip("triton")
+    for function in mixkern.attention, mixkern.attention_varlen:
+        monkeypatch.setattr(attention, function.__name__, partial(function, backend="triton"))
+    monkeypatch.setattr(images, "is_tracing", lambda _: fixed_sizes)
+    model, stock = pair(name)
+    documents = media.draw(stock)
+    out = media.real_logits(model, media.padded(stock, documents))
+    tiny.compare_gradients(model, out, stock, media.alone(stock, documents))
+    media.check_packed(model, stock, "position_ids")
+    media.check_generation(model, stock, steps=2, cache_implementation="static")
 
 
 @pytest.mark.compiles

@@ -220,7 +220,8 @@ def config(name, **text):
     settings |= {x: MEDIA for x in [x for x in marks if x in known][:1]}
     settings |= {x: VIDEO for x in ["video_token_id"] if x in known}
     settings |= {x: 0 for x in ["pad_token_id"] if x in known}
-    text_type = text.pop("model_type", default.text_config.model_type)
+    usual = f"{name}_text" if f"{name}_text" in CONFIG_MAPPING else default.text_config.model_type
+    text_type = text.pop("model_type", usual)
     if text_type in tiny.MODELS:
         settings["text_config"] = tiny.config(text_type, **text)
     else:

@@ -9,8 +9,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import mixkern
+import mixkern.hf
 from mixkern.hf import packed_weights
 from mixkern.hf.architectures import WRAPPERS
+from mixkern.hf.patching.models import models_in
 from tests.hf import media, tiny, tiny_wrappers
 from tests.hf.checkpoints import written
 from tests.hf.test_wrappers import quick
@@ -21,9 +23,10 @@ from tests.support import DEVICE
 def test_a_wrapper_loads_whole(name, tmp_path):
     stock = tiny_wrappers.build(name)
     stock.save_pretrained(tmp_path)
-    model = mixkern.from_pretrained(tmp_path).to(DEVICE)
-    assert type(model) is type(stock)
-    media.check_packed(model, stock, "attention_mask")
+    by_name = type(stock).from_pretrained(tmp_path, attn_implementation="mixkern")
+    for model in mixkern.from_pretrained(tmp_path), by_name:
+        assert isinstance(model, type(stock))
+        media.check_packed(model.to(DEVICE), stock, "attention_mask")
 
 
 def test_a_missing_tensor_of_a_tower_is_named(tmp_path):
@@ -77,3 +80,17 @@ def test_an_adapter_loads_into_the_model_that_it_was_made_for(name, text_only, t
     ids = tiny.batch(lengths=(9,))[0]
     model = mixkern.from_pretrained(tmp_path / "adapter").to(DEVICE)
     tiny.assert_close(model(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("name", quick(["gemma4", "llama4", "mistral_large4"], ["mistral_large4"]))
+def test_an_offloaded_text_model(name, tmp_path):
+    stock = tiny_wrappers.build(name)
+    stock.save_pretrained(tmp_path)
+    layers = next(x for x, part in stock.named_modules() if part is models_in(stock)[-1].layers)
+    around = {layers.rsplit(".", depth)[0] for depth in range(1, 4)} | {""}
+    paths = [x for x, _ in stock.named_modules() if x not in around]
+    places = {x: str(DEVICE) for x in paths if x.rpartition(".")[0] in around} | {layers: "disk"}
+    model = mixkern.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
+    assert next(models_in(model)[-1].layers.parameters()).is_meta
+    media.check_packed(model, stock, "attention_mask")
+    media.check_generation(model, stock)

@@ -56,7 +56,7 @@ def test_other_models_are_refused_by_name(name, settings, reason):
         ("qwen4", {}, "layers.3.self_attn, a Qwen4TextAttention, which is sparse attention"),
         (
             "minimax_m3_vl_text",
-            dict(num_hidden_layers=2, layer_types=["full_attention", "indexed_attention"]),
+            dict(num_hidden_layers=2, sparse_attention_config=dict(sparse_attention_freq=[0, 1])),
             r"layers.1.self_attn, a \w+, which is sparse attention",
         ),
         ("mllama", {}, r"layers.3.cross_attn, a \w+, which is cross-attention"),
@@ -69,10 +69,6 @@ def test_a_refusal_names_the_layer(name, settings, cause, tmp_path):
     if name not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {name}")
     config = AutoConfig.for_model(name, **settings)
-    if "indexed_attention" in settings.get("layer_types", ()) and not hasattr(
-        config, "index_group_size"
-    ):
-        pytest.skip("this transformers has another name for sparse layers")
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = auto_class(config).from_config(config)

@@ -163,7 +163,7 @@ def _model_refusal(model: nn.Module) -> str | None:
 def _layer_refusal(model: nn.Module, row: Architecture, chosen: Plan) -> str | None:
     decoder, layers = models_in(model)[-1], chosen.mixing
     taken = {layer.module for layer in layers}
-    inside = set(decoder.modules())
+    inside = set(decoder.modules()) - {part for x in layers for _, part, _ in forwards(x)}
     for path, module in model.named_modules():
         if module in inside and path.rpartition(".")[2] in MIXING:
             names = {stock_class(part).__name__ for part in module.modules()}

@@ -41,12 +41,15 @@ def attend(
         q = torch.einsum("bthd,hdc->bthc", q, up_keys).flatten(0, 1)
 
     kv = None
-    if module.is_kv_shared_layer:
-        latents, keys = shared_kv_states[_source(module)]
-    else:
+    if not module.is_kv_shared_layer or module.indexer is not None:  # or else it has no cache
         keys = Keys(batch, hidden, cache, module.layer_idx, None)
+    if module.is_kv_shared_layer:
+        latents, start, end = (x.to(q.device) for x in shared_kv_states[_source(module)])
+        width = len(latents) // len(hidden)
+    else:
+        start, end, width = keys.start, keys.end, keys.width
         kv = _latents(module, hidden, (cos, sin)).to(q.dtype)
-    longest = keys.width if batch.documents is None else batch.documents.longest
+    longest = width if batch.documents is None else batch.documents.longest
     choosing, index_keys = longest > config.index_topk, None
     if module.indexer is not None:
         index_keys, *queries = module.indexer(
@@ -57,10 +60,9 @@ def attend(
     if kv is not None:
         latents = keys.flatten(kv)
     if module.store_full_length_kv:
-        shared_kv_states[module.layer_idx] = latents, keys
+        shared_kv_states[module.layer_idx] = latents, start, end  # offloading takes only tensors
 
     indices = ranges = None
-    start, end = keys.start.to(q.device), keys.end.to(q.device)
     if not choosing:
         ranges = torch.stack([start, end], -1)[:, None]
     elif index_keys is not None:
@@ -72,7 +74,7 @@ def attend(
         raise ValueError(f"layer {module.layer_idx} shares indices, but no layer before made any")
 
     options: dict[str, Any] = {"scale": module.scaling, "v_dim": module.kv_lora_rank}
-    out: Any = sparse_attention(q, latents.to(q.device), indices, ranges=ranges, **options)
+    out: Any = sparse_attention(q, latents, indices, ranges=ranges, **options)
     out = torch.einsum("thc,hdc->thd", out, up_values)
     if value_bias is not None:
         out = out + value_bias
