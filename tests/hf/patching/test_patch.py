@@ -167,7 +167,7 @@ for model, expected in cases:
 @pytest.mark.parametrize(
     ("name", "settings", "reason"),
     [
-        ("llama", dict(head_dim=320), "its head size is 320"),
+        ("llama", dict(head_dim=520), "its head size is 520"),
         ("falcon_h1", dict(mamba_d_conv=9), "its filter width is 9"),
         ("deepseek_v32", dict(kv_lora_rank=640), "its latent size is 656"),
     ],

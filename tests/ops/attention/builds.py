@@ -43,6 +43,7 @@ def bias():
 def once():
     yield from paged_builds.once()
     yield case(128, packed=True)
+    yield case(512, backward=False)
     yield case(64, softcap=30.0, bias=bias(), kv_end=torch.zeros(1, dtype=torch.int64))
 
 
@@ -66,6 +67,7 @@ def every():
         yield case(D, dtype=torch.float32, bias=torch.empty(LENGTH))
     yield case(128, dtype=torch.float32, bias=torch.empty(LENGTH), backward=False)
     yield from with_dropout()
+    yield from with_wide_heads()
 
 
 def with_dropout():
@@ -77,3 +79,13 @@ def with_dropout():
     yield case(64, window=400, dropout=0.1)
     yield case(64, softcap=30.0, bias=bias(), dropout=0.1)
     yield case(64, dtype=torch.float32, dropout=0.1)
+
+
+def with_wide_heads():
+    yield case(512)
+    yield case(512, packed=True, softcap=30.0, dropout=0.1)
+    yield case(512, softcap=30.0, bias=bias(), dropout=0.1)
+    yield case(512, Tq=16, packed=True, dropout=0.1)
+    yield case(512, Tq=1, packed=True, backward=False)
+    yield case(500, dropout=0.1)  # rows that are not copied asynchronously
+    yield case(500, Dv=20, backward=False)

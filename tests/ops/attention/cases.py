@@ -2,12 +2,15 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 
 from mixkern import attention, attention_varlen
 from tests.support import DEVICE, assert_accurate, check_against_reference, deterministic, randn
 
 BF16 = torch.bfloat16
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+ON_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
 
 
 def inputs(B=2, Tq=70, Tk=90, Hq=4, Hkv=2, D=64, Dv=None, dtype=BF16):
@@ -42,12 +45,12 @@ def check_blind_rows(tensors, backend, blind, **options):
         assert_accurate(got, want[i], BF16, gradient=i > 0, name=f"result {i}")
 
 
-def check_padded_queries(backend, T):
+def check_padded_queries(backend, T, **sizes):
     """The first row's early queries see no key, nor do the second row's late ones."""
     start, end, i = ints(T // 3, 0), ints(T, T // 4), torch.arange(T, device=DEVICE)
     blind = (i < start[:, None]) | (i - T // 2 >= end[:, None])
     options = {"kv_start": start, "kv_end": end, "q_offset": 0, "softcap": 20.0}
-    check_blind_rows(inputs(Tq=T, Tk=T), backend, blind, window=(T // 2, 0), **options)
+    check_blind_rows(inputs(Tq=T, Tk=T, **sizes), backend, blind, window=(T // 2, 0), **options)
 
 
 def packed(q_lengths, k_lengths, padding=0, **sizes):

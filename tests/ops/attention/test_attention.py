@@ -13,6 +13,7 @@ from tests.ops.attention.cases import (
     BF16,
     check,
     check_blind_rows,
+    check_dropout,
     check_padded_queries,
     check_repeats,
     inputs,
@@ -118,9 +119,22 @@ def test_tiles_for_wide_heads(Tq, D, dtype):
 
 
 @needs_triton
-def test_heads_past_the_kernels_limit():
-    tensors = inputs(B=1, D=257)
-    with pytest.raises(ValueError, match="is 257; the kernels take at most 256"):
+@pytest.mark.parametrize(
+    ("Tq", "D", "Dv", "dtype"),
+    [(70, 512, 512, BF16), (12, 300, 40, torch.float16), (2, 24, 500, BF16)],
+    ids=str,
+)
+def test_heads_above_256(Tq, D, Dv, dtype):
+    tensors = inputs(B=1, Tq=Tq, Hq=2, Hkv=1, D=D, Dv=Dv, dtype=dtype)
+    check(tensors, "triton", causal=True)
+    check_dropout(attention, tensors | {"bias": randn(Tq, 90)}, "triton", window=40, softcap=5.0)
+
+
+@needs_triton
+@pytest.mark.parametrize(("limit", "dtype"), [(512, BF16), (256, torch.float32)], ids=str)
+def test_heads_past_the_kernels_limit(limit, dtype):
+    tensors = inputs(B=1, D=limit + 1, dtype=dtype)
+    with pytest.raises(ValueError, match=f"is {limit + 1}; the kernels take at most {limit}"):
         attention(**tensors, backend="triton")
     check(tensors, "torch")
 

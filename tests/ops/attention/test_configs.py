@@ -41,6 +41,12 @@ PREFILL = Problem(
         (H100, {"dropout": True}, "hopper", "hopper"),
         (H100, {"rows": 128}, "decode", "hopper"),
         (H100, {"rows": 128, "lanes": 512}, "hopper", "hopper"),
+        (H100, {"dim": 512}, "wide", "wide"),
+        (H100, {"v_dim": 264, "windowed": True, "keys": 128}, "wide", "wide"),
+        (H100, {"dim": 512, "rows": 64, "lanes": 512}, "triton", "triton"),
+        (H100, {"dim": 512, "biased": True}, "triton", "triton"),
+        (H100, {"dim": 512, "rows": 4}, "decode", "triton"),
+        (A100, {"dim": 512}, "triton", "triton"),
     ],
     ids=str,
 )

@@ -10,6 +10,7 @@ from mixkern import attention, attention_varlen
 from mixkern._core.cache import forget
 from tests.ops.attention.cases import (
     BF16,
+    ON_HOPPER,
     check,
     check_dropout,
     check_packed,
@@ -21,8 +22,7 @@ from tests.ops.attention.cases import (
 )
 from tests.support import assert_accurate, check_plan, deterministic, randn, replayed
 
-HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")]
+pytestmark = ON_HOPPER
 
 
 @pytest.fixture(autouse=True)

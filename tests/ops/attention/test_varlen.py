@@ -27,6 +27,11 @@ def test_softcap_in_float16_with_a_wrong_hint(backend):
     check_packed(tensors, backend, causal=True, softcap=3.0, max_seqlen_q=1, max_seqlen_k=1)
 
 
+@needs_triton
+def test_heads_above_256():
+    check_packed(packed([5, 40, 0], [5, 70, 7], padding=3, Hq=2, Hkv=1, D=512), "triton")
+
+
 @pytest.mark.slow
 @backends
 @settings(max_examples=5)

@@ -1,4 +1,4 @@
-"""Causal attention, as gpt-oss, Gemma 2 and Llama use it."""
+"""Causal attention, as gpt-oss, Gemma and Llama use it."""
 
 import functools
 import itertools
@@ -149,6 +149,12 @@ def _peers(
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return sdpa()
 
+    def efficient() -> Tensor:
+        keys, values = (x.repeat_interleave(q.shape[2] // k.shape[2], 1) for x in heads_first[1:])
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # it takes no grouped heads
+            out = F.scaled_dot_product_attention(heads_first[0], keys, values, is_causal=True)
+        return out.transpose(1, 2)
+
     def flash() -> Tensor:
         return causal_flash_attention(q, k, v, left, right)
 
@@ -162,6 +168,8 @@ def _peers(
     if not setup.gpu:
         band = torch.ones(T, T, dtype=torch.bool).tril().triu(-left) if window else None
         return [Peer("SDPA", lambda: sdpa(band), less)]
+    if q.shape[3] > 256:  # too wide for cuDNN and both flash kernels
+        return [] if window else [Peer("SDPA efficient", efficient, less)]
     peers = [] if window else [Peer("cuDNN", cudnn, less)]
     peers.append(Peer("SDPA flash", flash, less))
     # Flex is slow to compile. It is left out where those two do the whole job, and in backward,
@@ -230,6 +238,13 @@ CASES = [
         _GEMMA,
         "causal",
         small={"T": 1024, "Hq": 4, "Hkv": 2, "window": 512},
+    ).and_backward(),
+    *Case(
+        "attn-gemma4",
+        causal,
+        {"B": 1, "T": 8192, "Hq": 32, "Hkv": 4, "D": 512},
+        "causal",
+        small={"T": 512, "Hq": 4, "Hkv": 1},
     ).and_backward(),
     *Case(
         "attn-plain",

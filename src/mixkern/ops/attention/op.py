@@ -20,7 +20,8 @@ from mixkern.ops.attention import portable, portable_packed
 from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
 from mixkern.ops.attention.portable_dropout import words_of
 
-MAX_DIM = 256
+MAX_DIM = 512
+MAX_FLOAT32_DIM = 256  # wider tiles spill, and the backward pass's overflow shared memory
 MAX_ROWS = 2**29  # the kernels add up to three such counts in int32
 
 
@@ -61,6 +62,8 @@ def _on_kernels(call: Attention, backend: str) -> bool:
     (B, Tq, Hq, D), (_, Tk, _, Dv) = call.q.shape, call.v.shape
     operation = "attention" if call.packing is None else "attention_varlen"
     sizes = {"D": D, "Dv": Dv, "B × Tq × Hq": B * Tq * Hq, "Tk": Tk}
+    if call.q.dtype == torch.float32:
+        sizes["float32 head size"] = max(D, Dv)
     return use_kernels(operation, backend, call.q, sizes)
 
 
@@ -80,7 +83,13 @@ def _empty_results(call: Attention, *_: Any) -> tuple[Tensor, Tensor]:
     "attention",
     fake=_empty_results,
     serves=["attention", "attention_varlen"],
-    limits={"D": MAX_DIM, "Dv": MAX_DIM, "B × Tq × Hq": MAX_ROWS, "Tk": MAX_ROWS},
+    limits={
+        "D": MAX_DIM,
+        "Dv": MAX_DIM,
+        "float32 head size": MAX_FLOAT32_DIM,
+        "B × Tq × Hq": MAX_ROWS,
+        "Tk": MAX_ROWS,
+    },
 )
 def _forward(call: Attention, backend: str, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
     q, k, v, sinks, bias, rule, packing = _prepared(call, hidden)

@@ -35,7 +35,10 @@ def others():
     yield attend(64, 1)
     yield attend(64, 64)
     yield attend(256, 64, stored=FP8)
-    for D in 128, 256:
+    yield attend(512, 1, stored=FP8)
+    yield attend(512, 64, stored=FP8)
+    yield attend(500, 64)
+    for D in 128, 256, 512:
         yield attend(D, 1)
         yield attend(D, 64)
         yield attend(D, 1, torch.float32)

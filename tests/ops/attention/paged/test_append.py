@@ -46,6 +46,11 @@ def test_prefill_then_decode_equals_dense_attention(backend):
 
 
 @backends
+def test_heads_above_256(backend):
+    check(appending([20, 3], [2, 1], Hq=3, Hkv=3, D=512, Dv=500), backend)
+
+
+@backends
 @given(data=st.data())
 def test_any_lengths_and_page_sizes(backend, data):
     sequences = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), max_size=6)

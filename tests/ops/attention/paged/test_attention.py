@@ -123,9 +123,25 @@ def test_prefill_over_fp8(D):
 
 
 @needs_triton
+@pytest.mark.parametrize(
+    ("counts", "D", "Dv", "dtype", "stored"),
+    [
+        (1, 512, 512, BF16, None),
+        (1, 512, 512, torch.float32, None),
+        (9, 512, 512, BF16, None),
+        ([3, 1], 300, 500, torch.float16, FP8),
+    ],
+    ids=str,
+)
+def test_heads_above_256(counts, D, Dv, dtype, stored):
+    call = paged([520, 40], counts, Hkv=1, D=D, Dv=Dv, dtype=dtype, stored=stored)
+    check(call, "triton", softcap=5.0)
+
+
+@needs_triton
 def test_heads_past_the_kernels_limit():
-    call = paged([20], Dv=257)
-    with pytest.raises(ValueError, match="is 257; the kernels take at most 256"):
+    call = paged([20], Dv=513)
+    with pytest.raises(ValueError, match="is 513; the kernels take at most 512"):
         attention_paged(**call, backend="triton")
     check(call, "torch")
 

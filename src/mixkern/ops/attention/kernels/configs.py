@@ -10,9 +10,17 @@ NARROW = 512  # a window of at most this many keys is mostly edges
 # With fewer logits a call is over before the host has built the Hopper kernel's descriptors.
 HOPPER_LOGITS = 2**24
 HOPPER_ROWS = 64  # with fewer, the Hopper kernel's tiles would be mostly empty
+WIDE_QUERIES = 32  # likewise for wide heads, whose tiles hold the tokens of one head
 DECODE_ROWS = 128  # a call with more rows per KV head has better kernels than the decode one
 DECODE_KEYS = 1024  # and one with fewer keys is over before that kernel's second launch
 L2_BYTES = 2**25  # how much of Hopper's L2 cache the keys and values in use may fill
+# The other fields of each WidePass. Every one of them fills shared memory.
+WIDE_PASSES = {
+    "out": (64, 2, 5, 6),
+    "q": (32, 2, 6, 9),
+    "k": (32, 2, 6, 9),
+    "v": (64, 2, 5, 6),
+}
 
 
 class Problem(NamedTuple):
@@ -35,6 +43,11 @@ class Problem(NamedTuple):
     @property
     def narrow(self) -> bool:
         return self.windowed and self.keys <= NARROW
+
+    @property
+    def wide(self) -> bool:
+        """Whether one warpgroup's registers cannot hold a tile of results."""
+        return max(self.dim, self.v_dim) > 256
 
 
 class Tiles(NamedTuple):
@@ -100,8 +113,24 @@ class HopperBackwardTiles(NamedTuple):
         return self.passes[0].gives == "qkv"
 
 
+class WidePass(NamedTuple):
+    """The last three fields count pieces, of 128 columns."""
+
+    gives: str  # "out", or whose gradient: "q", "k" or "v"
+    columns: int
+    in_registers: int  # of the held rows
+    scored_slots: int
+    summed_slots: int
+
+
+class WideTiles(NamedTuple):
+    passes: tuple[WidePass, ...]
+    section_heads: int
+    programs: int
+
+
 class Choice(NamedTuple):
-    kernel: Literal["triton", "hopper", "decode"]
+    kernel: Literal["triton", "hopper", "wide", "decode"]
     tiles: Any  # that kernel's, for the pass. The decode kernel's are paged attention's to choose
     head_splits: int = 1  # programs that share a group's heads, for the keys' gradients
 
@@ -111,13 +140,18 @@ def choose(
     problem: Problem, gpu: Gpu, backward: bool = False, deterministic: bool = False
 ) -> Choice:
     hopper = problem.tiled and gpu.hopper and _suits_hopper(problem)
+    wide = hopper and problem.wide
     if backward:
         splits = head_splits(problem.group, problem.lanes * problem.length, gpu)
+        if wide:
+            return Choice("wide", wide_tiles(problem, gpu, "q", "k", "v"), splits)
         if hopper and not problem.narrow:  # its tiles are too tall for a narrow window
             return Choice("hopper", hopper_backward_tiles(problem, gpu, deterministic), splits)
         return Choice("triton", backward_tiles(problem, gpu), splits)
     if _suits_decode(problem, gpu):
         return Choice("decode", None)
+    if wide:
+        return Choice("wide", wide_tiles(problem, gpu, "out"))
     if hopper:
         return Choice("hopper", hopper_tiles(problem, gpu))
     return Choice("triton", tiles(problem, gpu))
@@ -129,6 +163,7 @@ def _suits_hopper(problem: Problem) -> bool:
         and problem.element_bytes == 2
         and not problem.biased
         and problem.v_dim % 8 == 0  # the output's rows
+        and (not problem.wide or problem.rows >= WIDE_QUERIES * problem.group)
     )
 
 
@@ -147,6 +182,11 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
     dim, v_dim = (power_of_2(size, min(widest, 64)) for size in (problem.dim, problem.v_dim))
     if problem.element_bytes == 4:
         shape = (64, 32, 4, 2) if widest <= 64 else (4096 // widest, 4096 // widest, 4, 1)
+    elif problem.wide:
+        if gpu.capability == 90 and problem.rows > 32 and not problem.biased:
+            shape = (64, 32, 8, 2)
+        else:
+            shape = (16 if problem.rows <= 16 else 32, 32 if gpu.roomy else 16, 8, 2)
     elif problem.rows <= 16:
         shape = (16, 64 if widest <= 128 else 32, 4, 3 if gpu.roomy else 2)
     elif widest > 128:
@@ -188,6 +228,8 @@ def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
     widest = max(dim, v_dim)
     if problem.element_bytes == 4:
         shape = (32, 32, 4, 1) if widest <= 64 else (16, 16, 4, 1)
+    elif problem.wide:
+        shape = (32, 16 if problem.biased else 32, 8, 2) if gpu.roomy else (16, 16, 4, 2)
     elif widest > 128:
         shape = (32, 32, 4, 2 if gpu.roomy else 1)
     elif widest > 64 or problem.narrow or problem.biased:
@@ -213,6 +255,11 @@ def hopper_backward_tiles(problem: Problem, gpu: Gpu, deterministic: bool) -> Ho
     else:
         passes = HopperPass("q", 128, 4, 2), HopperPass("kv", 128, 4, 2)
     return HopperBackwardTiles(passes, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
+
+
+def wide_tiles(problem: Problem, gpu: Gpu, *results: str) -> WideTiles:
+    passes = tuple(WidePass(gives, *WIDE_PASSES[gives]) for gives in results)
+    return WideTiles(passes, heads_in_cache(problem), gpu.multiprocessors)
 
 
 def head_splits(group: int, keys: int, gpu: Gpu) -> int:

@@ -47,19 +47,11 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     hide,
     matrix,
     per_row,
-    schedule,
     store_rows,
 )
+from mixkern.ops.attention.kernels.hopper_walks import find_tile
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
-from mixkern.ops.attention.kernels.masks import View
-from mixkern.ops.attention.kernels.sequences import (
-    Call,
-    call_arguments,
-    count_slots,
-    locate,
-    reach,
-    turned,
-)
+from mixkern.ops.attention.kernels.sequences import Call, call_arguments, count_slots
 
 GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
 
@@ -71,47 +63,6 @@ class Tensors(NamedTuple):
     grad2: Tensor
     lse: Tensor
     delta: Tensor
-
-
-class Tile(NamedTuple):
-    """Rows and columns count from their sequence's first, which lies at `*_origin`."""
-
-    batch: gl.tensor
-    lane: gl.tensor
-    row: gl.tensor
-    row_origin: gl.tensor
-    rows: gl.tensor  # in the sequence
-    row_start: gl.tensor  # rows outside row_start..row_end get a gradient of zero
-    row_end: gl.tensor
-    column_origin: gl.tensor
-    view: View
-    first: gl.tensor  # the columns are `steps` whole steps, which start here
-    stride: gl.tensor
-    steps: gl.tensor
-
-
-@gluon.jit
-def find_tile(work: Work, wave: gl.tensor, COLUMNS: gl.constexpr, GIVES: gl.constexpr) -> Tile:
-    HEIGHT: gl.constexpr = GROUPS * ROWS
-    batch, lane, slot = schedule(work, wave)
-    if GIVES != "q":  # under a causal mask it is the last keys that cost least
-        sequence, row = locate(work.call, batch, work.slots - 1 - slot, HEIGHT, 1, True)
-        origin, rows, column_origin = sequence.k_first, sequence.Tk, sequence.q_first
-        start, end, view = sequence.view.start, sequence.view.end, turned(sequence)
-    else:
-        sequence, row = locate(work.call, batch, slot, HEIGHT, 1, False)
-        origin, rows, column_origin = sequence.q_first, sequence.Tq, sequence.k_first
-        asking = turned(sequence)
-        start, end, view = asking.start, asking.end, sequence.view
-    bottom, span = reach(view, gl.maximum(row, start), gl.minimum(row + HEIGHT, end))
-    steps = (span + COLUMNS - 1) // COLUMNS
-    top = gl.minimum(bottom + steps * COLUMNS, view.end)
-    first, stride = top - COLUMNS, -COLUMNS
-    if GIVES == "qkv":  # to and fro, so that the sums that a wave starts on are still in L2
-        first = gl.where(wave & 1 == 0, first, top - steps * COLUMNS)
-        stride = gl.where(wave & 1 == 0, stride, COLUMNS)
-    walk = first, stride, steps
-    return Tile(batch, lane, row, origin, rows, start, end, column_origin, view, *walk)
 
 
 @gluon.jit
@@ -130,7 +81,7 @@ def load(
     BYTES: gl.constexpr = Walked1.block_type.nbytes + Walked2.block_type.nbytes
     step = 0
     for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, COLUMNS, GIVES)
+        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS, GIVES == "qkv")
         head = tile.lane * lane_heads
         kv_head = divide(head, group)[0]
         for i in gl.static_range(GROUPS):
@@ -209,7 +160,7 @@ def differentiate(
 
     step = gl.to_tensor(0)
     for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, COLUMNS, GIVES)
+        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS, GIVES == "qkv")
         row = tile.row + ME * ROWS
         rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
         if not OF_KEYS:

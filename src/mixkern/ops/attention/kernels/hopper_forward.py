@@ -45,6 +45,8 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     store_rows,
 )
 from mixkern.ops.attention.kernels.hopper_softmax import (
+    HIDDEN,
+    SLACK,
     as_operand,
     finish_first,
     pack_pairs,
@@ -60,10 +62,6 @@ from mixkern.ops.attention.kernels.sequences import (
     locate,
     reach,
 )
-
-HIDDEN = gl.constexpr(-float("inf"))
-# A row's peak moves only when a weight would pass 2⁸, so that most steps rescale nothing.
-SLACK = gl.constexpr(8.0)
 
 
 class Tile(NamedTuple):

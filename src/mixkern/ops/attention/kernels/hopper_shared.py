@@ -122,10 +122,18 @@ def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_rows(
-    Out: gl.tensor, rows: gl.tensor, x: gl.tensor, real: gl.tensor, SIZE: gl.constexpr
+    Out: gl.tensor,
+    rows: gl.tensor,
+    x: gl.tensor,
+    real: gl.tensor,
+    SIZE: gl.constexpr,
+    FIRST: gl.constexpr = 0,
 ) -> None:
-    """Write straight from registers to the `real` rows of a contiguous (..., SIZE) tensor."""
-    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    """Write straight from registers to the `real` rows of a contiguous (..., SIZE) tensor.
+
+    x holds the columns from FIRST on.
+    """
+    columns = gl.arange(FIRST, FIRST + x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     Out += per_row(rows, x).to(gl.int64) * SIZE + columns
     gl.store(Out, x.to(Out.dtype.element_ty), per_row(real, x) & (columns < SIZE))
 

@@ -1,10 +1,14 @@
-"""The steps of the Hopper forward kernel's softmax that have to be kept to few instructions."""
+"""The steps of the Hopper forward kernels' softmax that have to be kept to few instructions."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mixkern._device.hopper import mma_layout
 from mixkern.ops.attention.kernels.hopper_shared import ROWS, per_row
+
+HIDDEN = gl.constexpr(-float("inf"))
+# A row's peak moves only when a weight would pass 2⁸, so that most steps rescale nothing.
+SLACK = gl.constexpr(8.0)
 
 
 @gluon.jit

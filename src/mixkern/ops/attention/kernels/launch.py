@@ -9,7 +9,7 @@ from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, allocate_like, planned, rehearsed
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import backward as triton_backward
-from mixkern.ops.attention.kernels import configs, hopper_backward, hopper_forward
+from mixkern.ops.attention.kernels import configs, hopper_backward, hopper_forward, hopper_wide
 from mixkern.ops.attention.kernels import forward as triton_forward
 from mixkern.ops.attention.kernels.backward_bias import bias_gradient
 from mixkern.ops.attention.kernels.backward_rows import prepare
@@ -37,6 +37,8 @@ def forward(
         decode.attend(q, Cache(k, v), sinks, rule, out, lse)
     elif kernel == "hopper":
         hopper_forward.forward(q, k, v, sinks, rule, packing, dropout, out, lse, tiles)
+    elif kernel == "wide":
+        hopper_wide.forward(q, k, v, sinks, rule, packing, dropout, out, lse, tiles)
     else:
         triton_forward.forward(q, k, v, sinks, bias, rule, packing, dropout, out, lse, tiles)
     return out, lse
@@ -100,6 +102,8 @@ def _partial_gradients(
     grads = allocate_like(q), allocate(k, B, Tk, heads, D), allocate(v, B, Tk, heads, Dv)
     if kernel == "hopper":
         hopper_backward.backward(saved, rule, packing, dropout, grads, sums, tiles)
+    elif kernel == "wide":
+        hopper_wide.backward(saved, rule, packing, dropout, grads, tiles)
     else:
         triton_backward.backward(saved, rule, packing, dropout, grads, tiles)
     if bias is None or not bias_grad:

@@ -68,6 +68,12 @@ def _shape(problem: Problem, rows: int, gpu: Gpu) -> tuple[int, int, int, int, i
     """The first six fields of Tiles, for a sequence with this many rows."""
     widest = power_of_2(max(problem.dim, problem.v_dim), 64)
     stages = 3 if gpu.roomy else 2
+    if widest > 256:  # one program fills a multiprocessor's registers, unless it has few rows
+        if problem.element_bytes == 4:
+            return FEW_ROWS, 16, 8, 1, 1, 1
+        if rows > FEW_ROWS:
+            tall = problem.direct and gpu.capability == 90 and rows > 32
+            return 64 if tall else 32, 32 if gpu.roomy else 16, 8, 2, 1, 1
     if problem.element_bytes == 4:
         return FEW_ROWS, 32 if widest <= 128 else 16, 4, 2, 2, 1
     if rows <= FEW_ROWS:
