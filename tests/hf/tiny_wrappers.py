@@ -130,9 +130,15 @@ KINDS = {
     "granite4_vision": Kind(
         _TILED,
         10,
-        dict(hidden_size=64),
+        dict(hidden_size=64, encoder_hidden_size=64),
         _TILES
-        | dict(downsample_rate="2/2", deepstack_layer_map=[[-1, 0]], spatial_target_layers=[]),
+        | dict(
+            vision_config=dict(model_type="siglip_vision_model"),
+            vision_feature_select_strategy="full",
+            downsample_rate="2/2",
+            deepstack_layer_map=[[-1, 0]],
+            spatial_target_layers=[],
+        ),
     ),
     "hyperclovax_vision_v2": _WINDOWED,
     "idefics2": Kind(

@@ -12,8 +12,9 @@ import mixkern
 import mixkern.hf
 from mixkern.hf import packed_weights
 from mixkern.hf.architectures import WRAPPERS
+from mixkern.hf.checkpoints.source import auto_class
 from mixkern.hf.patching.models import models_in
-from tests.hf import media, tiny, tiny_wrappers
+from tests.hf import media, survey, tiny, tiny_wrappers
 from tests.hf.checkpoints import written
 from tests.hf.test_wrappers import quick
 from tests.support import DEVICE
@@ -94,3 +95,10 @@ def test_an_offloaded_text_model(name, tmp_path):
     assert next(models_in(model)[-1].layers.parameters()).is_meta
     media.check_packed(model, stock, "attention_mask")
     media.check_generation(model, stock)
+
+
+def test_mistral4_loads_though_transformers_lists_it_only_as_multimodal(tmp_path):
+    config = survey.small_config("mistral4")
+    stock = tiny.randomize(auto_class(config).from_config(config, attn_implementation="eager"))
+    stock.save_pretrained(tmp_path)
+    tiny.check_packing(mixkern.from_pretrained(tmp_path).to(DEVICE), stock)
