@@ -88,12 +88,21 @@ def _layouts(results):
 def _moved(old, new, tensors, moves):
     """What a parameter must become. A plan may put scratch anywhere: its first use tells where."""
     address, now = (int.from_bytes(value[:8], "little") for value in (old, new))
+    lead = _lead(old)
     for x in tensors:
         start = x.data_ptr()
-        if start <= address < x.untyped_storage().data_ptr() + x.untyped_storage().nbytes():
+        if start <= address + lead < x.untyped_storage().data_ptr() + x.untyped_storage().nbytes():
             offset = address - start
             return (moves.setdefault(start, now - offset) + offset).to_bytes(8, "little") + old[8:]
     return old
+
+
+def _lead(parameter):
+    """The bytes by which a ragged descriptor starts before its tensor; see mock_cuda.c's words."""
+    if len(parameter) != 128 or parameter[17] != 5:
+        return 0
+    words = memoryview(parameter).cast("Q")
+    return words[4] * words[8] if words[8] == words[9] else 0
 
 
 def _check_scratch(spans):

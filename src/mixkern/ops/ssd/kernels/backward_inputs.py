@@ -8,13 +8,13 @@ from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch
+from mixkern._device.slots import Saved, slot_at
 from mixkern._versions.triton import INTERPRETED
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays
 from mixkern.ops.ssd.kernels.products import product
 from mixkern.ops.ssd.kernels.slabs import scores, slab_at
-from mixkern.ops.ssd.kernels.states import Saved, slot_at
 
 
 @triton.jit

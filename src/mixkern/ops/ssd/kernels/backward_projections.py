@@ -8,12 +8,12 @@ from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.gpu import cdiv
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import allocate, launch
+from mixkern._device.slots import Saved, slot_at
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays, decay
 from mixkern.ops.ssd.kernels.products import product
 from mixkern.ops.ssd.kernels.slabs import scores, slab_at
-from mixkern.ops.ssd.kernels.states import Saved, slot_at
 
 
 @triton.jit(do_not_specialize=["group_slabs"])

@@ -9,31 +9,13 @@ from torch import Tensor
 
 from mixkern._device.addressing import at, load, read, strided, write
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import (
-    RaggedBatch,
-    piece_at,
-    piece_count,
-    unspecialized,
-    value_of,
-    window_count,
-    window_of,
-)
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count, window_of
 from mixkern._device.plans import allocate, allocate_like, launch
+from mixkern._device.slots import Saved, allocate_slots, slot_at
 from mixkern.ops.ssd.inputs import Scan
 from mixkern.ops.ssd.kernels import configs
 from mixkern.ops.ssd.kernels.decay import Decays, tabulate
 from mixkern.ops.ssd.kernels.products import operand_dtype, product
-
-
-class Saved(NamedTuple):
-    """States between chunks, (slots, H, P, N).
-
-    One inside a sequence has the slot of its window. After those come the states at the
-    sequences' edges, if they are not all zero.
-    """
-
-    states: Any
-    edges: int  # an unspecialized flag
 
 
 class Summaries(NamedTuple):
@@ -41,23 +23,6 @@ class Summaries(NamedTuple):
 
     added: Any  # (slots, H, P, N)
     decay: Any  # (slots, H)
-
-
-@triton.jit
-def slot_at(
-    saved: tl.tuple,
-    sequences: tl.tuple,
-    piece: tl.tuple,
-    token: tl.tensor,
-    edge: tl.tensor,
-    CHUNK: tl.constexpr,
-) -> tl.tensor:
-    """The slot of the state before `token`, or −1 for zeros. `edge` is its row at an edge."""
-    inside = (token > piece.first) & (token < piece.end)
-    outer = tl.where(
-        (value_of(saved.edges) != 0) & (edge >= 0), window_count(sequences, CHUNK) + edge, -1
-    )
-    return tl.where(inside, window_of(sequences, piece.row, token, CHUNK), outer)
 
 
 @triton.jit
@@ -215,15 +180,10 @@ def save(
 ) -> tuple[Saved, Saved, Tensor | None]:
     """The state before each chunk, the gradient of the state after it, and that of the first."""
     x, (_, T, H, P), (G, N) = call.x, call.x.shape, call.B.shape[2:]
-    dtype = operand_dtype(x.dtype)
-
-    def room(edges: Tensor | None) -> Saved:
-        slots = batch.windows(tiles.tokens) + (0 if edges is None else len(edges))
-        return Saved(
-            strided(allocate(x, slots, H, P, N, dtype=dtype)), unspecialized(edges is not None)
-        )
-
-    states, dstates = room(call.initial), room(dfinal)
+    states, dstates = (
+        allocate_slots(x, batch, tiles.tokens, edges, (H, P, N), operand_dtype(x.dtype))
+        for edges in (call.initial, dfinal)
+    )
     dinitial = allocate_like(call.initial)
     launch(
         states_kernel,

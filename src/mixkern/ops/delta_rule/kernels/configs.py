@@ -1,0 +1,105 @@
+"""Choosing the delta rule's tiles, from the shape, the dtype and the GPU."""
+
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2, tma_ready
+from mixkern.ops.delta_rule.inputs import Rule
+
+
+class Problem(NamedTuple):
+    sequences: int
+    heads: int  # of values
+    group: int  # value heads to a key head
+    K: int
+    V: int
+    dtype: torch.dtype
+    by_channel: bool
+    tma_ready: bool  # q, k, v and the gradient of o
+
+
+class Tiles(NamedTuple):
+    values: int  # of a state's V axis
+    keys: int  # of its K axis
+    warps: int
+    stages: int = 1
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+class Chunked(NamedTuple):
+    chunk: int
+    heads: int  # the value heads that one program prepares, from one Q Kᵀ and K Kᵀ
+    prepare: Tiles
+    outputs: Tiles
+    states: Tiles
+    gradients: Tiles
+    hopper: bool = False  # whether a Gluon kernel prepares
+
+
+class Pipelined(NamedTuple):
+    """The Hopper kernels. A program takes 64 channels of a state's V axis at a time."""
+
+    keys: int
+    key_slots: int  # chunks of q and k in flight in the scan
+    value_slots: int  # and of v
+    lanes: int  # programs that share a batch's sequences, for one part of one head
+    chunk: int = 64
+
+
+def problem_of(call: Rule, sequences: int, *more: Tensor) -> Problem:
+    (Hk, K), (Hv, V) = call.k.shape[-2:], call.v.shape[-2:]
+    ready = K % 8 == V % 8 == 0 and all(map(tma_ready, (call.q, call.k, call.v, *more)))
+    return Problem(sequences, Hv, Hv // Hk, K, V, call.v.dtype, call.g.ndim == call.v.ndim, ready)
+
+
+@overload
+def choose(
+    pass_: Literal["forward", "backward"], problem: Problem, gpu: Gpu
+) -> Chunked | Pipelined: ...
+@overload
+def choose(pass_: Literal["tokens"], problem: Problem, gpu: Gpu) -> Tiles: ...
+@chooser
+def choose(pass_: str, problem: Problem, gpu: Gpu) -> Chunked | Pipelined | Tiles:
+    if pass_ == "tokens":
+        return Tiles(32, power_of_2(problem.K, 32), 4)
+    usual = problem.dtype != torch.float32 and problem.K <= 128 and not problem.by_channel
+    if gpu.hopper and usual and problem.tma_ready:
+        return _pipelined(pass_, problem, gpu)
+    return _chunked(problem, gpu)
+
+
+def _pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
+    # A program keeps its pipeline full from one sequence to the next, so it should take several.
+    # But a few rounds of programs let the GPU even out their lengths.
+    programs = problem.heads * cdiv(problem.V, 64)
+    lanes = min(problem.sequences, cdiv(4 * gpu.multiprocessors, programs))
+    return Pipelined(power_of_2(problem.K, 64), 3, 2, lanes)
+
+
+def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
+    keys = power_of_2(problem.K, 64)
+    part = 32 if problem.by_channel else keys
+    heads = 1 if problem.by_channel or problem.group % 2 else 2
+    if problem.dtype == torch.float32:
+        warps = 4 if keys == 64 else 8  # each float32 operand takes the registers of two
+        scan = Tiles(32 if keys <= 128 else 16, keys, warps)
+        gradients = Tiles(scan.values, part, warps)
+        return Chunked(32 if keys <= 128 else 16, 1, Tiles(0, part, warps), scan, scan, gradients)
+    prepare = Tiles(0, 64, 4, 3) if problem.by_channel else Tiles(0, keys, 4)
+    if keys > 128 or gpu.shared_bytes < 200_000:
+        scan = Tiles(32 if keys > 128 else 64, keys, 4, 2)
+        return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2))
+    states = Tiles(64, keys, 4, 3 if not problem.by_channel else 2)
+    outputs = states
+    # Two warpgroups share their loads, but halve the number of programs.
+    programs = problem.sequences * problem.heads * cdiv(problem.V, 64)
+    if problem.V % 128 == 0 and programs > gpu.multiprocessors:
+        outputs = Tiles(128, keys, 8, states.stages)
+    hopper = gpu.hopper and problem.by_channel and problem.tma_ready
+    return Chunked(64, heads, prepare, outputs, states, Tiles(64, part, 4, 2), hopper)
