@@ -58,7 +58,7 @@ def draw(seed, documents=3, holes=True, rows=2, length=44):
 
 def alone(stock, rows, positions=True):
     """The real tokens' logits, from the stock model on each document by itself."""
-    scans = stock.config.model_type in tiny.RECURRENT
+    scans = stock.config.model_type in (*tiny.RECURRENT, "glm5_next_text")
     logits = []
     for row, slots in rows.documents():
         ids, real = rows.ids[row, None, slots], rows.real[row, slots]

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel, StaticCac
 import mixkern
 from mixkern._core.accuracy import relative_error
 from mixkern.hf.architectures import config_refusal
+from tests.hf.glm_head import Glm5NextForCausalLM
 from tests.support import DEVICE
 
 VOCAB, WINDOW = 96, 12
@@ -42,6 +43,7 @@ _LATENT |= dict(
     qk_nope_head_dim=32, v_head_dim=32, first_k_dense_replace=1, n_group=1, topk_group=1
 )
 _HYBRID = ["linear_attention", "full_attention", "linear_attention"]
+_CONVOLVING = ["conv", "full_attention", "conv"]
 _DELTA = dict(layer_types=_HYBRID, linear_num_key_heads=2, linear_num_value_heads=4)
 _DELTA |= dict(linear_key_head_dim=16, linear_value_head_dim=32)
 _QWEN_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
@@ -102,8 +104,32 @@ MODELS = {
     "olmo_hybrid": _DELTA | dict(linear_key_head_dim=24, linear_value_head_dim=48),
     "kimi_linear": dict(_KIMI, linear_num_heads=2, linear_head_dim=16),
     "bailing_hybrid": dict(_KIMI, kda_lower_bound=-0.5),
+    "lfm2": dict(layer_types=_CONVOLVING, conv_bias=True),
+    "lfm2_moe": dict(
+        layer_types=_CONVOLVING,
+        num_dense_layers=1,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+    ),
     "deepseek_v32": dict(_LATENT, num_hidden_layers=2),
     "glm_moe_dsa": dict(_LATENT, indexer_types=["full", "shared", "full"]),
+    "glm5_next_text": dict(
+        _LATENT,
+        num_hidden_layers=4,
+        layer_types=["linear_attention", "full_attention", "full_attention", "linear_attention"],
+        indexer_types=["full", "full", "shared", "full"],
+        mlp_layer_types=["dense", "sparse", "dense", "dense"],
+        qk_rope_head_dim=0,
+        index_topk=8,
+        index_kpool=4,
+        linear_num_heads=2,
+        linear_head_dim=16,
+        linear_lower_bound=-0.5,
+        hc_mult=2,
+        hc_sinkhorn_iters=2,
+        swiglu_limit=2.0,
+    ),
     "deepseek_v4": dict(
         _INDEX,
         intermediate_size=32,
@@ -129,12 +155,14 @@ MODELS = {
 DENSE = ["llama", "gemma2", "gpt_oss"]
 DELTA = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"]
 DELTA += ["kimi_linear", "bailing_hybrid"]
-RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2", *DELTA]
-SPARSE = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
+RECURRENT = ["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"]
+RECURRENT += [*DELTA, "lfm2", "lfm2_moe"]
+SPARSE = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4", "glm5_next_text"]
 # One model for each kind of layer.
-KINDS = ["gpt_oss", "granitemoehybrid", "qwen3_5_text", "glm_moe_dsa", "deepseek_v4"]
-# Every test that takes one of these as a parameter is slow. Each has a quick test of its own.
-SLOW = DELTA[1:]
+KINDS = ["gpt_oss", "granitemoehybrid", "glm_moe_dsa", "deepseek_v4"]
+KINDS += ["qwen3_5_text", "kimi_linear", "lfm2_moe"]
+# Every test that takes one of these as a parameter is slow.
+SLOW = [*DELTA[1:], "lfm2_moe", "glm5_next_text"]
 
 
 def config(name, **settings):
@@ -155,10 +183,11 @@ def skip_if_too_old(config):
 def from_config(config):
     skip_if_too_old(config)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
-    return randomize(model)
+    make = AutoModelForCausalLM.from_config
+    if config.model_type == "glm5_next_text":
+        make = Glm5NextForCausalLM._from_config
+    options = dict(attn_implementation="eager", experts_implementation="eager")
+    return randomize(make(config, dtype=torch.float32, **options))
 
 
 @torch.no_grad()

@@ -29,7 +29,8 @@ def model(stock):
 def test_every_attention_layer_is_replaced_until_unpatched(stock):
     model, (ids, _) = copy.deepcopy(stock), tiny.batch(lengths=(20,))
     replaced = [x.name for x in mixkern.patch(model).replaced if "sparse_attention" in x.operation]
-    assert replaced == [f"model.layers.{i}.self_attn" for i in range(len(model.model.layers))]
+    sparse = [i for i, kind in enumerate(model.config.layer_types) if kind != "linear_attention"]
+    assert replaced == [f"model.layers.{i}.self_attn" for i in sparse]
     mixkern.unpatch(model)
     assert torch.equal(model(ids).logits, stock(ids).logits)
 
@@ -79,6 +80,8 @@ def test_beam_search(model, stock):
 
 
 def test_assisted_decoding_crops_the_cache(model, stock):
+    if "linear_attention" in stock.config.layer_types and tiny.CACHE != "cache":
+        pytest.skip("transformers 5.17 cannot roll a state back")
     ids = tiny.batch(lengths=(7,))[0].repeat(1, 3)
     options = dict(max_new_tokens=12, do_sample=False)
     out = model.generate(ids, prompt_lookup_num_tokens=5, **options)
@@ -202,7 +205,7 @@ def test_v4_refuses_a_cache_without_its_layers():
 
 @pytest.mark.slow
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "glm5_next_text"])
 def test_static_generation_compiles_without_breaks(name):
     stock = tiny.build(name)
     model = tiny.patched(stock)

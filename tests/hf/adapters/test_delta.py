@@ -1,4 +1,4 @@
-"""What is particular to the layers of the gated delta rule."""
+"""What is particular to the layers of the gated delta rule, and to short convolutions."""
 
 import copy
 import types
@@ -54,7 +54,7 @@ def test_settings(name, settings):
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize("name", tiny.DELTA)
+@pytest.mark.parametrize("name", [*tiny.DELTA, "glm5_next_text", "lfm2_moe"])
 def test_lora_on_every_projection(name, patch_first):
     stock = tiny.build(name)
     names = [path for path, x in stock.named_modules() if type(x) is torch.nn.Linear]
@@ -67,7 +67,7 @@ def test_lora_on_every_projection(name, patch_first):
 
 
 @pytest.mark.skipif(tiny.CACHE != "cache", reason="transformers 5.17 cannot roll a state back")
-@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "lfm2"])
 def test_assisted_generation_rolls_the_state_back(name):
     stock, assistant = tiny.build(name), tiny.build("llama")
     ids = tiny.batch(lengths=(33,))[0] % 4 + 3
@@ -77,7 +77,7 @@ def test_assisted_generation_rolls_the_state_back(name):
     assert torch.equal(out, stock.generate(ids, max_new_tokens=8, use_cache=False))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "lfm2"])
 @torch.no_grad()
 def test_stock_and_patched_models_continue_each_others_caches(name):
     stock, ids = tiny.build(name), tiny.batch(lengths=(20,))[0]
@@ -126,6 +126,14 @@ def test_a_gated_norm_from_the_hub_keeps_running(patch_first):
     tiny.check_logits(model, stock, "left")
 
 
+@pytest.mark.parametrize(("name", "part"), [("qwen3_5_text", "linear_attn"), ("lfm2", "conv")])
+def test_a_mixer_of_another_class_refuses_the_model(name, part):
+    model = tiny.build(name)
+    setattr(model.model.layers[2], part, torch.nn.Identity())
+    with pytest.raises(ValueError, match=f"model.layers.2.{part}"):
+        mixkern.patch(model)
+
+
 def test_a_gated_norm_follows_a_later_setting():
     stock = tiny.build("qwen3_5_text")
     model, ids = tiny.patched(stock), tiny.batch(lengths=(9,))[0]
@@ -155,11 +163,14 @@ def test_a_mixer_writes_activations_only_in_its_products_and_operations(names):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear", "glm5_next_text", "lfm2_moe"],
+)
 def test_training_makes_one_graph(name, checkpointing):
     stock, graphs = tiny.build(name, use_cache=False), []
-    stock.config.num_hidden_layers = 1
-    del stock.model.layers[1:]
+    stock.config.num_hidden_layers = depth = 2 if name in tiny.SPARSE else 1
+    del stock.model.layers[depth:]
     model = tiny.patched(stock).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -172,7 +183,7 @@ def test_training_makes_one_graph(name, checkpointing):
 
 @pytest.mark.slow
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "lfm2"])
 def test_static_generation_compiles_once(name):
     stock, graphs = tiny.build(name), []
     config = CompileConfig(fullgraph=True, backend=counting(graphs), mode=None)

@@ -15,6 +15,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import mixkern
 from mixkern._core.accuracy import relative_error
+from mixkern.hf.adapters import probing
 from tests.hf import survey, tiny
 from tests.support import DEVICE
 
@@ -158,6 +159,36 @@ def test_a_setting_that_changes_after_patch_takes_effect():
     for one in model, stock:
         one.model.layers[0].self_attn.is_sliding = False  # which leaves out its rotation
     tiny.check_logits(model, stock, "left")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_a_layer_whose_settings_choose_its_branch_fuses_its_sum(name):
+    model = tiny.patched(tiny.build(name)).train()
+    assert calls(model)["residual_norm"] == 3
+    layer = model.model.layers[1]
+    (setting,) = layer._mixkern_state.settings
+    setattr(layer, setting, "sliding_attention")  # the same branch, but the probe never saw it
+    if name == "lfm2" or tiny.CACHE == "cache":  # in 5.17 Qwen's layer then takes neither
+        assert calls(model)["residual_norm"] == 2
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda self, x: x, {}),
+        (lambda self, x: x if self.kind == "a" and not self.flag else -x, {"kind", "flag"}),
+        (lambda self, x: x if self.kind is None else -x, {"kind"}),
+        (lambda self, x: x if self.training else -x, None),
+        (lambda self, x: x if x.flag else -x, None),
+        (lambda self, x: x if x == self.kind else -x, None),
+        (lambda self, x: x if self.kind == x else -x, None),
+        (lambda self, x: x if (x if self.flag else self.kind) == "a" else -x, None),
+        (lambda self, x: x if self.flag or x else -x, None),
+    ],
+)
+def test_which_settings_choose_the_branches(forward, expected):
+    found = probing.deciding(forward, (("kind", "a"), ("flag", True), ("other", 1)))
+    assert found is None if expected is None else found.keys() == set(expected)
 
 
 def test_a_layer_that_is_given_no_angles_still_normalizes_its_heads():

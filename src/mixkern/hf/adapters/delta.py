@@ -115,9 +115,8 @@ def _head_sizes(mixer: Any) -> tuple[int, int]:
 
 
 def _sizes(mixer: Any) -> list[tuple[str, int, int]]:
-    (K, V), limits = _head_sizes(mixer), LIMITS.get("delta_rule", {})
-    heads = [("key size", K, limits.get("K", K)), ("value size", V, limits.get("V", V))]
-    return [filter_width(mixer), *heads]
+    (K, V), limits = _head_sizes(mixer), LIMITS["delta_rule"]
+    return [filter_width(mixer), ("key size", K, limits["K"]), ("value size", V, limits["V"])]
 
 
 def _adapter(forward: Forward, **parts: Forward) -> Adapter:

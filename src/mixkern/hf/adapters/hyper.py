@@ -1,6 +1,5 @@
 """The adapters for hyper-connections, and for the decoder layers that mix their streams."""
 
-import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -37,6 +36,11 @@ class Form(NamedTuple):
     settings: dict[str, Any]
 
 
+class Mixing(NamedTuple):
+    connections: tuple[str, ...]
+    settings: dict[str, Any]
+
+
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
     if not options.hyper_connections:
         return
@@ -46,7 +50,7 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
             adapter, state = COLLAPSE, _form_of(module)
             reason = "its weights are not those of mixkern.hyper_collapse"
         elif isinstance(module, GradientCheckpointingLayer) and (names := _connections(module)):
-            adapter, state = MIX, names if _mixes_plainly(module, names) else None
+            adapter, state = MIX, _mixing_of(module, names)
             reason = "it does not mix its streams as mixkern.hyper_mix does"
         else:
             continue
@@ -74,10 +78,10 @@ def collapse(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Te
 
 
 def run_layer(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    stock = stock_forward(layer)
-    if torch.compiler.is_compiling():
+    stock, mixing = stock_forward(layer), layer._mixkern_state
+    if torch.compiler.is_compiling() or not has_settings(layer, mixing.settings):
         return stock(layer, *args, **kwargs)
-    return stock(_deferring(layer, layer._mixkern_state), *args, **kwargs)
+    return stock(_deferring(layer, mixing.connections), *args, **kwargs)
 
 
 class _Term:
@@ -185,9 +189,13 @@ def _collapses(cls: type, forward: Any, settings: probing.Settings) -> bool:
     return agrees(N, iterations, eps, 1.0) and agrees(3, 2, 0.1, 1.0) and agrees(4, 1, 1e-6, 40.0)
 
 
-def _mixes_plainly(layer: nn.Module, connections: tuple[str, ...]) -> bool:
+def _mixing_of(layer: nn.Module, connections: tuple[str, ...]) -> Mixing | None:
     parts, settings = tuple(name for name, _ in layer.named_children()), probing.settings_of(layer)
-    return bool(_mixes(stock_class(layer), stock_forward(layer), settings, parts, connections))
+    cls, forward = stock_class(layer), stock_forward(layer)
+    if (deciding := probing.deciding(forward, settings)) is None:
+        return None
+    mixes = any(_mixes(cls, forward, settings, parts, connections, extras) for extras in (1, 2, 0))
+    return Mixing(connections, deciding) if mixes else None
 
 
 @functools.cache
@@ -198,11 +206,13 @@ def _mixes(
     settings: probing.Settings,
     parts: tuple[str, ...],
     connections: tuple[str, ...],
+    extras: int,
 ) -> bool:
-    """Whether the layer gives the same with `_Term`s as with tensors."""
+    """Whether the layer gives the same with `_Term`s as with tensors.
+
+    `extras` counts what its attention returns besides the output.
+    """
     forward = inspect.unwrap(forward)
-    if any("JUMP" in step.opname for step in dis.get_instructions(forward)):
-        return False  # one run speaks only for code without branches
     x = probing.waves(2, 5, 3, 7)
 
     def part(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -213,13 +223,17 @@ def _mixes(
             post, comb = probing.waves(2, 5, 3, phase=phase), probing.waves(2, 5, 3, 3, phase=phase)
             return post, comb, hidden[:, :, 0]
         out = (hidden + phase).sin()
-        return (out, None) if "attn" in name else out
+        return (out, *[None] * extras) if extras and "attn" in name else out
+
+    def run(layer: Any, x: Tensor) -> Any:
+        out = forward(layer, x)
+        return out[0] if isinstance(out, tuple) and all(y is None for y in out[1:]) else out
 
     layer = probing.stand_in(cls, settings, **{n: functools.partial(part, n) for n in parts})
     twin = _deferring(layer, connections)
     before = set(vars(twin))
-    same = probing.agree(forward(twin, x), forward(layer, x), 1e-5) and set(vars(twin)) == before
-    return same and forward(layer, x.bfloat16()).dtype == torch.bfloat16
+    same = probing.agree(run(twin, x), run(layer, x), 1e-5) and set(vars(twin)) == before
+    return same and run(layer, x.bfloat16()).dtype == torch.bfloat16
 
 
 def _sizes(module: Any) -> list[tuple[str, int, int]]:

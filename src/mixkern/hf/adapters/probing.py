@@ -3,6 +3,7 @@
 The layer's own weights are never read: they may be sharded, offloaded or not yet loaded.
 """
 
+import dis
 import functools
 import inspect
 import math
@@ -74,6 +75,29 @@ def read_by(forward: Any, settings: Settings) -> dict[str, Any]:
     """Those of the settings that this function names."""
     names = inspect.unwrap(forward).__code__.co_names
     return {name: value for name, value in settings if name in names}
+
+
+def deciding(forward: Any, settings: Settings) -> dict[str, Any] | None:
+    """The settings that choose this function's branches, or None if anything else does.
+
+    One run of it speaks for all calls only while those keep their values.
+    """
+    values, found = dict(settings), {}
+    code = dis.get_instructions(inspect.unwrap(forward))
+    steps = [x for x in code if x.opname not in ("TO_BOOL", "EXTENDED_ARG") or x.is_jump_target]
+    for end, step in enumerate(steps):
+        if "JUMP" not in step.opname or step.opname == "JUMP_FORWARD":
+            continue
+        # The test has to be `self.name`, or its comparison with a constant.
+        compares = [x.opname for x in steps[end - 2 : end]] == ["LOAD_CONST", "COMPARE_OP"]
+        start = end - 3 if compares else end - 1
+        owner, read = steps[start - 1], steps[start]
+        is_own = owner.opname.startswith("LOAD_FAST") and owner.argval == "self"
+        is_setting = is_own and read.opname == "LOAD_ATTR" and read.argval in values
+        if not is_setting or any(x.is_jump_target for x in steps[start : end + 1]):
+            return None
+        found[read.argval] = values[read.argval]
+    return found
 
 
 def stand_in(cls: type, members: Iterable[tuple[str, Any]], **more: Any) -> Any:

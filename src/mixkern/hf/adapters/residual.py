@@ -1,10 +1,9 @@
 """The adapter for a decoder layer in training, which leaves a residual sum to the norm after it."""
 
-import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mixkern.hf.adapters import norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import is_plain, keeping_dtype, with_parts
+from mixkern.hf.adapters.plain import has_settings, is_plain, keeping_dtype, with_parts
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.norm import rms_norm
+
+
+class Form(NamedTuple):
+    norms: tuple[str, ...]
+    settings: dict[str, Any]
 
 
 class _Stream:
@@ -26,6 +30,8 @@ class _Stream:
 
     def __add__(self, branch: Tensor) -> "_Stream":
         return _Stream(self.total(), branch)
+
+    __radd__ = __add__
 
     def total(self) -> Tensor:
         if self.branch is not None:
@@ -41,15 +47,18 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer]:
             continue
         parts = tuple((name, bool(norm.form_of(x))) for name, x in module.named_children())
         forward, settings = stock_forward(module), probing.settings_of(module)
+        if (deciding := probing.deciding(forward, settings)) is None:
+            continue
         if norms := _norms_of_the_stream(stock_class(module), forward, settings, parts):
-            yield Layer(path, module, RESIDUAL, norms)
+            yield Layer(path, module, RESIDUAL, Form(norms, deciding))
 
 
 def run_layer(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    stock = stock_forward(layer)
-    if torch.compiler.is_compiling() or not (layer.training and args and is_plain(args[0])):
+    stock, form = stock_forward(layer), layer._mixkern_state
+    takes = not torch.compiler.is_compiling() and layer.training and args and is_plain(args[0])
+    if not (takes and has_settings(layer, form.settings)):
         return stock(layer, *args, **kwargs)
-    norms = {x: functools.partial(_normalize, getattr(layer, x)) for x in layer._mixkern_state}
+    norms = {x: functools.partial(_normalize, getattr(layer, x)) for x in form.norms}
     return stock(with_parts(layer, **norms), _Stream(args[0]), *args[1:], **kwargs).total()
 
 
@@ -73,8 +82,6 @@ def _norms_of_the_stream(
 ) -> tuple[str, ...] | None:
     """The norms that read the hidden states, if one reads a sum and only sums use them besides."""
     forward = inspect.unwrap(forward)
-    if any("JUMP" in step.opname for step in dis.get_instructions(forward)):
-        return None  # one run speaks only for code without branches
     result = probing.waves(2, 4)  # two rows, so that it also stands for a pair of results
     calls: list[tuple[str, bool]] = []
     called: list[str] = []

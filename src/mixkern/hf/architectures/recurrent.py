@@ -1,7 +1,9 @@
 """The decoders with layers that carry a state from token to token."""
 
 from mixkern.hf.adapters import delta
+from mixkern.hf.adapters.deepseek.pooled import POOLED
 from mixkern.hf.adapters.mamba import MIXER
+from mixkern.hf.adapters.short_conv import SHORT_CONV
 from mixkern.hf.architectures.row import Architecture
 
 _ONE_GROUP = "normalises all of a mixer's groups together, unlike the published model"
@@ -23,9 +25,14 @@ ROWS = {
     ),
     "zamba2": Architecture({"Zamba2MambaMixer": MIXER}),
     "bailing_hybrid": Architecture({"BailingHybridDeltaAttention": delta.KIMI}),
+    "glm5_next_text": Architecture(
+        {"Glm5NextTextLinearAttention": delta.KIMI, "Glm5NextTextAttention": POOLED}, indexed=True
+    ),
     "kimi_linear": Architecture({"KimiLinearDeltaAttention": delta.KIMI}),
     "olmo_hybrid": Architecture({"OlmoHybridGatedDeltaNet": delta.OLMO}),
     "qwen3_5_moe_text": Architecture({"Qwen3_5MoeGatedDeltaNet": delta.QWEN3_5}),
     "qwen3_5_text": Architecture({"Qwen3_5GatedDeltaNet": delta.QWEN3_5}),
     "qwen3_next": Architecture({"Qwen3NextGatedDeltaNet": delta.QWEN3_NEXT}),
+    "lfm2": Architecture({"Lfm2ShortConv": SHORT_CONV}, keyword="seq_idx"),
+    "lfm2_moe": Architecture({"Lfm2MoeShortConv": SHORT_CONV}, keyword="seq_idx"),
 }

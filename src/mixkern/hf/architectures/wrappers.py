@@ -8,8 +8,8 @@ from mixkern.hf.inputs.images import ImageTokens
 # These hand the mask and the positions to their decoder as they get them.
 _PLAIN = """
     apertus1p5 aria audioflamingo3 aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid
-    fun_asr_nano glmasr got_ocr2 granite4_vision granite_speech granite_speech_plus
-    hyperclovax_vision_v2 internvl janus kimi_k25 lighton_ocr llama4 llava llava_next
+    fun_asr_nano glm5_next glmasr got_ocr2 granite4_vision granite_speech granite_speech_plus
+    hyperclovax_vision_v2 internvl janus kimi_k25 lfm2_vl lighton_ocr llama4 llava llava_next
     llava_next_video llava_onevision minicpm_ocr minicpmv4_6 mistral3 mistral_large4
     moss_transcribe_diarize musicflamingo omniasr ovis2 ovis2_5 pp_chart2table qianfan_ocr qwen3_asr
     vibevoice_asr video_llama_3 video_llava vipllava voxtral

@@ -36,10 +36,10 @@ def index(
     indexer: Any, hidden: Tensor, q_latent: Tensor | None, angles: Angles, interleaved: bool
 ) -> tuple[Tensor, ...]:
     """The pass's index keys. With `q_latent`, also its index queries and their weights."""
-    keys = _rotate_front(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles, interleaved)
+    keys = rotate_front(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles, interleaved)
     if q_latent is None:
         return (keys[:, :, 0],)
-    q = _rotate_front(
+    q = rotate_front(
         indexer.wq_b(q_latent).unflatten(-1, (indexer.n_heads, -1)), angles, interleaved
     )
     weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
@@ -66,9 +66,9 @@ def _attend(
 
     q_latent = module.q_a_layernorm(module.q_a_proj(hidden))
     unabsorbed = split_heads(module, module.q_b_proj(q_latent), module.qk_head_dim)
-    up_keys, up_values, value_bias = _up_projections(module, hidden)
-    q = _absorb(module, unabsorbed, up_keys, (cos, sin))
-    kv = _latents(module, hidden, (cos, sin)).to(q.dtype)
+    up_keys, up_values, value_bias = up_projections(module, hidden)
+    q = absorb(module, unabsorbed, up_keys, (cos, sin))
+    kv = latents(module, hidden, (cos, sin)).to(q.dtype)
     index_keys = kv[..., :1]  # a layer that shares indices has none, but a cache needs values
     if module.indexer is not None:
         asked = q_latent if choosing else None
@@ -92,13 +92,16 @@ def _attend(
     out: Any = sparse_attention(
         q, keys.flatten(kv), indices, ranges=ranges, scale=module.scaling, v_dim=module.kv_lora_rank
     )
-    out = torch.einsum("thc,hdc->thd", out, up_values)
-    if value_bias is not None:
-        out = out + value_bias
-    return module.o_proj(out.reshape(*hidden.shape[:2], -1)), indices
+    return project_out(module, out.unflatten(0, hidden.shape[:2]), up_values, value_bias), indices
 
 
-def _up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+def project_out(module: Any, out: Tensor, up_values: Tensor, value_bias: Tensor | None) -> Tensor:
+    """From each head's sum of latents, (B, T, H, rank), to the layer's result."""
+    out = torch.einsum("bthc,hdc->bthd", out, up_values)
+    return module.o_proj((out if value_bias is None else out + value_bias).flatten(2))
+
+
+def up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """`kv_b_proj` as matrices (H, width, rank) for keys and for values, and the values' bias."""
     layer, rank = module.kv_b_proj, module.kv_lora_rank
     widths = [module.qk_nope_head_dim, module.v_head_dim]
@@ -115,14 +118,14 @@ def _up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor
     return keys, values, value_bias
 
 
-def _absorb(module: Any, q: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
+def absorb(module: Any, q: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
     """(B · T, H, rank + rotary)."""
     plain, rotary = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
     absorbed = torch.einsum("bthd,hdc->bthc", plain, up_keys)
     return torch.cat([absorbed, _rotate(rotary, angles, True)], -1).flatten(0, 1)
 
 
-def _latents(module: Any, hidden: Tensor, angles: Angles) -> Tensor:
+def latents(module: Any, hidden: Tensor, angles: Angles) -> Tensor:
     """(B, T, rank + rotary)."""
     widths = [module.kv_lora_rank, module.qk_rope_head_dim]
     latent, rotary = module.kv_a_proj_with_mqa(hidden).split(widths, -1)
@@ -130,7 +133,7 @@ def _latents(module: Any, hidden: Tensor, angles: Angles) -> Tensor:
     return torch.cat([module.kv_a_layernorm(latent), rotary], -1)
 
 
-def _rotate_front(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
+def rotate_front(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     width = 2 * angles[0].shape[-1]
     return torch.cat([_rotate(x[..., :width], angles, interleaved), x[..., width:]], -1)
 

@@ -34,9 +34,9 @@ def attend(
     cos, sin = (x[..., : config.qk_rope_head_dim // 2] for x in position_embeddings)
     q = split_heads(module, module.q_proj(hidden), module.qk_head_dim)
     q = module.softmax_scaling(q, position_ids, head_dim_first=False)
-    up_keys, up_values, value_bias = latent._up_projections(module, hidden)
+    up_keys, up_values, value_bias = latent.up_projections(module, hidden)
     if module.use_rope:
-        q = latent._absorb(module, q, up_keys, (cos, sin))
+        q = latent.absorb(module, q, up_keys, (cos, sin))
     else:
         q = torch.einsum("bthd,hdc->bthc", q, up_keys).flatten(0, 1)
 
@@ -75,10 +75,8 @@ def attend(
 
     options: dict[str, Any] = {"scale": module.scaling, "v_dim": module.kv_lora_rank}
     out: Any = sparse_attention(q, latents, indices, ranges=ranges, **options)
-    out = torch.einsum("thc,hdc->thd", out, up_values)
-    if value_bias is not None:
-        out = out + value_bias
-    return module.o_proj(out.reshape(*hidden.shape[:2], -1)), None, indices
+    out = latent.project_out(module, out.unflatten(0, hidden.shape[:2]), up_values, value_bias)
+    return out, None, indices
 
 
 @torch.no_grad()
@@ -88,7 +86,7 @@ def index(
     """The pass's index keys. With `positions`, also its index queries and their weights."""
 
     def rotate(x: Tensor) -> Tensor:
-        return latent._rotate_front(x, angles, True) if indexer.use_rope else x
+        return latent.rotate_front(x, angles, True) if indexer.use_rope else x
 
     keys = rotate(indexer.k_norm(indexer.wk(hidden))[:, :, None])[:, :, 0]
     if positions is None:
@@ -101,7 +99,7 @@ def index(
 
 def _latents(module: Any, hidden: Tensor, angles: Angles) -> Tensor:
     if module.use_rope:
-        return latent._latents(module, hidden, angles)
+        return latent.latents(module, hidden, angles)
     return module.kv_a_layernorm(module.kv_a_proj_with_mqa(hidden))
 
 
