@@ -2,6 +2,7 @@
 
 import copy
 import types
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from transformers import CompileConfig
 
 import mixkern
 from mixkern._core.accuracy import relative_error
+from mixkern.hf.adapters import delta, gated_norm, recurrence
+from mixkern.hf.adapters.deepseek import pooled
 from tests.hf import rows, tiny
 from tests.hf.adapters.test_layers import calls
 from tests.hf.adapters.test_peft import with_lora
@@ -64,6 +67,20 @@ def test_lora_on_every_projection(name, patch_first):
         mixkern.patch(model)
     tiny.check_generation(model, stock)
     rows.check_backward(model.train(), stock, rows.draw(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*tiny.DELTA, "glm5_next_text", "lfm2"])
+def test_on_the_kernels(name, monkeypatch):
+    """They get views of projections, runs of one filter, and a cache's own tensors."""
+    pytest.importorskip("triton")
+    for module in delta, gated_norm, pooled, recurrence:
+        for key in vars(module).keys() & set(mixkern.__all__):
+            monkeypatch.setattr(module, key, partial(getattr(module, key), backend="triton"))
+    stock = tiny.build(name)
+    model = tiny.patched(stock)
+    tiny.check_generation(model, stock, (13, 5), steps=2)
+    rows.check_backward(model.train(), stock, rows.draw(5, documents=2, length=24))
 
 
 @pytest.mark.skipif(tiny.CACHE != "cache", reason="transformers 5.17 cannot roll a state back")

@@ -15,6 +15,10 @@ SHALLOW = {
         num_hidden_layers=1, layer_types=["compressed_sparse_attention"], mlp_layer_types=["moe"]
     ),
 }
+HYBRIDS = {
+    "falcon_h1": SHALLOW["falcon_h1"],
+    "qwen3_5_text": dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
+}
 PLAIN = {
     "mamba2": dict(num_hidden_layers=1),
     "gpt2": dict(num_hidden_layers=1, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0),
@@ -82,8 +86,9 @@ def test_a_compiled_pass_takes_documents_or_fills_a_cache(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "checkpointing"), [("inductor", False), ("aot_eager", True)])
-def test_a_hybrid_trains(backend, checkpointing):
-    stock = tiny.build("falcon_h1", use_cache=False, **SHALLOW["falcon_h1"])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_trains(name, backend, checkpointing):
+    stock = tiny.build(name, use_cache=False, **HYBRIDS[name])
     model = tiny.patched(stock).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -93,10 +98,10 @@ def test_a_hybrid_trains(backend, checkpointing):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["falcon_h1", "deepseek_v32"])
+@pytest.mark.parametrize("name", [*HYBRIDS, "deepseek_v32"])
 @torch.no_grad()
 def test_a_captured_pass_replays_on_other_documents(name):
-    stock = tiny.build(name, use_cache=False, **SHALLOW[name])
+    stock = tiny.build(name, use_cache=False, **(SHALLOW | HYBRIDS)[name])
     model, inputs = tiny.patched(stock), rows.draw(0).marked_by("position_ids")
     model(**inputs)
     graph = torch.cuda.CUDAGraph()
