@@ -39,17 +39,23 @@ class Chunked(NamedTuple):
     outputs: Tiles
     states: Tiles
     gradients: Tiles
-    hopper: bool = False  # whether a Gluon kernel prepares
+    lanes: int  # programs that share a batch's sequences, for one part of one head
 
 
 class Pipelined(NamedTuple):
-    """The Hopper kernels. A program takes 64 channels of a state's V axis at a time."""
+    """The Hopper kernels."""
 
     keys: int
+    values: int
+    preparers: int  # warpgroups inside the scan; with none, a kernel before it prepares
     key_slots: int  # chunks of q and k in flight in the scan
     value_slots: int  # and of v
-    lanes: int  # programs that share a batch's sequences, for one part of one head
+    lanes: int
     chunk: int = 64
+
+    @property
+    def fused(self) -> bool:
+        return self.preparers > 0
 
 
 def problem_of(call: Rule, sequences: int, *more: Tensor) -> Problem:
@@ -67,19 +73,31 @@ def choose(pass_: Literal["tokens"], problem: Problem, gpu: Gpu) -> Tiles: ...
 @chooser
 def choose(pass_: str, problem: Problem, gpu: Gpu) -> Chunked | Pipelined | Tiles:
     if pass_ == "tokens":
-        return Tiles(32, power_of_2(problem.K, 32), 4)
-    usual = problem.dtype != torch.float32 and problem.K <= 128 and not problem.by_channel
+        return Tiles(32, power_of_2(problem.K, 32), 8)
+    usual = problem.dtype != torch.float32 and problem.K <= 128
     if gpu.hopper and usual and problem.tma_ready:
-        return _pipelined(pass_, problem, gpu)
+        return pipelined(pass_, problem, gpu)
     return _chunked(problem, gpu)
 
 
-def _pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
+def fills_the_chip(programs: int, gpu: Gpu) -> bool:
+    """Below this, preparing on all multiprocessors saves more time than its traffic takes."""
+    return 3 * programs > 2 * gpu.multiprocessors
+
+
+def pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
+    keys, ways = power_of_2(problem.K, 64), 2 if pass_ == "backward" else 1
+    programs = ways * problem.sequences * problem.heads * cdiv(problem.V, 128)
+    if problem.by_channel:
+        values, preparers, slots = 64, 0, (2, 2)
+    elif problem.V > 64 and fills_the_chip(programs, gpu):
+        values, preparers, slots = 128, 1, (3, 1)
+    else:
+        values, preparers, slots = 64, 0, (3, 2)
     # A program keeps its pipeline full from one sequence to the next, so it should take several.
     # But a few rounds of programs let the GPU even out their lengths.
-    programs = problem.heads * cdiv(problem.V, 64)
-    lanes = min(problem.sequences, cdiv(4 * gpu.multiprocessors, programs))
-    return Pipelined(power_of_2(problem.K, 64), 3, 2, lanes)
+    lanes = cdiv(4 * gpu.multiprocessors, problem.heads * cdiv(problem.V, values))
+    return Pipelined(keys, values, preparers, *slots, min(lanes, problem.sequences))
 
 
 def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
@@ -90,16 +108,23 @@ def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
         warps = 4 if keys == 64 else 8  # each float32 operand takes the registers of two
         scan = Tiles(32 if keys <= 128 else 16, keys, warps)
         gradients = Tiles(scan.values, part, warps)
-        return Chunked(32 if keys <= 128 else 16, 1, Tiles(0, part, warps), scan, scan, gradients)
+        return Chunked(
+            32 if keys <= 128 else 16,
+            1,
+            Tiles(0, part, warps),
+            scan,
+            scan,
+            gradients,
+            problem.sequences,
+        )
     prepare = Tiles(0, 64, 4, 3) if problem.by_channel else Tiles(0, keys, 4)
     if keys > 128 or gpu.shared_bytes < 200_000:
         scan = Tiles(32 if keys > 128 else 64, keys, 4, 2)
-        return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2))
+        return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2), problem.sequences)
     states = Tiles(64, keys, 4, 3 if not problem.by_channel else 2)
     outputs = states
     # Two warpgroups share their loads, but halve the number of programs.
     programs = problem.sequences * problem.heads * cdiv(problem.V, 64)
     if problem.V % 128 == 0 and programs > gpu.multiprocessors:
         outputs = Tiles(128, keys, 8, states.stages)
-    hopper = gpu.hopper and problem.by_channel and problem.tma_ready
-    return Chunked(64, heads, prepare, outputs, states, Tiles(64, part, 4, 2), hopper)
+    return Chunked(64, heads, prepare, outputs, states, Tiles(64, part, 4, 2), problem.sequences)
