@@ -4,10 +4,14 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 import mixkern
-from tests.hf import rows, tiny
+import mixkern.hf
+from mixkern.hf.architectures import WRAPPERS
+from mixkern.hf.patching.classes import is_replaced
+from tests.hf import media, rows, tiny, tiny_wrappers
 from tests.hf.survey import small_config
 from tests.support import DEVICE
 
@@ -37,6 +41,42 @@ def test_text(pair):
         tiny.check_logits(model, stock, side)
     tiny.check_packing(model, stock)
     rows.check_logits(model, stock, rows.draw(0))
+
+
+@pytest.mark.parametrize("how", ["decoder", "adapted decoder", "name"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_a_numbered_mask_reaches_a_decoder_that_is_patched_alone(name, how, tmp_path):
+    stock = tiny_wrappers.build(name)
+    if how == "name":
+        stock.save_pretrained(tmp_path)
+        names = {"text_config": "mixkern"}
+        model = type(stock).from_pretrained(tmp_path, attn_implementation=names).to(DEVICE)
+    else:
+        inner = (model := copy.deepcopy(stock)).model
+        if how == "adapted decoder":
+            config = LoraConfig(target_modules=["q_proj"])
+            inner.language_model = get_peft_model(inner.language_model, config)
+        mixkern.patch(inner.language_model)
+    for mark in "attention_mask", "position_ids":
+        media.check_packed(model, stock, mark)
+    for cache in "dynamic", "static":
+        media.check_generation(model, stock, cache_implementation=cache)
+    mixkern.unpatch(model if how == "name" else model.model.language_model)
+    assert not any(map(is_replaced, model.modules()))
+    media.check_padded(model, stock, "right")
+
+
+def test_an_unlisted_wrapper_keeps_its_masks_and_is_refused_a_numbered_one(monkeypatch):
+    stock = tiny_wrappers.build("gemma3")
+    model, documents = copy.deepcopy(stock), media.draw(stock)
+    monkeypatch.delitem(WRAPPERS, "gemma3")
+    mixkern.patch(model.model.language_model)
+    out = media.real_logits(model, media.padded(stock, documents, "right"))
+    tiny.compare_gradients(model, out, stock, media.alone(stock, documents))
+    tiny.check_packing(model, stock)
+    tiny.check_generation(model, stock, cache_implementation="static")
+    with pytest.raises(ValueError, match="numbers its documents through Gemma3Model"):
+        model(**media.packed(stock, documents, "attention_mask"))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

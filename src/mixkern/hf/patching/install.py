@@ -19,6 +19,7 @@ from mixkern.hf.adapters import experts
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.options import Options
+from mixkern.hf.patching import surroundings
 from mixkern.hf.patching.classes import (
     forward_slot,
     is_wrapped,
@@ -50,6 +51,8 @@ def patch(model: nn.Module, options: Options) -> Plan:
     stock = attention_of(decoder.config)
     _select_attention(model, decoder, NAME)
     install(model, chosen, stock)
+    if models_in(model) == [decoder]:
+        surroundings.enlist(decoder)
     return chosen
 
 
@@ -105,6 +108,8 @@ def unpatch(model: nn.Module) -> None:
         if patched.wrapper is not None:
             vars(decoder)[forward_slot(decoder)] = patched.wrapper
         _select_attention(model, decoder, patched.attention)
+        if holders(model, decoder) == [decoder]:
+            surroundings.dismiss(decoder)
 
 
 def _drop_state(module: nn.Module) -> None:

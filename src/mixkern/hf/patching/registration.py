@@ -40,7 +40,10 @@ def register() -> None:
     @functools.wraps(stock_init)
     def post_init(model: PreTrainedModel) -> None:
         stock_init(model)
-        if attention_of(model.config) == NAME:
+        config = model.config
+        # A wrapper's text model may be given the name by itself.
+        text = config.get_text_config() if config.model_type in WRAPPERS else config
+        if NAME in (attention_of(config), attention_of(text)):
             install(model, plan(model, options_of(model)))
 
     @functools.wraps(stock_set)
