@@ -34,6 +34,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="N", help="run N random cases on every backend")
     parser.addoption("--slow", action="store_true", help="run the slow tests without a GPU too")
+    parser.addoption("--replay", action="store_true", help="replay calls from their third run on")
     parser.addoption("--jitter", action="store_true", help="stall warps at the kernels' barriers")
 
 
@@ -53,6 +54,17 @@ def _jitter(request, tmp_path_factory):
         from tests import jitter
 
         jitter.install(tmp_path_factory.mktemp("triton"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _replay(request):
+    if request.config.getoption("replay"):
+        from tests.support import replaying
+
+        with replaying():
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from mixkern._core import replay
 from mixkern._core.accuracy import BOUND_16, error_bound, relative_error
 from mixkern._device import plans
 
@@ -28,6 +29,16 @@ def assert_accurate(out, expected, dtype, *, gradient=False, name="result", boun
     """Hold `out` to the promised accuracy for main inputs of `dtype`."""
     error, bound = relative_error(out, expected), error_bound(dtype, gradient, bound_16)
     assert error <= bound, f"{name}: error {error:.2e} is over {bound:.0e}"
+
+
+@contextlib.contextmanager
+def replaying():
+    """Inside, a call's second run is traced and later ones are replayed, on the CPU too."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(replay, "PATIENCE", 2))
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch.object(replay, "_can_launch", lambda x: x.is_cpu))
+        yield
 
 
 def misaligned(x):

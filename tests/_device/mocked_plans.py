@@ -17,6 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mixkern._core import cache
+from mixkern._core.replay import replayed
 from mixkern._device import hopper, plans, recording
 from mixkern._device.plans import allocate, launch, planned, rehearsed
 from mixkern._versions import triton as versions
@@ -24,6 +25,7 @@ from mixkern._versions.triton import tma_store
 from tests.mock_cuda import cuda
 from tests.no_gpu import pretending
 from tests.replays import check_replay
+from tests.support import replaying
 
 
 @pytest.fixture(autouse=True)
@@ -152,6 +154,29 @@ def test_a_launch_on_other_tensors_is_not_replayed(prepare):
         launch(scale_kernel, (1,), prepare(x), x, 3.0)
 
     assert python_runs(launcher, torch.zeros(2)) == 5
+
+
+@pytest.mark.parametrize(("keeps", "runs"), [(True, 2), (False, 5)])
+def test_large_scratch_is_planned_only_if_that_takes_no_more_memory(keeps, runs):
+    def launcher(x):
+        held = [allocate(x, recording.MAX_SCRATCH // 2)]
+        launch(scale_kernel, (1,), x, held[0], 3.0)
+        held *= keeps
+        return scale(x)
+
+    assert python_runs(launcher, torch.zeros(1)) == runs
+
+
+def test_a_program_runs_the_plans_on_its_own_tensors():
+    once = planned(scale)
+    twice = mock.Mock(wraps=lambda x: once(once(x)), __name__="twice")
+    with replaying():
+        call = replayed(twice)
+        for x in [torch.zeros(1) for _ in range(5)]:
+            out, (first, second) = cuda().watch(call, x)
+    pointers = [int.from_bytes(p, "little") for p in first.parameters[:2] + second.parameters[:2]]
+    middle = cuda().allocations[0]
+    assert pointers == [y.data_ptr() for y in (x, middle, middle, out)] and twice.call_count == 2
 
 
 def test_the_off_switch(monkeypatch):

@@ -32,6 +32,7 @@ def combiner(prepare=lambda x: x, scratch=64):
     def combine(pair, factor):
         runs.append(factor)
         x, y = prepare(pair[0]), pair[1]
+        allocate(x, 1)  # freed at once, so a plan holds more than this does
         middle, out = allocate(x, scratch)[32:64], allocate(x, 32)
         launch(combine_kernel, (1,), (x, y), middle, x.stride() + y.stride(), factor, 32)
         launch(combine_kernel, (1,), (middle, y), out, (1, *y.stride()), factor, SIZE=32)

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from mixkern._core.records import Flattening
+from mixkern._core.replay import replayed
+from mixkern._core.tracing import Trace, active, tensors_in
 from mixkern._versions.torch import bare_apply, is_plain_eager
 
 P = ParamSpec("P")
@@ -33,11 +35,14 @@ def differentiable(
     count = flat.tensor_count
 
     def decorate(forward: Callable[..., tuple[R, Tensors]]) -> Any:
-        def record(ctx: Any, args: tuple[Any, ...], *inputs: Tensor | None) -> R:
+        def work(*args: Any) -> tuple[R, Tensors, Any]:
             results, kept = forward(*args)
             leaves = flatten(*args[:used])
-            ctx.save_for_backward(*leaves[:count], *kept)
-            ctx.options = leaves[count:]
+            return results, (*leaves[:count], *kept), leaves[count:]
+
+        def record(ctx: Any, args: tuple[Any, ...], *inputs: Tensor | None) -> R:
+            results, saved, ctx.options = work(*args)
+            ctx.save_for_backward(*saved)
             return results
 
         def gradients(saved: Tensors, options: Any, needs: Needs, grads: Tensors) -> Any:
@@ -53,9 +58,8 @@ def differentiable(
                 return gradients(*given)
             return _FirstOrder.apply(lambda: gradients(*given), *grads, *saved)
 
-        members = {"forward": staticmethod(record), "backward": staticmethod(differentiate)}
-        function = cast(Any, type(forward.__name__, (torch.autograd.Function,), members))
-        apply = bare_apply(function)
+        function = _function(forward.__name__, record, differentiate)
+        apply, add_node = bare_apply(function), _tracer(forward.__name__, work, gradients)
 
         def call(inputs: Tensors, *args: Any) -> R:
             if not needs_grad(*inputs):
@@ -64,11 +68,60 @@ def differentiable(
                 inputs = [None if x is None else x.view_as(x) for x in inputs]
             elif is_plain_eager():
                 return apply(args, *inputs)
+            elif (trace := active.get()) is not None:
+                return add_node(trace, inputs, args)
             return function.apply(args, *inputs)
 
         return call
 
     return decorate
+
+
+def _function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name, (torch.autograd.Function,), members)
+
+
+def _tracer(
+    name: str, work: Callable[..., Any], gradients: Callable[..., Any]
+) -> Callable[[Trace, Tensors, tuple[Any, ...]], Any]:
+    """A function that makes the node a step of a trace. Each of its passes gets its own program."""
+
+    def record(ctx: Any, passes: tuple[Any, ...], *inputs: Tensor | None) -> Any:
+        program, tensors, ctx.backward_pass = passes
+        results, saved, ctx.options = program(*tensors)
+        ctx.save_for_backward(*saved)
+        return results
+
+    def differentiate(ctx: Any, *grads: Tensor) -> Any:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            given = saved, ctx.options, needs, grads
+            return _FirstOrder.apply(lambda: gradients(*given), *grads, *saved)
+        return ctx.backward_pass(*saved, *grads, *needs)
+
+    apply = bare_apply(_function(name, record, differentiate))
+
+    def add_node(trace: Trace, inputs: Tensors, args: tuple[Any, ...]) -> Any:
+        tensors, program, options = tensors_in(args), None, None
+        kept, wanted = 0, len(inputs)
+
+        def learn(*_: Tensor) -> Any:
+            nonlocal program, options, kept
+            found, program = Trace(tensors).run(work, *args)
+            kept, options = len(found[1]), found[2]
+            return found
+
+        def backward_pass(*given: Any) -> Any:
+            return gradients(given[:kept], options, given[-wanted:], given[kept:-wanted])
+
+        again = replayed(backward_pass, patience=3)
+        results = trace.unseen(apply, (learn, tensors, again), *inputs)
+        trace.possible &= program is not None
+        trace.add(apply, ((program, tensors, again), *inputs), {}, results)
+        return results
+
+    return add_node
 
 
 def _tuple(*values: Any) -> tuple[Any, ...]:

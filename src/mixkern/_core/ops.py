@@ -12,7 +12,8 @@ from torch import Tensor
 from mixkern._core.backends import LIMITS
 from mixkern._core.checks import autocasting
 from mixkern._core.records import Flattening
-from mixkern._versions.torch import are_plain_values, is_plain_eager, pin_offset
+from mixkern._core.tracing import active, step
+from mixkern._versions.torch import are_plain_values, current_device, is_plain_eager, pin_offset
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,7 +34,7 @@ class _Thread(threading.local):
         self.has_context = True
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def define_op(
@@ -67,15 +68,18 @@ def define_op(
         def run(*args: Any) -> R:
             for position in written:  # autograd does not see a kernel's writes
                 if (tensor := args[position]) is not None:
-                    torch.autograd.graph.increment_version(tensor)
+                    step(torch.autograd.graph.increment_version, tensor)
             first = args[0]
-            elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
-            if not (_thread.has_context or elsewhere) and first.is_cuda:
-                _thread.bind_context(first.device)
+            elsewhere = first.is_cuda and first.get_device() != current_device()
+            if not (thread.has_context or elsewhere) and first.is_cuda:
+                thread.bind_context(first.device)
             if not (elsewhere or autocasting(first)):
                 return call(*args)
-            guard = torch.cuda.device(first.device) if elsewhere else contextlib.nullcontext()
-            with guard, full_precision(first):
+            return step(guarded, elsewhere, *args)
+
+        def guarded(elsewhere: bool, *args: Any) -> R:
+            guard = torch.cuda.device(args[0].device) if elsewhere else contextlib.nullcontext()
+            with guard, full_precision(args[0]):
                 return call(*args)
 
         def trace(*args: Any) -> Any:
@@ -96,7 +100,7 @@ def define_op(
 
         def enter(*args: Any) -> R:
             # The dispatcher takes a third of a short call's time, only to come back to `run`.
-            if torch.compiler.is_compiling() or not is_plain_eager():
+            if torch.compiler.is_compiling() or not (is_plain_eager() or active.get()):
                 return op(*args)
             plain = are_plain_values(args[:count])
             for position in lists:

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 
 from mixkern._core.cache import entry
+from mixkern._core.tracing import SCALARS, active
 from mixkern._device.recording import Plan, Recording
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
-
-_SCALARS = frozenset({type(None), bool, int, float})
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 _rehearsing = ContextVar("rehearsing", default=False)
@@ -37,6 +36,9 @@ def planned(launcher: Launcher) -> Launcher:
 
     @functools.wraps(launcher)
     def call(*args: Any) -> Any:
+        if (trace := active.get()) is not None:
+            function, given = trace.unseen(as_step, args)
+            return trace.step(function, given, {})
         tensors: list[Tensor] = []
         signature = _signature(args, tensors)
         device = tensors[0].get_device()
@@ -50,6 +52,12 @@ def planned(launcher: Launcher) -> Launcher:
             return launcher(*args)
         results, known.value = _record(launcher, args, tensors)
         return results
+
+    def as_step(args: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        tensors: list[Tensor] = []
+        signature = _signature(args, tensors)
+        plan = entry(launcher, tensors[0].get_device(), signature).value
+        return (call, args) if plan is None else (plan, (tensors,))
 
     return cast(Launcher, call)
 
@@ -110,6 +118,8 @@ def allocate_like(x: Tensor | None) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """`kernel[grid](*args, **options)`, for a planned launcher."""
+    if (trace := active.get()) is not None:  # a program repeats only planned launchers
+        trace.possible = False
     options.setdefault("enable_fp_fusion", True)  # after 3.9, Triton's own default is False
     if _rehearsing.get():
         kernel.warmup(*args, grid=grid, **options)
@@ -130,7 +140,7 @@ def _signature(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """What a plan depends on. Adds the tensors among `args` to `tensors`."""
     parts = []
     for arg in args:
-        if type(arg) in _SCALARS:  # asking whether something is a Tensor is slow when it is not
+        if type(arg) in SCALARS:  # asking whether something is a Tensor is slow when it is not
             pass
         elif isinstance(arg, tuple):
             arg = _signature(arg, tensors)

@@ -15,7 +15,7 @@ from mixkern._versions.torch import current_stream, empty_strided_cuda
 
 Plan = Callable[[list[Tensor]], Any]  # from a launcher's tensors to its results
 
-# A plan holds all its scratch buffers at once. Larger calls hide their host time anyway.
+# A plan holds all its scratch buffers at once. Past this, it may only if the launcher did too.
 MAX_SCRATCH = 64 << 20
 ALIGNMENT = 512
 
@@ -44,8 +44,10 @@ class Recording:
             "byte": torch.uint8,
         }
         self.launches: list[str] = []
+        self.frees = False  # whether a buffer was freed before a later one was allocated
 
     def add_buffer(self, buffer: Tensor) -> None:
+        self.frees |= len(self.storages) < len(self.buffers)
         self.storages[buffer.untyped_storage()] = len(self.buffers)
         self.buffers.append((buffer.shape, buffer.dtype))
 
@@ -79,7 +81,7 @@ class Recording:
             else:
                 lines += [f"buffer{i} = scratch.data_ptr() + {scratch}"]
                 scratch += (shape.numel() * dtype.itemsize // ALIGNMENT + 1) * ALIGNMENT
-        if not self.possible or scratch > MAX_SCRATCH:
+        if not self.possible or (scratch > MAX_SCRATCH and self.frees):
             return None
         lines.append(f"stream = current_stream({self.device})")
         if scratch:

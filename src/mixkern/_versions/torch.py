@@ -1,6 +1,6 @@
 """PyTorch's private API."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,6 +10,8 @@ from torch.nn.modules.module import _has_any_global_hook
 
 # Inductor's way to allocate on the current device, which skips the dispatcher.
 empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
+# `torch.cuda.current_device` also asks whether CUDA has started. A build without CUDA lacks it.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 # `torch.compiler.disable` would import Triton along with us.
 untraced = torch._disable_dynamo
 # `scaled_mm` takes scales for blocks of 128 from CUDA 12.9 on.
@@ -57,6 +59,24 @@ def is_plain_eager() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def is_watched() -> bool:
+    """The part of `not is_plain_eager()` that `guard_of` may miss. It is much quicker."""
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether other tensors have the same types, dtypes, devices, sizes and strides.
+
+    It also compares their dispatch keys with the thread's, and whether they require gradients.
+    """
+    guards = cast(Any, torch._C._dynamo.guards).TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def are_plain_values(tensors: Iterable[Tensor | None]) -> bool:
@@ -124,6 +144,18 @@ def hooks_see_output(module: nn.Module) -> bool:
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def member(module: Any, name: str) -> Any:
+    """`getattr` for a submodule or a parameter, which `nn.Module` finds only after a slow miss."""
+    found = module._modules.get(name)
+    if found is None:
+        found = module._parameters.get(name, module)
+    return getattr(module, name) if found is module or name in module.__dict__ else found
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def replace_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

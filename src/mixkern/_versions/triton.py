@@ -78,8 +78,13 @@ def direct_launch(
     bound = kernel.signature.bind(*args, **named)
     bound.apply_defaults()
     # The Nones stand for Triton's launch hooks, which cost microseconds even when unset.
-    rest = compiled.function, compiled.packed_metadata, None, None, None, *bound.arguments.values()
-    return compiled.run, rest
+    rest = compiled.packed_metadata, None, None, None, *bound.arguments.values()
+    run = compiled.run
+    if VERSION == (3, 6) and not (run.global_scratch_size or run.profile_scratch_size):
+        # All that `run` would add is scratch memory. Later versions pack the arguments in it.
+        flags = run.launch_cooperative_grid, run.launch_pdl
+        return run.launch, (compiled.function, *flags, None, None, *rest)
+    return run, (compiled.function, *rest)
 
 
 def launch_by_variant(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.adapters.heads import Heads, tokens_first
 from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.patching.classes import stock_forward
@@ -26,9 +27,9 @@ def replaces(module: nn.Module) -> bool:
 
 def attend(
     module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Tensor | Heads,
+    key: Tensor | Heads,
+    value: Tensor | Heads,
     attention_mask: Any,
     scaling: float | None = None,
     dropout: float = 0.0,
@@ -39,9 +40,9 @@ def attend(
     """(B, H, T, D) in, (B, T, H, D) out. As in eager attention, only the mask sets the window."""
     if not isinstance(mask := attention_mask, Mask):
         refuse_unread()
-    if (lengths := (query.shape[2], key.shape[2])) != mask.lengths:
+    q, k, v = tokens_first(query), tokens_first(key), tokens_first(value)
+    if (lengths := (q.shape[1], k.shape[1])) != mask.lengths:
         refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout

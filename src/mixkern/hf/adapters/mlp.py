@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mixkern._core.checks import GATES
+from mixkern._versions.torch import member
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, is_plain_linear, sole_input
+from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, plain_operands, sole_input
+from mixkern.hf.adapters.projections import project
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.glu import glu
@@ -51,13 +53,14 @@ def run_mlp(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
     if x is None or _is_step(x) or not _is_unchanged(mlp):
         return stock_forward(mlp)(mlp, *args, **kwargs)
     inputs, gate_first, down, activation = mlp._mixkern_state.wiring
-    results = [getattr(mlp, name)(x) for name in inputs]
+    layers = [member(mlp, name) for name in inputs]
+    results = project(x, layers) or [layer(x) for layer in layers]
     gate, up = _split(results, gate_first)
-    layer = getattr(mlp, down)
+    layer = member(mlp, down)
     if not (is_plain(gate) and is_plain(up) and gate.dtype == up.dtype):
         return layer(probing.ACTIVATIONS[activation](gate) * up)
-    if is_plain_linear(layer):
-        return glu(gate, up, activation=activation, weight=layer.weight, bias=layer.bias)
+    if operands := plain_operands(layer):
+        return glu(gate, up, activation=activation, weight=operands[0], bias=operands[1])
     return layer(glu(gate, up, activation=activation))
 
 
@@ -69,7 +72,7 @@ def _is_step(x: Tensor) -> bool:
 def _is_unchanged(mlp: Any) -> bool:
     form: Form = mlp._mixkern_state
     for name, cls, settings in form.skipped:
-        part = getattr(mlp, name)
+        part = member(mlp, name)
         if type(part) is not cls or not is_bare(part) or not has_settings(part, settings):
             return False
     return has_settings(mlp, form.settings)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mixkern._versions.torch import member
 from mixkern.hf.adapters import gated_norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, keeping_dtype, sole_input
@@ -82,7 +83,7 @@ def absorbable(norm: Any) -> Gain | None:
 
 def _gain(norm: Any) -> Gain | None:
     form: Form = norm._mixkern_state
-    weight = None if form.offset is None else norm.weight
+    weight = None if form.offset is None else member(norm, "weight")
     if not (weight is None or is_plain(weight)) or not has_settings(norm, form.settings):
         return None
     return Gain(weight, getattr(norm, form.eps), form.offset or 0.0, form.promotes)

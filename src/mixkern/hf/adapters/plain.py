@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
-from mixkern._versions.torch import has_hooks
+from mixkern._versions.torch import has_hooks, member, own_modules
 
 _TYPES = (Tensor, nn.Parameter)
 # Stock layers round float64 to float32 here and there, and no kernel computes in it.
@@ -41,7 +41,15 @@ def is_bare(module: nn.Module) -> bool:
 
 def is_plain_linear(module: Any) -> bool:
     """Whether its weights may be read in place of a call."""
-    return type(module) is nn.Linear and is_bare(module) and is_plain(module.weight)
+    return type(module) is nn.Linear and is_bare(module) and is_plain(member(module, "weight"))
+
+
+def plain_operands(module: Any) -> tuple[Tensor, Tensor | None] | None:
+    """A linear layer's weight and bias, if they may be read in place of a call."""
+    if type(module) is not nn.Linear or not is_bare(module):
+        return None
+    weight, bias = member(module, "weight"), member(module, "bias")
+    return (weight, bias) if is_plain(weight) and (bias is None or is_plain(bias)) else None
 
 
 def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
@@ -58,5 +66,6 @@ def keeping_dtype(x: Tensor) -> AbstractContextManager[Any]:
 def with_parts(module: nn.Module, **parts: Any) -> Any:
     """A twin of the module for one call of its stock code, with these in place of submodules."""
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **parts)
+    # As attributes, its submodules are found without `nn.Module`'s slow lookup.
+    object.__setattr__(twin, "__dict__", {**own_modules(module), **vars(module), **parts})
     return twin

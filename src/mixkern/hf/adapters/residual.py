@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from mixkern._versions.torch import member
 from mixkern.hf.adapters import norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import has_settings, is_plain, keeping_dtype, with_parts
@@ -58,7 +59,7 @@ def run_layer(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     takes = not torch.compiler.is_compiling() and layer.training and args and is_plain(args[0])
     if not (takes and has_settings(layer, form.settings)):
         return stock(layer, *args, **kwargs)
-    norms = {x: functools.partial(_normalize, getattr(layer, x)) for x in form.norms}
+    norms = {x: functools.partial(_normalize, member(layer, x)) for x in form.norms}
     return stock(with_parts(layer, **norms), _Stream(args[0]), *args[1:], **kwargs).total()
 
 

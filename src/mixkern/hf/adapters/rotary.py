@@ -8,18 +8,32 @@ import functools
 import inspect
 from collections.abc import Iterator
 from types import CellType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mixkern._versions.torch import member
 from mixkern.hf.adapters import attention, norm, probing, rotation
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
-from mixkern.hf.adapters.plain import has_settings, with_parts
+from mixkern.hf.adapters.heads import Heads, unchanged
+from mixkern.hf.adapters.plain import has_settings, is_plain, with_parts
+from mixkern.hf.adapters.projections import project
 from mixkern.hf.adapters.rotation import Unnormalized
+from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.patch_report import Left
+
+_PROJECTIONS = "q_proj", "k_proj", "v_proj"
+# A layer with any other argument may do more with its heads when that is given.
+_ARGUMENTS = {"self", "hidden_states", "position_embeddings", "attention_mask"}
+_CACHES = "cache", "past_key_values"
+
+
+class Form(NamedTuple):
+    settings: dict[str, Any]
+    head_size: int | None  # None unless `Heads` may stand for the results of `_PROJECTIONS`
 
 
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
@@ -33,34 +47,60 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
             yield Left(path, name, "its rotation, which a wrapper of its forward hides")
         elif _on_mixkern(stock_forward(module)) is None:
             yield Left(path, name, "its rotation, which is of another kind")
-        elif options.norms and _normalizes_only_to_rotate(module):
-            settings = probing.read_by(stock_forward(module), probing.settings_of(module))
-            yield Layer(path, module, NORMS_AND_ROTARY, settings)
         else:
-            yield Layer(path, module, ROTARY)
+            norms = bool(options.norms and _normalizes_only_to_rotate(module))
+            settings = probing.read_by(stock_forward(module), probing.settings_of(module))
+            form = Form(settings, _head_size_if_passed_on(module, norms))
+            yield Layer(path, module, NORMS_AND_ROTARY if norms else ROTARY, form)
 
 
 def rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     stock = stock_forward(layer)
-    forward = None if torch.compiler.is_compiling() else _on_mixkern(stock)
-    return (forward or stock)(layer, *args, **kwargs)
+    if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
+        return stock(layer, *args, **kwargs)
+    if parts := _projected(layer, args, kwargs):
+        layer = with_parts(layer, **parts)
+    return forward(layer, *args, **kwargs)
 
 
 def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     stock = stock_forward(layer)
     if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
         return stock(layer, *args, **kwargs)
-    q_norm, k_norm = layer.q_norm, layer.k_norm
+    q_norm, k_norm = member(layer, "q_norm"), member(layer, "k_norm")
     q, k = norm.absorbable(q_norm), norm.absorbable(k_norm)
     # A layer that is given no angles skips its rotation, and would leave the norms undone.
     turns = kwargs.get("position_embeddings", args[1] if len(args) > 1 else None) is not None
-    if turns and q and k and q[1:] == k[1:] and has_settings(layer, layer._mixkern_state):
+    if not (turns and q and k and q[1:] == k[1:]):
+        return forward(layer, *args, **kwargs)
+    if parts := _projected(layer, args, kwargs):
+        parts["q_proj"].norm, parts["k_proj"].norm = (q_norm, q), (k_norm, k)
+        layer = with_parts(layer, q_norm=unchanged, k_norm=unchanged, **parts)
+    elif has_settings(layer, layer._mixkern_state.settings):
         layer = with_parts(
             layer,
             q_norm=functools.partial(Unnormalized, q_norm, q),
             k_norm=functools.partial(Unnormalized, k_norm, k),
         )
     return forward(layer, *args, **kwargs)
+
+
+def _projected(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Heads]:
+    """Stand-ins for the projections, if this pass takes their results straight to attention."""
+    form = layer._mixkern_state
+    x: Any = kwargs.get("hidden_states")
+    if args or not (layer.training and form.head_size and is_plain(x) and x.ndim == 3):
+        return {}
+    if kwargs.get("position_embeddings") is None:
+        return {}
+    for name in _CACHES:
+        if kwargs.get(name) is not None:
+            return {}
+    # Only our attention function takes a `Mask`.
+    if type(kwargs.get("attention_mask")) is not Mask or not has_settings(layer, form.settings):
+        return {}
+    found = project(x, [member(layer, name) for name in _PROJECTIONS], form.head_size)
+    return dict(zip(_PROJECTIONS, map(Heads, found), strict=True)) if found else {}
 
 
 def _on_mixkern(forward: Forward) -> Forward | None:
@@ -128,6 +168,61 @@ def _normalizes_only_to_rotate(layer: Any) -> bool:
     run: Any = _with_globals(forward, changes)
     run(twin, hidden_states=x, position_embeddings=(x, x), attention_mask=None)
     return seen == [(layer.q_norm, layer.k_norm)] and set(vars(twin)) == before
+
+
+class _Noting(Heads):
+    """Heads that note what is asked of them."""
+
+    def __init__(self) -> None:
+        self.asked: list[Any] = []
+
+    def note(self, *what: Any) -> "_Noting":
+        self.asked.append(what)
+        return self
+
+    def __call__(self, *args: Any) -> "_Noting":
+        return self.note("project", *map(id, args))
+
+    def view(self, *args: Any) -> "_Noting":
+        return self.note("view", *(args[0] if len(args) == 1 else args))
+
+    def transpose(self, *args: Any) -> "_Noting":
+        return self.note("transpose", *args)
+
+
+@probing.probe
+def _head_size_if_passed_on(layer: Any, norms: bool) -> int | None:
+    """It is found if q, k and v are only cut into heads on their way to rotation and attention."""
+    forward, size = inspect.unwrap(stock_forward(layer)), layer.head_dim
+    code, q, k, v = forward.__code__, _Noting(), _Noting(), _Noting()
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if not _ARGUMENTS.union(_CACHES).issuperset(arguments):
+        return None
+
+    def turn(q: _Noting, k: _Noting, cos: Tensor, sin: Tensor, /) -> tuple[Heads, Heads]:
+        return q.note("turn", 0), k.note("turn", 1)
+
+    def attend(_: Any, q: _Noting, k: _Noting, v: _Noting, /, *args: Any, **kwargs: Any) -> Any:
+        for place, heads in enumerate((q, k, v)):
+            heads.note("attend", place)
+        return x.new_zeros(2, 3, layer.q_proj.out_features // size, size), None
+
+    changes: dict[str, Any] = dict.fromkeys(_rotations(forward)[1], turn)
+    changes["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_: attend)
+    parts: dict[str, Any] = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": lambda x: x}
+    if norms:
+        parts |= {"q_norm": lambda x: x.note("q_norm"), "k_norm": lambda x: x.note("k_norm")}
+    twin = probing.stand_in(stock_class(layer), probing.attributes(layer).items(), **parts)
+    x, before = probing.waves(2, 3, 4), set(vars(twin))
+    run: Any = _with_globals(forward, changes)
+    run(twin, hidden_states=x, position_embeddings=(x, x), attention_mask=None)
+
+    cut, turned = [("project", id(x)), ("view", 2, 3, -1, size)], [("transpose", 1, 2)]
+    for place, (heads, name) in enumerate(((q, "q_norm"), (k, "k_norm"))):
+        own, end = [(name,)] * norms, [("turn", place), ("attend", place)]
+        if heads.asked not in (cut + own + turned + end, cut + turned + own + end):
+            return None
+    return size if v.asked == [*cut, *turned, ("attend", 2)] and set(vars(twin)) == before else None
 
 
 ROTARY = Adapter("mixkern.rotary", forward=rotate)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mixkern.hf.adapters import probing
+from mixkern.hf.adapters.heads import Heads
 from mixkern.hf.adapters.norm import Gain
 from mixkern.hf.adapters.plain import is_plain, keeping_dtype
 from mixkern.ops.rotary import rotary
@@ -57,8 +58,14 @@ def replacement(stock: Any) -> Callable[..., Any] | None:
     return form and functools.partial(turn, stock, form)
 
 
-def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     """For a call with q and k as (B, H, T, D), cos and sin."""
+    if args and type(args[0]) is Heads:
+        q, k, cos, sin = args
+        if not _takes(form, q.x, cos, sin, 1):
+            return stock(q.as_stock(), k.as_stock(), cos, sin)
+        q, k = _turn(form, q.x, k.x, cos, sin, q.norm and (q.norm[1], k.norm[1]))
+        return Heads(q), Heads(k)
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
         gains = None

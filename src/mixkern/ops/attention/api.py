@@ -16,6 +16,7 @@ from mixkern._core.checks import (
     wide,
 )
 from mixkern._core.masks import FAR, check_bias, check_bounds, check_window
+from mixkern._core.replay import replayed
 from mixkern.ops.attention import reference
 from mixkern.ops.attention.inputs import Attention, Dropout, Packing, Rule, check_counts
 from mixkern.ops.attention.op import attend
@@ -23,6 +24,7 @@ from mixkern.ops.attention.op import attend
 MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30  # the backends hold the scale and the softcap in float32
 
 
+@replayed
 def attention(
     q: Tensor,
     k: Tensor,
@@ -92,6 +94,7 @@ def attention(
     return (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
 
 
+@replayed
 def attention_varlen(
     q: Tensor,
     k: Tensor,

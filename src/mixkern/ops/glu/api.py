@@ -4,10 +4,12 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import GATES, Arguments, check_choice
+from mixkern._core.replay import replayed
 from mixkern.ops.glu import op, reference
 from mixkern.ops.glu.inputs import Glu
 
 
+@replayed
 def glu(
     gate: Tensor,
     up: Tensor,

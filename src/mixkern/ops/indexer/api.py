@@ -14,11 +14,13 @@ from mixkern._core.checks import (
     check_topk,
     wide,
 )
+from mixkern._core.replay import replayed
 from mixkern.ops.indexer import op, reference
 from mixkern.ops.indexer.inputs import Indexer
 from mixkern.ops.topk.reference import select_topk as exact_topk
 
 
+@replayed
 def indexer_scores(
     q: Tensor,
     k: Tensor,

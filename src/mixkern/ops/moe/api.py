@@ -18,6 +18,7 @@ from mixkern._core.checks import (
     check_float,
     check_rows,
 )
+from mixkern._core.replay import replayed
 from mixkern.ops.moe import op, reference
 from mixkern.ops.moe.inputs import Activation, Experts, Operand, Product, operand_of
 from mixkern.ops.quant import GroupedTensor
@@ -66,6 +67,7 @@ def grouped_matmul(
     return op.multiply((source, weights.data, bias), call, backend, bias, source.dtype)
 
 
+@replayed
 def moe_experts(
     hidden: Tensor,
     expert_ids: Tensor,

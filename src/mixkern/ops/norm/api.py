@@ -6,10 +6,12 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag, check_float, check_int
+from mixkern._core.replay import replayed
 from mixkern.ops.norm import op, reference
 from mixkern.ops.norm.inputs import Options
 
 
+@replayed
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -50,6 +52,7 @@ def _heads_first(x: Tensor) -> bool:
     return x.ndim == 4 and not x.is_contiguous() and x.stride(1) < x.stride(2)
 
 
+@replayed
 def gated_rms_norm(
     x: Tensor,
     weight: Tensor,

@@ -4,10 +4,12 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float
+from mixkern._core.replay import replayed
 from mixkern.ops.rotary import op, reference
 from mixkern.ops.rotary.inputs import Rotary, Turn
 
 
+@replayed
 def rotary(
     q: Tensor,
     k: Tensor,

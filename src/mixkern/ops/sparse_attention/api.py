@@ -13,10 +13,12 @@ from mixkern._core.checks import (
     check_keys,
     wide,
 )
+from mixkern._core.replay import replayed
 from mixkern.ops.sparse_attention import op, reference
 from mixkern.ops.sparse_attention.inputs import SparseAttention
 
 
+@replayed
 def sparse_attention(
     q: Tensor,
     kv: Tensor,

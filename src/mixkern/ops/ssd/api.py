@@ -9,11 +9,13 @@ from torch import Tensor
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_flag, check_float
 from mixkern._core.pools import check_states
+from mixkern._core.replay import replayed
 from mixkern._core.sequences import check_packing
 from mixkern.ops.ssd import op
 from mixkern.ops.ssd.inputs import Scan
 
 
+@replayed
 def ssd(
     x: Tensor,
     dt: Tensor,
@@ -74,6 +76,7 @@ def ssd(
     return (y, final) if return_final_states else y
 
 
+@replayed
 def ssd_step(
     state: Tensor,
     x: Tensor,

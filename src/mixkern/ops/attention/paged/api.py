@@ -17,11 +17,13 @@ from mixkern._core.checks import (
     check_float,
 )
 from mixkern._core.masks import check_window
+from mixkern._core.replay import replayed
 from mixkern.ops.attention.api import check_factors, check_heads, check_sinks
 from mixkern.ops.attention.paged import op
 from mixkern.ops.attention.paged.inputs import Cache
 
 
+@replayed
 def attention_paged(
     q: Tensor,
     k_cache: Tensor,
@@ -78,6 +80,7 @@ def attention_paged(
     return (out, lse) if return_lse else out
 
 
+@replayed
 def append_paged(
     k: Tensor,
     v: Tensor,
