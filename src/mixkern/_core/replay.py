@@ -94,11 +94,13 @@ def _are_aligned(tensors: list[Tensor]) -> bool:
 def _learn(
     known: Entry, tensors: list[Tensor], function: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    known.calls, variants = 0, known.value or ()
+    variants = known.value or ()
     distinct = len(set(map(id, tensors))) == len(tensors)  # or a trace could not tell them apart
     if not (len(variants) < VARIANTS and distinct and is_plain_eager() and _are_aligned(tensors)):
+        known.calls = 0
         return function(*args, **kwargs)
     fits = guard_of(tensors)
+    # A checkpoint ends its second pass with an exception. The next call then tries again.
     results, program = Trace(tensors).run(function, *args, **kwargs)
-    known.value = (*variants, (fits, program))
+    known.calls, known.value = 0, (*variants, (fits, program))
     return results

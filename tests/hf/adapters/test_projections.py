@@ -1,12 +1,15 @@
 """Projections that share an autograd node, and heads that are never transposed."""
 
 import collections
+from functools import partial
 
 import pytest
 import torch
 
 from mixkern._core.accuracy import relative_error
-from mixkern.hf.adapters.projections import project
+from mixkern._core.checks import Arguments
+from mixkern.hf.adapters import mlp, norm, residual, rotation, self_attention
+from mixkern.hf.adapters.projections import operands_of, project
 from tests.hf import tiny
 from tests.hf.adapters.test_layers import build, doubling, doubling_gradients, qwen3, wrapping
 from tests.support import DEVICE, assert_accurate, randn, replaying
@@ -33,7 +36,7 @@ def check(model, stock):
         assert relative_error(got, expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama", "qwen2", "gemma3_text", "cohere"])
+@pytest.mark.parametrize("name", ["qwen3", "llama", "qwen2", "gemma3_text", "gemma2", "cohere"])
 def test_a_layer_has_two_nodes_of_projections_and_no_transpose(name):
     stock = build(name).train()
     model = tiny.patched(stock)
@@ -45,20 +48,54 @@ def test_a_layer_has_two_nodes_of_projections_and_no_transpose(name):
 
 def test_heads_that_go_elsewhere_stay_tensors():
     assert nodes(tiny.patched(qwen3().train()), use_cache=True)["TransposeBackward0"]
-    clipping = build("olmo", clip_qkv=0.01).train()
+    clipping = build("olmo").train()
     model = tiny.patched(clipping)
+    model.config.clip_qkv = clipping.config.clip_qkv = 0.01
     assert nodes(model)["TransposeBackward0"]
     check(model, clipping)
 
 
 @pytest.mark.parametrize("change", [doubling, doubling_gradients, wrapping])
-@pytest.mark.parametrize("path", ["self_attn.v_proj", "self_attn.q_norm", "mlp.up_proj"])
+@pytest.mark.parametrize(
+    "path", ["self_attn.v_proj", "self_attn.q_norm", "self_attn.o_proj", "mlp.up_proj"]
+)
 def test_a_later_change_takes_effect(change, path):
     stock = qwen3().train()
     model = tiny.patched(stock)
     for one in model, stock:
         change(one.model.layers[0].get_submodule(path))
     check(model, stock)
+
+
+def test_a_later_setting_takes_effect():
+    stock = qwen3().train()
+    model = tiny.patched(stock)
+    for one in model, stock:
+        one.model.layers[0].self_attn.scaling = 2.0
+    check(model, stock)
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("mode", ["plain", "autocast", "checkpointing"])
+def test_replayed_steps_on_the_kernels(mode, monkeypatch):
+    pytest.importorskip("triton")
+    for module in self_attention, mlp, norm, residual, rotation:
+        for key in vars(module).keys() & {"attention", "glu", "rms_norm", "rotary"}:
+            monkeypatch.setattr(module, key, partial(getattr(module, key), backend="triton"))
+    model = tiny.patched(qwen3().train())
+    if mode == "checkpointing":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    batches = [torch.randint(tiny.VOCAB, (2, 7), device=DEVICE) for _ in range(7)]
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast"):
+        expected = gradients(model, batches[-1])
+        with replaying():
+            for ids in batches[:-1]:
+                gradients(model, ids)
+            monkeypatch.setattr(Arguments, "__init__", None)  # so no call checks its arguments
+            got = gradients(model, batches[-1])
+    for ours, theirs in zip(got, expected, strict=True):
+        assert relative_error(ours, theirs) < 1e-6
 
 
 @pytest.mark.compiles  # poisoning a buffer is a torch call that no program repeats
@@ -74,7 +111,7 @@ def test_against_float64(frozen, autocast):
         for _ in range(7):
             x, seeds = randn(3, 2, 16).transpose(0, 1).requires_grad_(), randn(2, 3, 5, 4)
             with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-                out = torch.cat(project(x, layers, 4), 2)
+                out = torch.cat(project(x, operands_of(x, layers), 4), 2)
             with torch.autocast(DEVICE, torch.float16):  # it must not reach the backward pass
                 got = torch.autograd.grad(out, [x, *learning], seeds.to(dtype))
             exact = torch.cat([x.double() @ layer.weight.double().T for layer in layers], 2)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
-from mixkern.hf.adapters.heads import Heads, tokens_first
 from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.patching.classes import stock_forward
@@ -27,9 +26,9 @@ def replaces(module: nn.Module) -> bool:
 
 def attend(
     module: nn.Module,
-    query: Tensor | Heads,
-    key: Tensor | Heads,
-    value: Tensor | Heads,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attention_mask: Any,
     scaling: float | None = None,
     dropout: float = 0.0,
@@ -40,14 +39,19 @@ def attend(
     """(B, H, T, D) in, (B, T, H, D) out. As in eager attention, only the mask sets the window."""
     if not isinstance(mask := attention_mask, Mask):
         refuse_unread()
-    q, k, v = tokens_first(query), tokens_first(key), tokens_first(value)
-    if (lengths := (q.shape[1], k.shape[1])) != mask.lengths:
-        refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout
+    return attend_heads(q, k, v, mask, options), None
+
+
+def attend_heads(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+    """(B, T, H, D) in and out."""
+    if (lengths := (q.shape[1], k.shape[1])) != mask.lengths:
+        refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")
     if mask.segments is None and mask.images is None:
-        return attention(q, k, v, **options, **mask.arguments(k.device)).contiguous(), None
+        return attention(q, k, v, **options, **mask.arguments(k.device)).contiguous()
     if dropped := mask.dropped:
         q = F.pad(q, (0, 0, 0, 0, dropped, 0))
         mask = replace(mask, q_offset=mask.q_offset - dropped)
@@ -55,7 +59,7 @@ def attend(
         out = _attend_flat(q, k, v, mask, **options)
     else:
         out = _attend_with_images(q, k, v, mask, mask.images, **options)
-    return out.unflatten(0, q.shape[:2])[:, dropped:].contiguous(), None
+    return out.unflatten(0, q.shape[:2])[:, dropped:].contiguous()
 
 
 def _attend_flat(q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Any:

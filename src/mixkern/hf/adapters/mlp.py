@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from mixkern._core.checks import GATES
+from mixkern._core.replay import replayed
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, plain_operands, sole_input
-from mixkern.hf.adapters.projections import project
+from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, is_plain_linear, sole_input
+from mixkern.hf.adapters.projections import operands_of, project
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.glu import glu
@@ -53,15 +54,24 @@ def run_mlp(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
     if x is None or _is_step(x) or not _is_unchanged(mlp):
         return stock_forward(mlp)(mlp, *args, **kwargs)
     inputs, gate_first, down, activation = mlp._mixkern_state.wiring
-    layers = [member(mlp, name) for name in inputs]
-    results = project(x, layers) or [layer(x) for layer in layers]
-    gate, up = _split(results, gate_first)
-    layer = member(mlp, down)
+    *layers, layer = [member(mlp, name) for name in (*inputs, down)]
+    operands = operands_of(x, (*layers, layer)) if len(layers) == 2 else None
+    if operands and (out := _whole(x, gate_first, activation, *operands)) is not None:
+        return out
+    gate, up = _split([part(x) for part in layers], gate_first)
     if not (is_plain(gate) and is_plain(up) and gate.dtype == up.dtype):
         return layer(probing.ACTIVATIONS[activation](gate) * up)
-    if operands := plain_operands(layer):
-        return glu(gate, up, activation=activation, weight=operands[0], bias=operands[1])
+    if is_plain_linear(layer):
+        return glu(gate, up, activation=activation, weight=layer.weight, bias=layer.bias)
     return layer(glu(gate, up, activation=activation))
+
+
+@replayed
+def _whole(x: Tensor, gate_first: bool, activation: str, *operands: Any) -> Tensor | None:
+    if (results := project(x, operands[:4])) is None:
+        return None
+    gate, up = _split(results, gate_first)
+    return glu(gate, up, activation=activation, weight=operands[4], bias=operands[5])
 
 
 def _is_step(x: Tensor) -> bool:

@@ -69,6 +69,10 @@ def form_of(module: nn.Module) -> Form | None:
 def normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
     if (x := sole_input(args, kwargs)) is None or (gain := _gain(norm)) is None:
         return stock_forward(norm)(norm, *args, **kwargs)
+    return apply(gain, x)
+
+
+def apply(gain: Gain, x: Tensor) -> Tensor:
     with keeping_dtype(x):
         y = rms_norm(x, gain.weight, eps=gain.eps, offset=gain.offset)
     return y if (dtype := gain.dtype(x)) == y.dtype else y.to(dtype)

@@ -14,13 +14,12 @@ from torch import Tensor
 from mixkern._core.autograd import Needs, Tensors, differentiable
 from mixkern._core.checks import autocast, autocasting
 from mixkern._core.ops import full_precision
-from mixkern._core.replay import replayed
 from mixkern._core.tracing import step
 from mixkern.hf.adapters.plain import plain_operands
 
 
-def project(x: Tensor, layers: Sequence[Any], head_size: int | None = None) -> Any:
-    """Each layer's result, cut into heads if they have a size. None if they have to be called."""
+def operands_of(x: Tensor, layers: Sequence[Any]) -> list[Tensor | None] | None:
+    """Each layer's weight and bias in turn. None if they have to be called, or x needs no node."""
     if not (torch.is_grad_enabled() and x.requires_grad and x.numel()):
         return None
     operands: list[Tensor | None] = []
@@ -28,12 +27,11 @@ def project(x: Tensor, layers: Sequence[Any], head_size: int | None = None) -> A
         if (found := plain_operands(layer)) is None:
             return None
         operands += found
-    return _checked(x, head_size, *operands)
+    return operands
 
 
-@replayed
-def _checked(x: Tensor, head_size: int | None, *operands: Any) -> Any:
-    """The operands are each layer's weight and bias in turn."""
+def project(x: Tensor, operands: Sequence[Any], head_size: int | None = None) -> Any:
+    """Each layer's result, cut into heads if they have a size. None if the dtypes disagree."""
     x, operands = autocast(x), tuple(None if part is None else autocast(part) for part in operands)
     if any(part is not None and part.dtype != x.dtype for part in operands):
         return None

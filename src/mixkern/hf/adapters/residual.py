@@ -65,10 +65,15 @@ def run_layer(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _normalize(module: nn.Module, stream: _Stream) -> Tensor:
     x, branch = stream.x, stream.branch
-    if not (is_plain(x) and branch is not None and is_plain(branch)):
+    if not (is_plain(x) and (gain := norm.absorbable(module))):
         return module(stream.total())
-    gain = norm.absorbable(module)
-    if gain is None or (branch.dtype, branch.shape, gain.dtype(x)) != (x.dtype, x.shape, x.dtype):
+    if branch is None:
+        return norm.apply(gain, x)
+    if not is_plain(branch) or (branch.dtype, branch.shape, gain.dtype(x)) != (
+        x.dtype,
+        x.shape,
+        x.dtype,
+    ):
         return module(stream.total())
     with keeping_dtype(x):
         y, total = rms_norm(branch, gain.weight, eps=gain.eps, offset=gain.offset, residual=x)

@@ -14,26 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from mixkern._versions.torch import member
-from mixkern.hf.adapters import attention, norm, probing, rotation
+from mixkern.hf.adapters import attention, norm, probing, rotation, self_attention
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
-from mixkern.hf.adapters.heads import Heads, unchanged
-from mixkern.hf.adapters.plain import has_settings, is_plain, with_parts
-from mixkern.hf.adapters.projections import project
+from mixkern.hf.adapters.plain import has_settings, with_parts
 from mixkern.hf.adapters.rotation import Unnormalized
-from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.patch_report import Left
 
-_PROJECTIONS = "q_proj", "k_proj", "v_proj"
-# A layer with any other argument may do more with its heads when that is given.
-_ARGUMENTS = {"self", "hidden_states", "position_embeddings", "attention_mask"}
-_CACHES = "cache", "past_key_values"
-
 
 class Form(NamedTuple):
     settings: dict[str, Any]
-    head_size: int | None  # None unless `Heads` may stand for the results of `_PROJECTIONS`
+    whole: self_attention.Form | None
 
 
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
@@ -48,9 +40,10 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
         elif _on_mixkern(stock_forward(module)) is None:
             yield Left(path, name, "its rotation, which is of another kind")
         else:
+            forward = stock_forward(module)
             norms = bool(options.norms and _normalizes_only_to_rotate(module))
-            settings = probing.read_by(stock_forward(module), probing.settings_of(module))
-            form = Form(settings, _head_size_if_passed_on(module, norms))
+            whole = self_attention.form_of(module, norms, functools.partial(_over, forward))
+            form = Form(probing.read_by(forward, probing.settings_of(module)), whole)
             yield Layer(path, module, NORMS_AND_ROTARY if norms else ROTARY, form)
 
 
@@ -58,8 +51,8 @@ def rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     stock = stock_forward(layer)
     if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
         return stock(layer, *args, **kwargs)
-    if parts := _projected(layer, args, kwargs):
-        layer = with_parts(layer, **parts)
+    if not args and (out := _as_a_whole(layer, stock, None, kwargs)) is not None:
+        return out, None
     return forward(layer, *args, **kwargs)
 
 
@@ -71,12 +64,9 @@ def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     q, k = norm.absorbable(q_norm), norm.absorbable(k_norm)
     # A layer that is given no angles skips its rotation, and would leave the norms undone.
     turns = kwargs.get("position_embeddings", args[1] if len(args) > 1 else None) is not None
-    if not (turns and q and k and q[1:] == k[1:]):
-        return forward(layer, *args, **kwargs)
-    if parts := _projected(layer, args, kwargs):
-        parts["q_proj"].norm, parts["k_proj"].norm = (q_norm, q), (k_norm, k)
-        layer = with_parts(layer, q_norm=unchanged, k_norm=unchanged, **parts)
-    elif has_settings(layer, layer._mixkern_state.settings):
+    if turns and q and k and q[1:] == k[1:] and has_settings(layer, layer._mixkern_state.settings):
+        if not args and (out := _as_a_whole(layer, stock, (q, k), kwargs)) is not None:
+            return out, None
         layer = with_parts(
             layer,
             q_norm=functools.partial(Unnormalized, q_norm, q),
@@ -85,22 +75,11 @@ def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     return forward(layer, *args, **kwargs)
 
 
-def _projected(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Heads]:
-    """Stand-ins for the projections, if this pass takes their results straight to attention."""
-    form = layer._mixkern_state
-    x: Any = kwargs.get("hidden_states")
-    if args or not (layer.training and form.head_size and is_plain(x) and x.ndim == 3):
-        return {}
-    if kwargs.get("position_embeddings") is None:
-        return {}
-    for name in _CACHES:
-        if kwargs.get(name) is not None:
-            return {}
-    # Only our attention function takes a `Mask`.
-    if type(kwargs.get("attention_mask")) is not Mask or not has_settings(layer, form.settings):
-        return {}
-    found = project(x, [member(layer, name) for name in _PROJECTIONS], form.head_size)
-    return dict(zip(_PROJECTIONS, map(Heads, found), strict=True)) if found else {}
+def _as_a_whole(layer: Any, stock: Forward, gains: Any, inputs: dict[str, Any]) -> Tensor | None:
+    (scope, names), form = _rotations(stock), layer._mixkern_state.whole
+    if form is None or len(names) != 1 or not torch.is_grad_enabled():
+        return None
+    return self_attention.run(layer, form, scope[names[0]], gains, inputs)
 
 
 def _on_mixkern(forward: Forward) -> Forward | None:
@@ -138,6 +117,14 @@ def _with_globals(function: Any, changes: dict[str, Any]) -> Forward | None:
     return copy
 
 
+def _over(forward: Forward, turn: Any, attend: Any) -> Any:
+    """A layer's code, with these as its rotation and its attention function."""
+    forward = inspect.unwrap(forward)
+    changes: dict[str, Any] = dict.fromkeys(_rotations(forward)[1], turn)
+    changes["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_: attend)
+    return _with_globals(forward, changes)
+
+
 @probing.probe
 def _normalizes_only_to_rotate(layer: Any) -> bool:
     """Whether the results of `q_norm` and `k_norm` go to the rotation, and nowhere else."""
@@ -153,9 +140,6 @@ def _normalizes_only_to_rotate(layer: Any) -> bool:
     def attend(_: Any, q: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         return q.transpose(1, 2), None
 
-    forward = inspect.unwrap(stock_forward(layer))
-    changes: dict[str, Any] = dict.fromkeys(_rotations(forward)[1], turn)
-    changes["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_: attend)
     parts: dict[str, Any] = {
         name: lambda x, width=part.out_features: x.new_zeros(*x.shape[:-1], width)
         for name, part in layer.named_children()
@@ -165,64 +149,9 @@ def _normalizes_only_to_rotate(layer: Any) -> bool:
         parts[name] = functools.partial(Unnormalized, getattr(layer, name), gain)
     twin = probing.stand_in(stock_class(layer), probing.attributes(layer).items(), **parts)
     x, before = probing.waves(1, 2, 4), set(vars(twin))
-    run: Any = _with_globals(forward, changes)
+    run = _over(stock_forward(layer), turn, attend)
     run(twin, hidden_states=x, position_embeddings=(x, x), attention_mask=None)
     return seen == [(layer.q_norm, layer.k_norm)] and set(vars(twin)) == before
-
-
-class _Noting(Heads):
-    """Heads that note what is asked of them."""
-
-    def __init__(self) -> None:
-        self.asked: list[Any] = []
-
-    def note(self, *what: Any) -> "_Noting":
-        self.asked.append(what)
-        return self
-
-    def __call__(self, *args: Any) -> "_Noting":
-        return self.note("project", *map(id, args))
-
-    def view(self, *args: Any) -> "_Noting":
-        return self.note("view", *(args[0] if len(args) == 1 else args))
-
-    def transpose(self, *args: Any) -> "_Noting":
-        return self.note("transpose", *args)
-
-
-@probing.probe
-def _head_size_if_passed_on(layer: Any, norms: bool) -> int | None:
-    """It is found if q, k and v are only cut into heads on their way to rotation and attention."""
-    forward, size = inspect.unwrap(stock_forward(layer)), layer.head_dim
-    code, q, k, v = forward.__code__, _Noting(), _Noting(), _Noting()
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if not _ARGUMENTS.union(_CACHES).issuperset(arguments):
-        return None
-
-    def turn(q: _Noting, k: _Noting, cos: Tensor, sin: Tensor, /) -> tuple[Heads, Heads]:
-        return q.note("turn", 0), k.note("turn", 1)
-
-    def attend(_: Any, q: _Noting, k: _Noting, v: _Noting, /, *args: Any, **kwargs: Any) -> Any:
-        for place, heads in enumerate((q, k, v)):
-            heads.note("attend", place)
-        return x.new_zeros(2, 3, layer.q_proj.out_features // size, size), None
-
-    changes: dict[str, Any] = dict.fromkeys(_rotations(forward)[1], turn)
-    changes["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=lambda *_: attend)
-    parts: dict[str, Any] = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": lambda x: x}
-    if norms:
-        parts |= {"q_norm": lambda x: x.note("q_norm"), "k_norm": lambda x: x.note("k_norm")}
-    twin = probing.stand_in(stock_class(layer), probing.attributes(layer).items(), **parts)
-    x, before = probing.waves(2, 3, 4), set(vars(twin))
-    run: Any = _with_globals(forward, changes)
-    run(twin, hidden_states=x, position_embeddings=(x, x), attention_mask=None)
-
-    cut, turned = [("project", id(x)), ("view", 2, 3, -1, size)], [("transpose", 1, 2)]
-    for place, (heads, name) in enumerate(((q, "q_norm"), (k, "k_norm"))):
-        own, end = [(name,)] * norms, [("turn", place), ("attend", place)]
-        if heads.asked not in (cut + own + turned + end, cut + turned + own + end):
-            return None
-    return size if v.asked == [*cut, *turned, ("attend", 2)] and set(vars(twin)) == before else None
 
 
 ROTARY = Adapter("mixkern.rotary", forward=rotate)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from mixkern.hf.adapters import probing
-from mixkern.hf.adapters.heads import Heads
 from mixkern.hf.adapters.norm import Gain
 from mixkern.hf.adapters.plain import is_plain, keeping_dtype
 from mixkern.ops.rotary import rotary
@@ -58,21 +57,21 @@ def replacement(stock: Any) -> Callable[..., Any] | None:
     return form and functools.partial(turn, stock, form)
 
 
-def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def form_of(stock: Any) -> Form | None:
+    """That of a function which turns both q and k."""
+    ours: Any = replacement(stock)
+    return ours.args[1] if ours and ours.func is _turn_both else None
+
+
+def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """For a call with q and k as (B, H, T, D), cos and sin."""
-    if args and type(args[0]) is Heads:
-        q, k, cos, sin = args
-        if not _takes(form, q.x, cos, sin, 1):
-            return stock(q.as_stock(), k.as_stock(), cos, sin)
-        q, k = _turn(form, q.x, k.x, cos, sin, q.norm and (q.norm[1], k.norm[1]))
-        return Heads(q), Heads(k)
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
         gains = None
         if type(q) is Unnormalized:
             gains, q, k = (q.gain, k.gain), q.x, k.x
         if _takes(form, q, cos, sin, 2) and is_plain(k) and k.dtype == q.dtype:
-            q, k = _turn(form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains)
+            q, k = turn_heads(form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains)
             return q.transpose(1, 2), k.transpose(1, 2)
     return stock(*(x.norm(x.x) if type(x) is Unnormalized else x for x in args), **kwargs)
 
@@ -82,21 +81,26 @@ def _turn_one(stock: Any, form: Form, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 3 and kwargs == {"unsqueeze_dim": 2}:
         x, cos, sin = args
         if _takes(form, x, cos, sin, 1):
-            return _turn(form, x, x.detach()[:, :, :1], cos, sin)[0]  # the kernel needs a k
+            return turn_heads(form, x, x.detach()[:, :, :1], cos, sin)[0]  # the kernel needs a k
     return stock(*args, **kwargs)
 
 
 def _takes(form: Form, x: Any, cos: Any, sin: Any, token_axis: int) -> bool:
-    if not (is_plain(x) and is_plain(cos) and is_plain(sin) and x.ndim == 4 and cos.ndim == 3):
+    is_heads = is_plain(x) and x.ndim == 4
+    return is_heads and takes_angles(form, cos, sin, x.shape[0], x.shape[token_axis])
+
+
+def takes_angles(form: Form, cos: Any, sin: Any, B: int, T: int) -> bool:
+    if not (is_plain(cos) and is_plain(sin) and cos.ndim == 3):
         return False
     if cos.requires_grad or sin.requires_grad:  # learned frequencies
         return False
-    (rows, tokens, width), shape = cos.shape, x.shape
+    rows, tokens, width = cos.shape
     is_even = form.angles == "once" or width % 2 == 0
-    return is_even and tokens == shape[token_axis] and rows in (1, shape[0])
+    return is_even and tokens == T and rows in (1, B)
 
 
-def _turn(
+def turn_heads(
     form: Form,
     q: Tensor,
     k: Tensor,
