@@ -101,6 +101,7 @@ def test_nearly_parallel_keys_in_a_long_sequence(scan):
 
 
 @pytest.mark.gpu
-def test_heads_that_do_not_fill_their_tiles(scan):
-    inputs = stateless(rule_inputs(2, 200, 1, 3, 96, 136, **scan))
+@pytest.mark.parametrize("K", [40, 96])
+def test_heads_that_do_not_fill_their_tiles(scan, K):
+    inputs = stateless(rule_inputs(2, 200, 1, 3, K, 136, **scan))
     check(inputs, "triton", seq_idx=run_ids([70, 1, 129], [200]))

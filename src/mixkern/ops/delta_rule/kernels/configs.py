@@ -47,15 +47,12 @@ class Pipelined(NamedTuple):
 
     keys: int
     values: int
-    preparers: int  # warpgroups inside the scan; with none, a kernel before it prepares
+    fused: bool  # whether the scan prepares its own chunks
     key_slots: int  # chunks of q and k in flight in the scan
     value_slots: int  # and of v
     lanes: int
     chunk: int = 64
-
-    @property
-    def fused(self) -> bool:
-        return self.preparers > 0
+    early: bool = True
 
 
 def problem_of(call: Rule, sequences: int, *more: Tensor) -> Problem:
@@ -89,15 +86,15 @@ def pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
     keys, ways = power_of_2(problem.K, 64), 2 if pass_ == "backward" else 1
     programs = ways * problem.sequences * problem.heads * cdiv(problem.V, 128)
     if problem.by_channel:
-        values, preparers, slots = 64, 0, (2, 2)
+        values, fused, slots = 64, False, (2, 2)
     elif problem.V > 64 and fills_the_chip(programs, gpu):
-        values, preparers, slots = 128, 1, (3, 1)
+        values, fused, slots = 128, True, (3, 1)
     else:
-        values, preparers, slots = 64, 0, (3, 2)
+        values, fused, slots = 64, False, (3, 2)
     # A program keeps its pipeline full from one sequence to the next, so it should take several.
     # But a few rounds of programs let the GPU even out their lengths.
     lanes = cdiv(4 * gpu.multiprocessors, problem.heads * cdiv(problem.V, values))
-    return Pipelined(keys, values, preparers, *slots, min(lanes, problem.sequences))
+    return Pipelined(keys, values, fused, *slots, min(lanes, problem.sequences))
 
 
 def _chunked(problem: Problem, gpu: Gpu) -> Chunked:

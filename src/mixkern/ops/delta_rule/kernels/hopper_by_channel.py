@@ -15,7 +15,7 @@ from mixkern._device.addressing import read, strided, write
 from mixkern._device.hopper import describe_ragged, make_barriers, ragged
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
-from mixkern._versions.triton import keep_alive, sync_partition, tma_load
+from mixkern._versions.triton import keep_alive, tma_load
 from mixkern.ops.delta_rule.inputs import Rule
 from mixkern.ops.delta_rule.kernels.chunks import (
     K_FACTOR,
@@ -143,7 +143,7 @@ def _contract(
         dwrite += gl.sum(
             _floats(tile_of(parts.Z, slot)) * units * _floats(tile_of(parts.v, slot)), 1
         )
-        sync_partition()
+        publish()
         if (part + SLOTS) * SIDE < V:
             fetch_part(sources, *place, (part + SLOTS) * SIDE, parts, filled, slot)
     return GS, ZS, WdS, kept, GW, ZW, dwrite

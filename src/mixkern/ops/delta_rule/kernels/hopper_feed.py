@@ -32,8 +32,8 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
 )
 from mixkern.ops.delta_rule.kernels.schedule import whole_at, whole_count
 
-# The vectors after the gates: βn, βn²e and m.
-WRITE, ERASE, READ, VECTORS = (gl.constexpr(i) for i in range(4, 8))
+# The vectors after the gates: βn, βn², βn²e and m.
+WRITE, RATE, ERASE, READ, VECTORS = (gl.constexpr(i) for i in range(4, 9))
 
 
 class Job(NamedTuple):
@@ -53,6 +53,7 @@ class Keys(NamedTuple):
     vectors: Any
     decays: Any  # with a gate for each channel, the chunk's whole decay
     filled: Any
+    scaled: Any
     drained: Any
 
 
@@ -60,15 +61,15 @@ class Pairs(NamedTuple):
     inverse: Any
     remainder: Any
     pairs: Any
-    filled: Any  # by then the chunk's `Keys` are scaled, too
+    filled: Any
     drained: Any
 
 
 @gluon.jit
 def make_buffers(
-    q: tma.tensor_descriptor, SLOTS: gl.constexpr, PREPARERS: gl.constexpr, BY_CHANNEL: gl.constexpr
+    q: tma.tensor_descriptor, SLOTS: gl.constexpr, FUSED: gl.constexpr, BY_CHANNEL: gl.constexpr
 ) -> tuple[Keys, Pairs]:
-    """Without PREPARERS, a chunk's two parts come and go together."""
+    """Unless FUSED, a chunk's two parts come and go together."""
     k, vectors = make_tiles(q, SLOTS), make_vectors(SLOTS * VECTORS)
     keys = Keys(
         make_tiles(q, SLOTS),
@@ -76,16 +77,17 @@ def make_buffers(
         make_tiles(q, SLOTS) if BY_CHANNEL else k,
         vectors,
         make_vectors(SLOTS, q.block_shape[4]) if BY_CHANNEL else vectors,
-        make_barriers(SLOTS, 1 if PREPARERS else 33),  # also each thread that copies vectors
-        make_barriers(SLOTS, 1 if PREPARERS else 2),
+        make_barriers(SLOTS, 1 if FUSED else 33),  # also each thread that copies vectors
+        make_barriers(SLOTS, 1),
+        make_barriers(SLOTS, 1 if FUSED else 2),
     )
-    COUNT: gl.constexpr = PREPARERS + 1 if PREPARERS else SLOTS
+    COUNT: gl.constexpr = 2 if FUSED else SLOTS
     pairs = Pairs(
         make_squares(COUNT),
         make_squares(COUNT),
         make_squares(COUNT),
-        make_barriers(COUNT, 1) if PREPARERS else keys.filled,
-        make_barriers(COUNT, 1) if PREPARERS else keys.drained,
+        make_barriers(COUNT, 1) if FUSED else keys.filled,
+        make_barriers(COUNT, 1) if FUSED else keys.drained,
     )
     return keys, pairs
 
@@ -207,38 +209,45 @@ def load_values(
 
 
 @gluon.jit
-def prepare(
-    job: gl.tuple, keys: gl.tuple, pairs: gl.tuple, NORMALIZE: gl.constexpr, TURN: gl.constexpr
-) -> None:
-    PREPARERS: gl.constexpr = pairs.filled.shape[0] - 1
+def step_count(job: gl.tuple) -> gl.tensor:
     steps = 0
     for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
         steps += chunk_count(whole_at(job.schedule, rank))
-    for step in range(TURN, steps, PREPARERS):
-        if keys.filled.shape[0] % PREPARERS != 0:
-            # The slot's last lap was the other's turn. It must be over before we ask for a phase.
-            await_slot(pairs.drained, step, True)
-        slot = await_slot(keys.filled, step, False)
-        first, Q, K = slot * VECTORS, scaled_of(keys.q, slot), scaled_of(keys.k, slot)
-        _, n = scale_tile(keys.k, slot, NORMALIZE)
-        _, m = scale_tile(keys.q, slot, NORMALIZE)
-        written = down(keys.vectors, first + BETA) * n
-        erased = written * n * down(keys.vectors, first + FROM_START)
-        keys.vectors.index(first + WRITE).store(written)
-        keys.vectors.index(first + ERASE).store(erased)
-        keys.vectors.index(first + READ).store(m)
-        publish()
+    return steps
 
-        P, N = pairs_by_head(Q, K, keys.vectors, first, written * n)
+
+@gluon.jit
+def scale_keys(keys: gl.tuple, step: gl.tensor, NORMALIZE: gl.constexpr) -> None:
+    """Scale a chunk's q and k, and finish its vectors."""
+    slot = await_slot(keys.filled, step, False)
+    first = slot * VECTORS
+    _, n = scale_tile(keys.k, slot, NORMALIZE)
+    _, m = scale_tile(keys.q, slot, NORMALIZE)
+    written = keys.vectors.index(first + BETA).load(n.type.layout) * n
+    e = keys.vectors.index(first + FROM_START).load(n.type.layout)
+    put_gates(keys.vectors, first + WRITE, (written, written * n, written * n * e, m))
+    publish()
+    mbarrier.arrive(keys.scaled.index(slot))
+
+
+@gluon.jit
+def prepare(
+    job: gl.tuple,
+    keys: gl.tuple,
+    pairs: gl.tuple,
+    scratch: gl.shared_memory_descriptor,
+    NORMALIZE: gl.constexpr,
+    EARLY: gl.constexpr,
+) -> None:
+    for step in range(step_count(job)):
+        if not EARLY:
+            scale_keys(keys, step, NORMALIZE)
+        slot = await_slot(keys.scaled, step, False)
+        first, Q, K = slot * VECTORS, scaled_of(keys.q, slot), scaled_of(keys.k, slot)
+        P, N = pairs_by_head(Q, K, keys.vectors, first, down(keys.vectors, first + RATE))
         own = await_slot(pairs.drained, step, True)
-        remainder = invert(
-            N,
-            pairs.inverse.index(own),
-            pairs.remainder.index(own),
-            pairs.pairs.index(own),
-            own,
-        )
-        pairs.remainder.index(own).store(halves(remainder))
         pairs.pairs.index(own).store(P)
+        low = pairs.remainder.index(own)
+        low.store(halves(invert(N, pairs.inverse.index(own), low, scratch, own)))
         publish()
         mbarrier.arrive(pairs.filled.index(own))

@@ -92,7 +92,9 @@ def pairs_by_head(
     rate: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor]:
     """P, and N for `invert`, under one gate a head."""
-    QK, KK = begin(Q, K.permute((1, 0))), begin(K, K.permute((1, 0)))
+    QK = begin(Q, K.permute((1, 0)))
     D = decays_of(vectors, first)
-    QK, KK = hopper.warpgroup_mma_wait(0, deps=(QK, KK))
-    return halves(QK * D), KK * D * -rate[:, None]
+    P = halves(hopper.warpgroup_mma_wait(0, deps=(QK,)) * D)
+    KK = begin(K, K.permute((1, 0)))
+    D *= -rate[:, None]
+    return P, hopper.warpgroup_mma_wait(0, deps=(KK,)) * D

@@ -245,7 +245,7 @@ def prepare(
     call: Rule, batch: RaggedBatch, config: Pipelined, key_pairs: Any = None
 ) -> tuple[Chunks, Saved] | None:
     """None if the scan prepares its own chunks."""
-    if config.preparers:
+    if config.fused:
         return None
     (Hk, K), H = call.k.shape[2:], call.v.shape[2]
     chunks, decay = allocate_chunks(call, batch, config.chunk)

@@ -41,6 +41,8 @@ from mixkern.ops.delta_rule.kernels.hopper_feed import (
     load_values,
     make_buffers,
     prepare,
+    scale_keys,
+    step_count,
 )
 from mixkern.ops.delta_rule.kernels.hopper_prepare import describe_chunks
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
@@ -53,6 +55,7 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     begin,
     describe_trail,
     halves,
+    make_squares,
     opaque,
     operand,
     publish,
@@ -67,6 +70,8 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
 from mixkern.ops.delta_rule.kernels.scaling import exponent_of, next_unit, reciprocal
 from mixkern.ops.delta_rule.kernels.schedule import Schedule, whole_at, whole_count
 from mixkern.ops.delta_rule.kernels.trails import Trail
+
+LEAD = gl.constexpr(2)  # the next chunk is being prepared, so the one after it is scaled
 
 
 @gluon.jit
@@ -95,13 +100,16 @@ def _nothing(ring: gl.tuple, keys: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
 def _take(
     state: gl.tensor, unit: gl.tensor, ring: gl.tuple, step: gl.tensor, factors: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """`share_unit`, for the step's tile of v or dO times a factor for each token."""
+    """`share_unit`, for the step's tile of v or dO times a factor for each token.
+
+    In place of the state, it returns the factor that converts that.
+    """
     tile = acquire(ring, opaque(step)).reshape([SIDE, state.shape[0]]).permute((1, 0))
     values = widen(tile.load(tall(SIDE, gl.num_warps()))) * factors
     size = gl.convert_layout(gl.max(gl.abs(state), 1), unit.type.layout)
     unit, ratio = next_unit(unit, gl.maximum(size, gl.max(gl.abs(values), 1) * reciprocal(unit)))
     release(ring, step)
-    return times_rows(state, ratio), unit, times_rows(values, reciprocal(unit))
+    return ratio, unit, times_rows(values, reciprocal(unit))
 
 
 @gluon.jit
@@ -111,7 +119,7 @@ def _left(state: gl.tensor, staging: gl.shared_memory_descriptor, STAGED: gl.con
         return operand(state)
     else:
         if not STAGED:
-            staging.store(halves(state))
+            staging.store(state)
             publish()
         return staging
 
@@ -123,32 +131,14 @@ def _gated(x: gl.tensor, keys: gl.tuple, index: gl.tensor, BY_CHANNEL: gl.conste
 
 
 @gluon.jit
-def _decayed(state: gl.tensor, keys: gl.tuple, slot: gl.tensor, BY_CHANNEL: gl.constexpr) -> Any:
+def _decayed(
+    state: gl.tensor, ratio: gl.tensor, keys: gl.tuple, slot: gl.tensor, BY_CHANNEL: gl.constexpr
+) -> gl.tensor:
+    """In one step if possible, which leaves the state in its registers."""
     if BY_CHANNEL:
-        return state * along(keys.decays, slot)
+        return times_rows(state, ratio) * along(keys.decays, slot)
     else:
-        return times_rows(state, whole_decay(keys.vectors, slot * VECTORS))
-
-
-@gluon.jit
-def _read(
-    S: gl.base_value,
-    rows: gl.shared_memory_descriptor,
-    state: gl.tensor,
-    keys: gl.tuple,
-    step: gl.tensor,
-    slot: gl.tensor,
-    BY_CHANNEL: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """S times the rows, and the state after the chunk's decay."""
-    if gl.num_warps() == 4:
-        found = begin(S, rows.permute((1, 0)))
-        state = _decayed(state, keys, slot, BY_CHANNEL)
-    else:
-        state = _decayed(state, keys, slot, BY_CHANNEL)
-        await_slot(keys.filled, step, False)  # a branch, or ptxas delays that and spills the state
-        found = begin(S, rows.permute((1, 0)))
-    return warpgroup_mma_wait(0, deps=(found, S))[0], state
+        return times_rows(state, ratio * whole_decay(keys.vectors, slot * VECTORS))
 
 
 @gluon.jit
@@ -162,6 +152,16 @@ def _leave(
 ) -> None:
     p = opaque(job.channel) + gl.arange(0, unit.shape[0], unit.type.layout)
     write(trail.units, (piece.row, start, job.head, p), exponent_of(unit), p < V)
+
+
+@gluon.jit
+def _scale_ahead(
+    keys: gl.tuple, step: gl.tensor, steps: gl.tensor, NORMALIZE: gl.constexpr, EARLY: gl.constexpr
+) -> None:
+    """Preparing takes longer than carrying the state, so the carrier does its first part."""
+    if EARLY:
+        if step < steps:
+            scale_keys(keys, step, NORMALIZE)
 
 
 @gluon.jit
@@ -182,13 +182,17 @@ def _advance(
     scale: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+    EARLY: gl.constexpr,
 ) -> None:
     """`targets` are for o, or else for the trail's tokens and states."""
     g, initial, final = edges
     ring, keys, pairs = buffers
     BY_CHANNEL: gl.constexpr = len(g.strides) == 4
     KEYS: gl.constexpr = keys.k.shape[5]
-    step = 0
+    step, steps = 0, step_count(job)
+    for first_steps in range(LEAD):
+        _scale_ahead(keys, first_steps, steps, NORMALIZE, EARLY)
     for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
         piece = whole_at(job.schedule, rank)
         state, unit = _nothing(ring, keys)
@@ -199,7 +203,8 @@ def _advance(
             own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
             first = slot * VECTORS
             place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
-            state, unit, values = _take(state, unit, ring, step, along(keys.vectors, first + WRITE))
+            ratio, unit, values = _take(state, unit, ring, step, along(keys.vectors, first + WRITE))
+            rounded = halves(times_rows(state, ratio))
             if trail is not None:
                 before = slot_at(
                     trail.saved, job.schedule.sequences, piece, start, piece.initial, SIDE
@@ -208,12 +213,14 @@ def _advance(
                     targets[1],
                     state_at(before, job.head, job.channel),
                     staging[1],
-                    halves(state),
+                    rounded,
                     False,
                     1,
                 )
-            S = _left(state, staging[1], trail is not None)
-            known, state = _read(S, scaled_of(keys.k, slot), state, keys, step, slot, BY_CHANNEL)
+            S = _left(rounded, staging[1], trail is not None)
+            known = begin(S, scaled_of(keys.k, slot).permute((1, 0)))
+            state = _decayed(state, ratio, keys, slot, BY_CHANNEL)
+            known, S = warpgroup_mma_wait(0, deps=(known, S))
             wanted = operand(values - known * along(keys.vectors, first + ERASE))
             W = begin(wanted, pairs.inverse.index(own).permute((1, 0)))
             W = begin(wanted, pairs.remainder.index(own).permute((1, 0)), W)
@@ -237,6 +244,7 @@ def _advance(
                 _leave(trail, job, piece, start, unit, V)
             state, leaving = warpgroup_mma_wait(0, deps=(added, leaving))
             _finish(keys, slot, pairs, own)
+            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, EARLY)
             step += 1
         if final is not None:
             where, mask = _edge(job, piece.final, state, K, V)
@@ -255,13 +263,17 @@ def _retreat(
     scale: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+    EARLY: gl.constexpr,
 ) -> None:
     """`targets` are for the trail's tokens and states, and for dv."""
     g, dinitial, dfinal = edges
     ring, keys, pairs = buffers
     BY_CHANNEL: gl.constexpr = len(g.strides) == 4
     KEYS: gl.constexpr = keys.k.shape[5]
-    step = 0
+    step, steps = 0, step_count(job)
+    for first_steps in range(LEAD):
+        _scale_ahead(keys, first_steps, steps, NORMALIZE, EARLY)
     for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
         piece = whole_at(job.schedule, rank)
         state, unit = _nothing(ring, keys)
@@ -272,10 +284,11 @@ def _retreat(
             own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
             first = slot * VECTORS
             place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
-            state, unit, G = _take(
+            ratio, unit, G = _take(
                 state, unit, ring, step, along(keys.vectors, first + READ) * scale
             )
             plain, seen = operand(G), operand(_gated(G, keys, first + FROM_START, BY_CHANNEL), KEYS)
+            rounded = halves(times_rows(state, ratio))
             after = slot_at(
                 trail.saved, job.schedule.sequences, piece, start + SIDE, piece.final, SIDE
             )
@@ -283,14 +296,14 @@ def _retreat(
                 targets[1],
                 state_at(after, job.head, job.channel),
                 staging[1],
-                halves(state),
+                rounded,
                 False,
                 2,
             )
-            dS = _left(state, staging[1], True)
-            dW, state = _read(
-                dS, scaled_of(keys.leaving, slot), state, keys, step, slot, BY_CHANNEL
-            )
+            dS = _left(rounded, staging[1], True)
+            dW = begin(dS, scaled_of(keys.leaving, slot).permute((1, 0)))
+            state = _decayed(state, ratio, keys, slot, BY_CHANNEL)
+            dW, dS = warpgroup_mma_wait(0, deps=(dW, dS))
             dW = _gated(dW, keys, first + TO_END, BY_CHANNEL)
 
             dW = begin(plain, pairs.pairs.index(own), dW)
@@ -307,6 +320,7 @@ def _retreat(
             _finish(keys, slot, pairs, own)
             send(targets[2], place, staging[0], dv, True, 0)
             _leave(trail, job, piece, start, unit, V)
+            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, EARLY)
             step += 1
         if dinitial is not None:
             where, mask = _edge(job, piece.initial, state, K, V)
@@ -325,13 +339,17 @@ def _carry(
     scale: gl.tensor,
     K: gl.constexpr,
     V: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+    EARLY: gl.constexpr,
 ) -> None:
     if back[2] is None:
-        _advance(forward[0], forward[1], staging, None, job, buffers, scale, K, V)
+        _advance(forward[0], forward[1], staging, None, job, buffers, scale, K, V, NORMALIZE, EARLY)
     elif job.back:
-        _retreat(back[0], back[1], staging, back[2], job, buffers, scale, K, V)
+        _retreat(back[0], back[1], staging, back[2], job, buffers, scale, K, V, NORMALIZE, EARLY)
     else:
-        _advance(forward[0], forward[1], staging, forward[2], job, buffers, scale, K, V)
+        _advance(
+            forward[0], forward[1], staging, forward[2], job, buffers, scale, K, V, NORMALIZE, EARLY
+        )
 
 
 @gluon.jit(do_not_specialize=["group"])
@@ -355,7 +373,8 @@ def hopper_scan_kernel(
     K: gl.constexpr,
     V: gl.constexpr,
     NORMALIZE: gl.constexpr,
-    PREPARERS: gl.constexpr,
+    FUSED: gl.constexpr,
+    EARLY: gl.constexpr,
     KEY_SLOTS: gl.constexpr,
     VALUE_SLOTS: gl.constexpr,
     out: tma.tensor_descriptor,
@@ -381,7 +400,7 @@ def hopper_scan_kernel(
     job = Job(
         program // parts, program // parts // group, program % parts * VALUES, returns, schedule
     )
-    keys, pairs = make_buffers(q, KEY_SLOTS, PREPARERS, len(g.strides) == 4)
+    keys, pairs = make_buffers(q, KEY_SLOTS, FUSED, len(g.strides) == 4)
     ring = make_ring(v, VALUE_SLOTS, 1)
     SHAPE: gl.constexpr = [VALUES, q.block_shape[4]]
     staging = (
@@ -393,39 +412,27 @@ def hopper_scan_kernel(
         ((g, dinitial, dfinal), (Z, dS, dv), back),
     )
     buffers, second = (ring, keys, pairs), do if TRAILS else v
-    if PREPARERS == 0:
+    if not FUSED:
         sources = (q, k, leaving, inverse, remainder, P, norms, gates)
         gl.warp_specialize(
             [
-                (_carry, (ahead, behind, staging, job, buffers, scale, K, V)),
+                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, EARLY)),
                 (load_prepared, (sources, decay, job, keys, pairs, K, TRAILS)),
                 (load_values, (v, second, job, ring)),
             ],
             [1, 1],  # warps of the partitions after the first
             [72, 72],  # and their registers
         )
-    elif PREPARERS == 1:
+    else:
         gl.warp_specialize(
             [
-                (_carry, (ahead, behind, staging, job, buffers, scale, K, V)),
-                (prepare, (job, keys, pairs, NORMALIZE, gl.constexpr(0))),
+                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, EARLY)),
+                (prepare, (job, keys, pairs, make_squares(1).index(0), NORMALIZE, EARLY)),
                 (load_keys, ((q, k, g, beta), job, keys)),
                 (load_values, (v, second, job, ring)),
             ],
             [4, 1, 1],
-            [128, 32, 32],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_carry, (ahead, behind, staging, job, buffers, scale, K, V)),
-                (prepare, (job, keys, pairs, NORMALIZE, gl.constexpr(0))),
-                (prepare, (job, keys, pairs, NORMALIZE, gl.constexpr(1))),
-                (load_keys, ((q, k, g, beta), job, keys)),
-                (load_values, (v, second, job, ring)),
-            ],
-            [4, 4, 1, 1],
-            [136, 136, 40, 40],
+            [112 if EARLY else 128, 32, 32],
         )
 
 
@@ -448,9 +455,9 @@ def _launch(
         *(*chunks, describe_ragged(call.v, side, config.values)),
         *map(strided, (call.g, call.beta, call.initial)),
         *(schedule, H // Hk, call.scale, K, V, call.normalize),
-        *(config.preparers, config.key_slots, config.value_slots, *own),
+        *(config.fused, config.fused and config.early, config.key_slots, config.value_slots, *own),
         num_warps=config.values // 16,
-        maxnreg=128 if config.preparers else 160,
+        maxnreg=128 if config.fused else 160,
     )
 
 

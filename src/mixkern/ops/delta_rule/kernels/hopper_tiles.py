@@ -110,7 +110,7 @@ def widen(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def opaque(x: gl.tensor) -> gl.tensor:
-    """The compiler would otherwise work out, before a loop, more than its registers can keep."""
+    """x, here and no earlier. The compiler would move more out of loops than registers can keep."""
     return gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=False, pack=1
     )
@@ -122,10 +122,13 @@ def scale_tile(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Scale queries or keys to float16 in place, and return their `split_norms`."""
     tile = tile_of(tiles, slot)
-    x = widen(tile.load(mma_layout(tile.shape[1])))
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
+    x = widen(tile.load(mma_layout(tile.shape[1]) if gl.num_warps() == 4 else ROWS))
     power, factor = split_norms(x, NORMALIZE)
     scaled_of(tiles, slot).store(halves(x * power[:, None]))  # each warp its own rows
-    return gl.convert_layout(power, DOWN), gl.convert_layout(factor, DOWN)
+    if gl.num_warps() == 4:
+        power, factor = gl.convert_layout(power, DOWN), gl.convert_layout(factor, DOWN)
+    return power, factor
 
 
 @gluon.jit
