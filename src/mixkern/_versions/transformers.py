@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.integrations.moe import _default_apply_gate
+from transformers.quantizers import HfQuantizer
 from transformers.utils import cached_file
 
 Device = torch.device | str | int
@@ -120,6 +122,12 @@ def read_generation_config(
 ) -> None:
     given, trust = options.get("generation_config"), options["trust_remote_code"]
     model.adjust_generation_fn(given, True, None, name, **hub, trust_remote_code=trust)
+
+
+def split_experts(model: PreTrainedModel, method: str) -> None:
+    """Give each expert its own linear layers where this method's quantizer will, as in Llama 4."""
+    quantizer: Any = SimpleNamespace(quantization_config=SimpleNamespace(quant_method=method))
+    HfQuantizer._convert_model_for_quantization(quantizer, model)
 
 
 def skip_initialization(layer: Any) -> None:

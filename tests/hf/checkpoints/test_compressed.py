@@ -8,6 +8,7 @@ import transformers
 from packaging.version import Version
 
 import mixkern
+from tests.hf import media, tiny_wrappers
 from tests.hf.checkpoints.written import check_same, edit_config, editing, write
 from tests.support import DEVICE
 
@@ -86,4 +87,30 @@ def test_a_config_that_leaves_out_a_quantized_layer(tmp_path):
     write("llama", tmp_path, rows_of_fp8, settings(rows_of_fp8))
     edit_config(tmp_path, quantization_config=settings(rows_of_fp8, ["re:.*1.self_attn.o_proj"]))
     with pytest.raises(ValueError, match=f"{DENSE}_scale was not used"):
+        mixkern.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("quantize", [rows_of_fp8, int4])
+def test_llama4_whose_experts_are_stored_one_by_one(quantize, tmp_path):
+    stock = tiny_wrappers.build("llama4", intermediate_size=32)
+    stock.save_pretrained(tmp_path)
+    with editing(tmp_path) as tensors:
+        for key in [x for x in tensors if ".experts." in x]:
+            owner, _, leaf = key.rpartition(".")
+            names, stack = leaf.split("_")[:-1], stock.get_parameter(key).data
+            del tensors[key]
+            for expert, matrices in enumerate(stack):
+                for name, matrix in zip(names, matrices.T.chunk(len(names)), strict=True):
+                    place = f"{owner}.{expert}.{name}_proj.weight"
+                    stored, values = quantize(place, matrix.cpu().contiguous())
+                    tensors |= stored
+                    matrix.copy_(values)
+    edit_config(tmp_path, quantization_config=settings(quantize, [r"re:(?!.*\.experts\.)"]))
+    model = mixkern.from_pretrained(tmp_path).to(DEVICE)
+    media.check_packed(model, stock, "attention_mask")
+    assert "Experts left stock" in str(mixkern.patch(model))
+
+    with editing(tmp_path) as tensors:
+        del tensors[f"{place}_scale"]
+    with pytest.raises(ValueError, match=f"lacks {place}_scale"):
         mixkern.from_pretrained(tmp_path)

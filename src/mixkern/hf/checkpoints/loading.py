@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from mixkern._versions.transformers import Names
+from mixkern._versions.transformers import Names, split_experts
 from mixkern.hf.checkpoints import accounting, layouts, lora, packed, source
 
 
@@ -27,6 +27,8 @@ def _load(name: str, origin: source.Source) -> tuple[PreTrainedModel, dict[str, 
     keep = ours and not _asks_to_expand(options.get("quantization_config") or {}, method)
 
     skeleton = origin.skeleton()
+    if method == "compressed-tensors":
+        split_experts(skeleton, method)
     layout.check_config(settings, skeleton, keep)
     if keep:
         packed.check_config(origin, skeleton)

@@ -135,6 +135,6 @@ def _suits_experts(scheme: Scheme) -> bool:
 
 
 def _experts(model: PreTrainedModel) -> list[torch.nn.Module]:
-    return [
-        layer for layer in model.modules() if experts.replaces(layer) or experts.obstacle(layer)
-    ]
+    """The stacked ones. The library runs a list of experts as it does any linear layers."""
+    layers = [x for x in model.modules() if not isinstance(x, torch.nn.ModuleList)]
+    return [layer for layer in layers if experts.replaces(layer) or experts.obstacle(layer)]
