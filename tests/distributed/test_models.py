@@ -65,7 +65,17 @@ def train(group, name, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("name", ["gpt_oss", "granitemoehybrid", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt_oss",
+        "granitemoehybrid",
+        "deepseek_v32",
+        "deepseek_v4",
+        "qwen3_5_text",
+        *[pytest.param(x, marks=pytest.mark.slow) for x in ("kimi_linear", "olmo_hybrid", "lfm2")],
+    ],
+)
 def test_a_patched_model_trains(on_ranks, name, wrapper):
     tiny.skip_if_too_old(tiny.config(name))
     on_ranks(2, train, name, wrapper)

@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 import mixkern
 from mixkern._core.accuracy import relative_error
-from tests.hf import tiny
+from tests.hf import tiny, tiny_wrappers
 from tests.support import DEVICE
 
 trl = pytest.importorskip("trl")
@@ -29,7 +30,15 @@ SETTINGS = dict(
     bf16=False,
     use_cpu=DEVICE == "cpu",
 )
-pytestmark = pytest.mark.parametrize("name", ["gemma2", "granitemoehybrid", "deepseek_v32"])
+pytestmark = pytest.mark.parametrize(
+    "name",
+    [
+        "gemma2",
+        "granitemoehybrid",
+        "deepseek_v32",
+        *[pytest.param(x, marks=pytest.mark.slow) for x in ("qwen3_5", "gemma3")],
+    ],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +61,14 @@ def tokenizer():
 @pytest.fixture
 def stock(name, tmp_path):
     """From a folder, since TRL loads its reference model from where the model came."""
-    tiny.build(name, router_aux_loss_coef=0.0).save_pretrained(tmp_path / "model")
+    if name in tiny_wrappers.KINDS:
+        model = tiny_wrappers.build(name)
+        model.config.image_token_id = tiny.VOCAB  # the tests' image token ends a text here
+    else:
+        model = tiny.build(name, router_aux_loss_coef=0.0)
+    model.save_pretrained(tmp_path / "model")
     options = dict(attn_implementation="eager", experts_implementation="eager")
-    return AutoModelForCausalLM.from_pretrained(tmp_path / "model", **options).to(DEVICE)
+    return type(model).from_pretrained(tmp_path / "model", **options).to(DEVICE)
 
 
 def text(words):
@@ -99,6 +113,23 @@ def test_sft(stock, tokenizer, packing, tmp_path):
         return trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
 
     compare(stock, train, **packing)
+
+
+@pytest.mark.slow
+def test_lora_with_accumulation_is_saved_and_loaded(stock, tokenizer, tmp_path):
+    data = datasets.Dataset.from_dict({"text": [text(n) for n in (23, 2, 9, 30, 14, 5)]})
+    sizes = dict(per_device_train_batch_size=3, gradient_accumulation_steps=2, max_length=None)
+    ids, changes = tiny.batch(lengths=(9,))[0], []
+    base = stock(ids).logits
+    for model in stock, mixkern.from_pretrained(tmp_path / "model"):
+        torch.manual_seed(0)
+        config = trl.SFTConfig(tmp_path, padding_free=model is not stock, **sizes, **SETTINGS)
+        lora = LoraConfig(target_modules=["o_proj"], lora_alpha=32, task_type="CAUSAL_LM")
+        options = dict(train_dataset=data, processing_class=tokenizer, peft_config=lora)
+        (trainer := trl.SFTTrainer(model, config, **options)).train()
+        trainer.save_model(tmp_path / "adapter")
+        changes.append(mixkern.from_pretrained(tmp_path / "adapter").to(DEVICE)(ids).logits - base)
+    assert changes[0].any() and relative_error(*changes) < 1e-3
 
 
 def test_dpo(stock, tokenizer, tmp_path):
