@@ -67,7 +67,7 @@ cross-attention, ALiBi or bidirectional attention.
 
 `make test-all` compares every type with transformers' eager implementation on tiny random weights,
 in logits, generation, packing and gradients. A multimodal type is compared on text alone, and with
-images or sound.
+images or sound. fast_vlm, gemma3n and perception_lm are compared only if timm is installed.
 
 Two types were also checked on real weights: llama (SmolLM2-135M-Instruct) and idefics3
 (SmolVLM-256M-Instruct). The others were not, and that includes every delta-rule model and LFM2.

@@ -29,25 +29,26 @@ def draw(model, layouts=((3, 9, 2), (7,), (1, 4))):
     for lengths in layouts:
         texts = [torch.randint(3, 60, (x,)) for x in lengths]
         parts = [x for text in texts for x in (image, text)][1:]
-        media = [
-            {
-                name: torch.rand(x) if isinstance(x, tuple) else torch.tensor(x)
-                for name, x in kind.media.items()
-            }
-            for _ in lengths[1:]
-        ]
-        documents.append(Document(torch.cat(parts), media))
+        documents.append(Document(torch.cat(parts), [_image(kind) for _ in lengths[1:]]))
     return documents
+
+
+def _image(kind):
+    return {
+        name: torch.rand(x) if isinstance(x, tuple) else torch.tensor(x)
+        for name, x in kind.media.items()
+    }
 
 
 def inputs(model, documents, ids, **others):
     """`ids` holds the documents, in their order."""
-    media = [x for document in documents for x in document.media]
-    axes = {"pixel_values": KINDS[model.config.model_type].axis}
+    kind = KINDS[model.config.model_type]
+    media = [x for document in documents for x in document.media] or [_image(kind)] * kind.required
+    axes = {"pixel_values": kind.axis}
     names = media[0] if media else ()
     out = {name: torch.cat([x[name] for x in media], axes.get(name, 0)) for name in names}
     known = inspect.signature(model.forward).parameters
-    out |= {name: (ids == MEDIA).long() for name in _TYPES if name in known}
+    out |= {name: (ids == MEDIA) + 2 * (ids == VIDEO) for name in _TYPES if name in known}
     return {name: x.to(DEVICE) for name, x in (out | others | {"input_ids": ids}).items()}
 
 

@@ -20,13 +20,14 @@ from mixkern.hf.checkpoints.source import auto_class
 from mixkern.hf.inputs import images
 from mixkern.hf.patching.classes import is_replaced
 from tests.hf import media, tiny, tiny_wrappers
-from tests.hf.tiny_wrappers import MEDIA
+from tests.hf.tiny_wrappers import CLOSING, MEDIA, OPENING, VIDEO
 from tests.support import DEVICE
 
 # Image tokens that see each other; positions that repeat; chunks, and a head inside the text model.
 KINDS = ["gemma3", "qwen3_vl", "llama4"]
-# They compute their loss themselves, from the logits of the unmasked tokens.
-KEEPING_LOGITS = ["granite_speech", "granite_speech_plus"]
+# They do more with their logits than hand them to the loss.
+KEEPING_LOGITS = ["blip-2", "granite_speech", "granite_speech_plus", "instructblip", "qwen2_audio"]
+KEEPING_LOGITS += ["nemotron_h_omni"]
 
 
 def pair(name, **text):
@@ -44,6 +45,8 @@ def test_a_wrapper(name):
     for label, check in media.CHECKS.items():
         if label != "fused loss" or name not in KEEPING_LOGITS:
             check(copy.deepcopy(model), copy.deepcopy(stock))
+    if name in KEEPING_LOGITS:
+        assert "keeps its logits" in str(mixkern.patch(model, fused_loss=True))
 
 
 @pytest.mark.parametrize("text", quick(["ministral3", "mistral4"], ["mistral4"]))
@@ -158,6 +161,23 @@ def test_an_image_after_cached_tokens(static):
     tiny.assert_close(torch.cat([first, second], 1)[mask.bool()], media.alone(stock, documents))
 
 
+@torch.no_grad()
+def test_a_whole_prompts_token_types_with_its_first_piece():
+    model, stock = pair("gemma3")
+    given = media.padded(stock, documents := media.draw(stock, [(3, 12)]))
+    out = model(**given | {"input_ids": given["input_ids"][:, :24]}).logits[0]
+    tiny.assert_close(out, media.alone(stock, documents)[:24])
+
+
+@torch.no_grad()
+def test_assisted_decoding_whose_guesses_have_no_token_types():
+    model, stock = pair("gemma4")
+    (document,) = media.draw(stock, [(3, 9)])
+    document.ids = torch.cat([document.ids, document.ids[-5:-2]])
+    given = media.single(stock, document) | dict(max_new_tokens=5, suppress_tokens=[0, MEDIA])
+    assert torch.equal(model.generate(**given, prompt_lookup_num_tokens=3), stock.generate(**given))
+
+
 def test_an_image_past_the_window_is_refused_where_stock_has_two_answers():
     model, stock = pair("gemma4_unified", sliding_window=11)
     with pytest.raises(ValueError, match="more tokens than its sliding window, 11"):
@@ -179,6 +199,28 @@ def test_a_videos_repeated_positions_are_one_document():
     tiny.assert_close(model(**given).logits, stock(**given).logits)
 
 
+@pytest.mark.parametrize("name", quick(["qwen2_5_vl", "qwen3_5", "qwen3_vl"], ["qwen3_5"]))
+def test_videos(name, monkeypatch):
+    """Each has two frames. Qwen2.5-VL takes them as one run of tokens, the others as two."""
+    model, stock = pair(name)
+    frames = [[VIDEO] * 12] if name == "qwen2_5_vl" else [[VIDEO] * 6] * 2
+    video = [x for frame in frames for x in (OPENING, *frame, CLOSING)]
+
+    def draw(*_):
+        grid, texts = torch.tensor([[2, 4, 6]]), [([5, 6, 7], [8, 9]), ([10], [11, 12, 13])]
+        return [
+            media.Document(
+                torch.tensor(before + video + after),
+                [dict(pixel_values_videos=torch.rand(48, 96), video_grid_thw=grid)],
+            )
+            for before, after in texts
+        ]
+
+    monkeypatch.setattr(media, "draw", draw)
+    for check in "left", "dynamic", "static", "gradients":
+        media.CHECKS[check](model, stock)
+
+
 @torch.no_grad()
 def test_embeddings_under_a_numbered_mask_after_an_image():
     """The stock code then sums the mask for its positions."""
@@ -189,6 +231,15 @@ def test_embeddings_under_a_numbered_mask_after_an_image():
     embeds = model.get_input_embeddings()(given["input_ids"]).expand(3, -1, -1)
     out = model(inputs_embeds=embeds, attention_mask=given["attention_mask"].expand(3, -1))
     tiny.assert_close(out.logits[1], media.alone(stock, documents))
+
+
+def test_a_sound_that_the_model_expands_itself_is_refused():
+    """Its processor normally does that. Otherwise the decoder gets more tokens than were read."""
+    model, stock = pair("qwen2_audio")
+    (document,) = media.draw(stock, [(3, 4)])
+    document.ids = torch.cat([document.ids[:5], document.ids[8:]])
+    with pytest.raises(ValueError, match="expands itself"):
+        model(**media.single(stock, document))
 
 
 @torch.no_grad()

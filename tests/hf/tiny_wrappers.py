@@ -34,6 +34,7 @@ class Kind:
     tower: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     axis: int = 0  # along which the pixels of several images are joined
+    required: bool = False  # whether it needs pixels even for text
 
 
 def square(side=8, **others):
@@ -66,6 +67,9 @@ _MINICPM = Kind(
 _PLACES = [[x, y] for y in range(8) for x in range(8)]
 _INTERN = Kind(square(16), tower=dict(image_size=[16, 16], patch_size=[4, 4]))
 _SPEECH = Kind(dict(input_features=(1, 12, 160)), 3)
+_QUERIED = dict(settings=dict(num_query_tokens=4), required=True)
+_ENCODER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+_ENCODER |= dict(num_attention_heads=2, num_key_value_heads=2)
 KINDS = {
     "apertus1p5": Kind(
         square(4, image_sizes=[[4, 4]]),
@@ -93,6 +97,7 @@ KINDS = {
     ),
     "audioflamingo3": Kind(sound(8, 16)),
     "aya_vision": _HALVED,
+    "blip-2": Kind(square(), **_QUERIED),
     "cohere2_vision": Kind(square(16), 4, _HALVED.tower, dict(alignment_intermediate_size=32)),
     "cohere_compass": _DEEPSTACK,
     "cosmos3_edge": Kind(grid(48), 6, dict(num_patches=16), dict(projector_hidden_size=32)),
@@ -104,6 +109,10 @@ KINDS = {
     ),
     "ernie4_5_vl_moe": Kind(grid(48), 6),
     "exaone4_5": _WINDOWED,
+    "fast_vlm": Kind(
+        square(64),
+        tower=dict(architecture="test_resnet", hidden_size=96),
+    ),
     "fun_asr_nano": Kind(
         dict(input_features=(1, 32, 56), input_features_mask=[[1] * 32]),
         32,
@@ -111,6 +120,19 @@ KINDS = {
     ),
     "fuyu": Kind(dict(image_patches=(1, 4, 48)), settings=dict(patch_size=4, hidden_size=64)),
     "gemma3": Kind(square(16), 16, dict(image_size=16), dict(mm_tokens_per_image=16)),
+    "gemma3n": Kind(
+        square(64),
+        tower=dict(
+            architecture="test_convnext",
+            hidden_size=64,
+            vocab_size=16,
+            conf_num_hidden_layers=1,
+            sscp_conv_channel_size=[4, 4],
+            input_feat_size=8,
+            vocab_offset=80,
+        ),
+        settings=dict(vision_soft_tokens_per_image=4),
+    ),
     "gemma4": Kind(
         dict(pixel_values=(1, 64, 48), image_position_ids=[_PLACES]),
         16,
@@ -147,6 +169,7 @@ KINDS = {
     ),
     **dict.fromkeys(["idefics3", "smolvlm"], _FRAMES),
     **dict.fromkeys(["internvl", "qianfan_ocr"], _INTERN),
+    "instructblip": Kind(square(qformer_input_ids=[[5, 6]]), **_QUERIED),
     "janus": Kind(
         square(),
         tower=dict(
@@ -181,6 +204,23 @@ KINDS = {
     **dict.fromkeys(["minicpm_ocr", "minicpmv4_6", "minicpmv4_7"], _MINICPM),
     "moss_transcribe_diarize": Kind(sound(8, 16), 2),
     "musicflamingo": Kind(sound(8, 16), settings=dict(head_dim=32)),
+    "nemo_speechlm": Kind(
+        dict(input_features=(1, 32, 128), input_features_mask=[[1] * 32]),
+        tower=dict(
+            asr_config=_ENCODER,
+            diarization_config=dict(
+                audio_config=_ENCODER, head_config=dict(audio_hidden_size=32, hidden_size=16)
+            ),
+            vocab_size=8,
+            blank_token_id=7,
+        ),
+    ),
+    "nemotron_h_omni": Kind(
+        dict(pixel_values=(24, 48), image_grid_hw=[[4, 6]]),
+        6,
+        dict(max_img_size=32, video_temporal_patch_size=2),
+        dict(vision_hidden_size=32, projector_hidden_size=32),
+    ),
     "omniasr": Kind(dict(input_values=(1, 1, 1360)), tower=dict(conv_dim=[8] * 7)),
     "ovis2": Kind(
         square(), tower=dict(vocab_size=16), settings=dict(hidden_size=64, vocab_size=tiny.VOCAB)
@@ -192,7 +232,23 @@ KINDS = {
         dict(image_start_token_id=OPENING, image_end_token_id=CLOSING),
     ),
     "paddleocr_vl": Kind(grid(3, 4, 4), 6),
+    "perception_lm": Kind(
+        dict(pixel_values=(1, 1, 3, 8, 8)),
+        tower=dict(
+            architecture="vit_pe_core_large_patch14_336",
+            model_args=dict(
+                embed_dim=32,
+                depth=1,
+                num_heads=2,
+                img_size=[8, 8],
+                patch_size=4,
+                global_pool="",
+                use_post_transformer_norm=False,
+            ),
+        ),
+    ),
     "qwen2_5_vl": _WINDOWED,
+    "qwen2_audio": Kind(dict(input_features=(1, 8, 16), feature_attention_mask=[[1] * 16])),
     "qwen2_vl": Kind(grid(96), 6, dict(hidden_size=64)),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN),
     "qwen3_asr": Kind(sound(8, 100), 13, dict(output_dim=64)),
@@ -213,6 +269,8 @@ KINDS = {
 def config(name, **text):
     if name not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {name}")
+    if name in ("fast_vlm", "gemma3n", "perception_lm"):
+        pytest.importorskip("timm")  # for their towers
     kind = KINDS[name]
     default = AutoConfig.for_model(name, **copy.deepcopy(kind.settings))
     settings = {}

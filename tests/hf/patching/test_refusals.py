@@ -62,7 +62,8 @@ def test_other_models_are_refused_by_name(name, settings, reason):
         ("mllama", {}, r"layers.3.cross_attn, a \w+, which is cross-attention"),
         ("bloom", {}, "h.0.self_attention, a BloomAttention, which computes its own attention"),
         ("doge", {}, "layers.0.self_attn, a DogeAttention, which has not been shown"),
-        ("blip-2", {}, "opt text model, language_model, can be patched by itself"),
+        ("instructblipvideo", {}, "opt text model, language_model.*, can be patched by itself"),
+        ("paligemma", {}, "paligemma lets all of a prompt's tokens see each other"),
     ],
 )
 def test_a_refusal_names_the_layer(name, settings, cause, tmp_path):

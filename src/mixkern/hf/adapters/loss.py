@@ -41,6 +41,9 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
     ]
     if not causal:
         yield Left("", type(model).__name__, "it has no language-model head, so no loss to fuse")
+    elif models[0].can_generate() and models[0].get_output_embeddings() is None:
+        yield Left("", type(model).__name__, "it keeps its logits, since it does not name its head")
+        return
     for path, module in causal:
         if reason := _forward_obstacle(module) or _obstacle(module):
             yield Left(path, type(module).__name__, f"it keeps its logits, since {reason}")

@@ -26,7 +26,7 @@ def config_refusal(config: transformers.PreTrainedConfig) -> str | None:
         reason = config_refusal(text)
         return reason and f"holds a text model, {text.model_type}, that {reason}"
     if (row := ARCHITECTURES.get(config.model_type)) is None:
-        return "is not among the supported model types"
+        return wrappers.REFUSED.get(config.model_type, "is not among the supported model types")
     others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
     if others and not row.classes:
         return f"has {' and '.join(sorted(others))} layers"

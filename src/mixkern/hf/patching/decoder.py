@@ -99,6 +99,8 @@ def _for_layers(
         _check_settings(decoder, inputs, tokens, cache)
         return {"attention_mask": read_prepared(config, inputs, tokens, cache)}
     batch = read(decoder, inputs, tokens) if handed is None else handed.batch
+    if handed is not None and batch.length != tokens.shape[1]:
+        refuse("placeholders that the model expands itself; let its processor expand them")
 
     changes: dict[str, Any] = {"attention_mask": batch}
     if row.classes:

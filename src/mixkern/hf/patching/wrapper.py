@@ -6,6 +6,8 @@ It reads the inputs while they still show the documents, and hands the result pa
 from dataclasses import replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern.hf.adapters.adapter import Adapter
@@ -39,6 +41,7 @@ def _for_decoder(
     if (images := row.images) is not None:
         changes["attention_mask"] = {}  # it takes a dict as finished
         if (types := inputs.get(images.argument)) is not None:
+            types = _own_types(types, cached_slots(cache_in(inputs)), batch.length)
             found = find_images(images, decoder.config, types, batch.real, batch.documents, tokens)
             batch = replace(batch, images=found)
     elif isinstance(mask, Tensor):
@@ -50,6 +53,15 @@ def _for_decoder(
         cached = cached_slots(cache_in(inputs))
         changes["position_ids"] = default_positions(batch, cached, tokens, False)
     return changes | {"mixkern_handed": Handed(batch, unplaced and row.positions == "spatial")}
+
+
+def _own_types(types: Tensor, cached: Tensor | int, length: int) -> Tensor:
+    """Unless they are just this pass's, they count from the first slot, and text follows them."""
+    if (width := types.shape[-1]) == length:
+        return types
+    cached = cached.to(types.device) if isinstance(cached, Tensor) else cached
+    slots = torch.arange(length, device=types.device) + cached
+    return F.pad(types, (0, 1))[..., slots.clamp(max=width)]
 
 
 WRAPPER = Adapter("", forward=hand_on)
