@@ -50,6 +50,11 @@ def test_a_multimodal_model_replies_to_text(name, tmp_path):
     assert run(tmp_path).stdout.strip() == reply(6)
 
 
+def test_a_model_that_needs_an_image_says_so(tmp_path):
+    write(tmp_path, "blip-2", tiny_wrappers.build)
+    check_error(run(tmp_path), "generates only from an image")
+
+
 def test_a_template_that_takes_only_parts_gets_the_prompt(tmp_path):
     reply = write(tmp_path)
     template = "{% for part in messages[0]['content'] %}{{ part['text'] }}{% endfor %}"

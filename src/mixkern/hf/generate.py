@@ -1,5 +1,6 @@
 """What `mixkern generate` does."""
 
+import inspect
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ def stream(name: str, prompt: str, max_new_tokens: int, chat: bool) -> str:
     # The prompt is checked first, because the weights can take minutes.
     origin = source.resolve(name, {})
     tokenizer, skeleton = _tokenizer(name, origin), origin.skeleton()
+    if "pixel_values" in inspect.signature(skeleton.generate).parameters:
+        raise ValueError(f"{name} generates only from an image, and this command takes only text")
     ids = _encode(tokenizer, prompt, chat, skeleton.get_input_embeddings().num_embeddings)
     limit, length = _position_limit(skeleton), ids.numel()
     if limit is not None and length > limit:
