@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mixkern
 from mixkern._core import checks
-from mixkern._core.replay import replayed
+from mixkern._core.replay import MISSES, STRIDE, replayed
 from mixkern._core.tracing import step
 from tests.calls import CALLS
 from tests.support import DEVICE, deterministic, needs_triton, randn, replaying
@@ -41,6 +41,7 @@ def slow(name):
     [
         *("rms_norm", "rms_norm-heads", "gated_rms_norm", "rotary-norms", "glu", "append_paged"),
         *map(slow, ("attention", "attention_varlen", "attention_paged", "rotary", "ssd")),
+        *map(slow, ("causal_conv1d", "causal_conv1d_step")),
         *map(slow, ("ssd_step", "indexer_scores", "sparse_attention", "moe_experts")),
     ],
 )
@@ -196,3 +197,16 @@ def test_a_replayed_node_under_checkpointing_and_a_second_derivative():
     (dx,) = torch.autograd.grad(norm(x, weight), x, seed, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         dx.sum().backward()
+
+
+def test_a_call_is_still_learned_after_many_that_never_recurred():
+    function, runs = counted(lambda x: x.sum(0))
+    for size in range(1, 2 * MISSES):
+        function(randn(size))
+    x = randn(3, 4)
+    for _ in range(3 * STRIDE):
+        function(x)
+    runs.clear()
+    for _ in range(STRIDE):
+        assert torch.equal(function(x), x.sum(0))
+    assert not runs

@@ -24,6 +24,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # pays for none unless the model is very deep.
 PATIENCE = 64
 VARIANTS = 8  # of shapes, strides and dtypes, for the same settings and numbers of elements
+# After so many calls in a row without a replay, only one in STRIDE looks for its program. Looking
+# takes a tenth of a short call's time, which ever new shapes would never get back.
+MISSES, STRIDE = 512, 13
 _TENSORS = frozenset({Tensor, nn.Parameter})
 
 
@@ -35,6 +38,10 @@ def replayed(function: Function, patience: int | None = None) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched():
+            return function(*args, **kwargs)
+        misses = entry(function)
+        misses.calls += 1
+        if misses.calls > MISSES and misses.calls % STRIDE:
             return function(*args, **kwargs)
         values = (*args, *kwargs.values())
         if (layout := _layout(*map(type, values))) is None:
@@ -55,6 +62,7 @@ def replayed(function: Function, patience: int | None = None) -> Function:
         for fits, program in known.value or ():
             if fits(*tensors):
                 if program and _are_aligned(tensors):
+                    misses.calls = 0
                     return program(*tensors)
                 return function(*args, **kwargs)
         known.calls += 1

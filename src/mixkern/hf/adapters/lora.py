@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mixkern._core.autograd import Needs, differentiable, needs_grad
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
-from mixkern._versions.torch import has_plain_weight, is_dispatch_watched
+from mixkern._versions.torch import has_plain_weight, is_dispatch_watched, own_modules
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import is_bare, is_plain, is_plain_linear, sole_input
 from mixkern.hf.options import Options
@@ -38,9 +38,10 @@ def adopt(module: nn.Module) -> None:
     """Take the layers that PEFT has put into a module since `patch`."""
     if (cls := peft_class()) is None:
         return
-    for part in module.children():
+    parts: list[Any] = [*own_modules(module).values()]  # `children` would take a millisecond a pass
+    for part in parts:
         if not isinstance(part, cls):
-            adopt(part)
+            parts += () if part is None else own_modules(part).values()
         elif not is_replaced(part) and _is_lora(part, cls):
             replace_forward(part, run_lora)
 

@@ -8,11 +8,13 @@ from torch import Tensor
 from mixkern._core.backends import Backend, check_backend
 from mixkern._core.checks import FLOATS, Arguments, check_choice, check_flag
 from mixkern._core.pools import check_states
+from mixkern._core.replay import replayed
 from mixkern._core.sequences import check_packing
 from mixkern.ops.conv import op
 from mixkern.ops.conv.inputs import Convolution
 
 
+@replayed
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -55,6 +57,7 @@ def causal_conv1d(
     return (y, final) if return_final_states else y
 
 
+@replayed
 def causal_conv1d_step(
     state: Tensor,
     x: Tensor,
