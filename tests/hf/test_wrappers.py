@@ -124,6 +124,15 @@ def test_lora_with_checkpointing_and_the_fused_loss(name, reentrant):
     tiny.compare_gradients(model, out.loss, stock, expected.loss)
 
 
+def test_checkpointing_where_layers_share_keys():
+    model, stock = pair("gemma4")
+    model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(ValueError, match="use_reentrant=True"):
+        media.check_gradients(model, stock)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    media.check_gradients(model, stock)
+
+
 @pytest.mark.parametrize("name", ["gemma3", "gemma4"])
 @pytest.mark.parametrize("use_cache", [False, True])
 @torch.no_grad()

@@ -55,6 +55,13 @@ def choose_experts(config: PreTrainedConfig, name: str) -> None:
     config._experts_implementation_internal = name
 
 
+def is_checkpointed_reentrantly(layer: Any) -> bool:
+    if not getattr(layer, "gradient_checkpointing", False):
+        return False
+    keywords = getattr(layer._gradient_checkpointing_func, "keywords", None)
+    return keywords is not None and keywords.get("use_reentrant") is not False  # PyTorch's default
+
+
 def runs_stock_experts(experts: Any) -> bool:
     """Whether its `forward` goes through the experts' registry, and its gate is transformers'."""
     is_registered = "experts_interface" in type(experts).forward.__code__.co_freevars

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.utils.import_utils import is_tracing
 
-from mixkern._versions.transformers import attention_of
+from mixkern._versions.transformers import attention_of, is_checkpointed_reentrantly
 from mixkern.hf.adapters import lora
 from mixkern.hf.adapters.adapter import NAME, Forward
 from mixkern.hf.architectures import ARCHITECTURES
@@ -128,6 +128,8 @@ def _check_settings(decoder: Any, inputs: dict[str, Any], tokens: Tensor, cache:
         refuse("is_causal=False")
     if cache is not None and not isinstance(cache, Cache):
         refuse(f"a cache of type {type(cache).__name__}")
+    if _loses_gradients(decoder):
+        refuse("use_reentrant=True, which loses the gradients of the keys that its layers share")
     if tokens.shape[1] == 1:
         return
     mask = inputs.get("attention_mask")
@@ -140,3 +142,10 @@ def _check_settings(decoder: Any, inputs: dict[str, Any], tokens: Tensor, cache:
         for module in decoder.modules():
             if isinstance(module, decoder._mixkern.replaced) and not is_replaced(module):
                 refuse(f"a {type(module).__name__} that was added after patch; patch it again")
+
+
+def _loses_gradients(decoder: Any) -> bool:
+    """A reentrant checkpoint tracks only a layer's results, and shared keys leave by a dict."""
+    if not (decoder.training and getattr(decoder.config, "num_kv_shared_layers", 0)):
+        return False
+    return torch.is_grad_enabled() and any(map(is_checkpointed_reentrantly, decoder.layers))
