@@ -27,14 +27,17 @@ from mixkern.ops.delta_rule.kernels.backward_gates import (
     TO_QUERY,
     WITHIN,
 )
-from mixkern.ops.delta_rule.kernels.chunks import write_plane
+from mixkern.ops.delta_rule.kernels.chunks import (
+    FROM_START,
+    TO_END,
+    write_plane,
+)
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     BETA,
     DOWN,
-    FROM_START,
     SIDE,
     SQUARE,
-    TO_END,
+    VECTORS,
     along,
     await_slot,
     begin,
@@ -49,7 +52,7 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     operand,
     product,
     publish,
-    put_gates,
+    put_vectors,
     scale_tile,
     scaled_of,
     sides,
@@ -77,8 +80,7 @@ from mixkern.ops.delta_rule.kernels.scaling import (
 )
 from mixkern.ops.delta_rule.kernels.trails import Trail
 
-# A head's vectors after the gates: `top` in every entry.
-TOP, HEAD_VECTORS = gl.constexpr(4), gl.constexpr(5)
+TOP = gl.constexpr(0)  # a head's first vector holds `top` in every entry
 # A head's unit stays within this of the earlier ones', so that their sum stays finite in it.
 SPREAD = gl.constexpr(2.0**-40)
 
@@ -184,9 +186,9 @@ def _load_vectors(
                     gates_of(g, beta, piece, piece.start, head),
                 )
                 own = await_slot(heads.drained, step, True)
-                put_gates(heads.vectors, own * HEAD_VECTORS, gates)
+                put_vectors(heads.vectors, own * VECTORS + FROM_START, gates)
                 top = put_weights(heads.by_value, own * BY_VALUE, units, least)
-                heads.vectors.index(own * HEAD_VECTORS + TOP).store(gl.zeros_like(gates[0]) + top)
+                heads.vectors.index(own * VECTORS + TOP).store(gl.zeros_like(gates[0]) + top)
                 sync_partition()
                 mbarrier.arrive(heads.filled.index(own))
                 least, step = gl.maximum(least, top * SPREAD), step + 1
@@ -248,7 +250,7 @@ def _begin_chunk(
     KEYS: gl.constexpr = tiles.shape[5]
     slot = await_slot(keys.filled, step, False)
     power, factor = scale_tile(tiles, slot, NORMALIZE)
-    put_gates(norms, 0, (power, factor))  # registers are short, and a spilled one is slow to return
+    put_vectors(norms, 0, (power, factor))  # a spilled register is slow to return
     _meet(exchange, 0)
     return slot, gl.zeros((SIDE, KEYS), gl.float32, mma_layout(KEYS)), gl.zeros_like(power)
 
@@ -284,7 +286,7 @@ def _queries(
             for member in tl.range(job.group, disable_licm=True):
                 step = chunks * job.group + member
                 own = await_slot(heads.filled, step, False)
-                first = own * HEAD_VECTORS
+                first = own * VECTORS
                 dQ = times_rows(dQ, unit * reciprocal(down(heads.vectors, first + TOP)))
                 dP = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
                 seen, kept = gl.zeros_like(unit), gl.zeros_like(unit)
@@ -364,7 +366,7 @@ def _keys(
             for member in tl.range(job.group, disable_licm=True):
                 step = chunks * job.group + member
                 own = await_slot(heads.filled, step, False)
-                first = own * HEAD_VECTORS
+                first = own * VECTORS
                 dK = times_rows(dK, unit * reciprocal(down(heads.vectors, first + TOP)))
                 ZW = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
                 known, left, dwrite = gl.zeros_like(unit), gl.zeros_like(unit), gl.zeros_like(unit)
@@ -466,7 +468,7 @@ def hopper_by_head_kernel(
 ) -> None:
     job, sources = Job(key_heads, group, sequences), (v, do, W, S, Z, dS)
     keys = Keys(make_tiles(q, 2), make_tiles(k, 2), make_barriers(2, 1), make_barriers(2, 2))
-    vectors, by_value = make_vectors(2 * HEAD_VECTORS), make_vectors(2 * BY_VALUE)
+    vectors, by_value = make_vectors(2 * VECTORS), make_vectors(2 * BY_VALUE)
     heads = Heads(vectors, by_value, make_barriers(2, 1), make_barriers(2, 2))
     stream = Stream(make_parts(sources), make_barriers(SLOTS, 1), make_barriers(SLOTS, 2))
     dQK, dKK, met = make_squares(1).index(0), make_squares(1).index(0), make_barriers(1, 2).index(0)

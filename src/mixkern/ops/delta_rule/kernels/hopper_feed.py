@@ -10,13 +10,13 @@ from mixkern._device.addressing import at
 from mixkern._device.hopper import fill, make_barriers, ragged
 from mixkern._device.slots import slot_at
 from mixkern._versions.triton import copy_to_shared, sync_partition, tma_load
-from mixkern.ops.delta_rule.kernels import chunks
+from mixkern.ops.delta_rule.kernels.chunks import ERASE, FROM_START, Q_FACTOR, RATE, TO_END, WRITE
 from mixkern.ops.delta_rule.kernels.hopper_pairs import invert, pairs_by_head
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     BETA,
-    FROM_START,
+    READ,
     SIDE,
-    TO_END,
+    VECTORS,
     await_slot,
     block_of,
     down,
@@ -26,14 +26,11 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     make_tiles,
     make_vectors,
     publish,
-    put_gates,
+    put_vectors,
     scale_tile,
     scaled_of,
 )
 from mixkern.ops.delta_rule.kernels.schedule import whole_at, whole_count
-
-# The vectors after the gates: βn, βn², βn²e and m.
-WRITE, RATE, ERASE, READ, VECTORS = (gl.constexpr(i) for i in range(4, 9))
 
 
 class Job(NamedTuple):
@@ -112,7 +109,7 @@ def load_keys(inputs: gl.tuple, job: gl.tuple, keys: gl.tuple) -> None:
             start = chunk_start(piece, i, job.back)
             gates = gates_of(g, beta, piece, start, job.head)
             slot = await_slot(keys.drained, step, True)
-            put_gates(keys.vectors, slot * VECTORS, gates)
+            put_vectors(keys.vectors, slot * VECTORS + FROM_START, gates)
             sync_partition()
             filled = keys.filled.index(slot)
             place = ragged(piece.row, job.key_head, start, piece.stop, 0, SIDE)
@@ -156,20 +153,18 @@ def load_prepared(
             # Past its end a sequence's last token stands in, as `whole_decay` expects.
             live, tokens = tokens < piece.stop, gl.minimum(tokens, piece.stop - 1)
             where, shared = (piece.row, tokens, job.head), (piece.row, tokens, job.key_head)
-            _copy_plane(keys.vectors.index(first + READ), norms, shared, chunks.Q_FACTOR, live)
-            _copy_plane(keys.vectors.index(first + WRITE), gates, where, chunks.WRITE, live)
+            _copy_plane(keys.vectors.index(first + READ), norms, shared, Q_FACTOR, live)
+            _copy_plane(keys.vectors.index(first + WRITE), gates, where, WRITE, live)
             if BY_CHANNEL:
-                _copy_plane(keys.vectors.index(first + ERASE), gates, where, chunks.RATE, live)
+                _copy_plane(keys.vectors.index(first + ERASE), gates, where, RATE, live)
                 c = gl.arange(0, keys.decays.shape[1], WARP)
                 own = slot_at(decay, job.schedule.sequences, piece, start, piece.initial, SIDE)
                 whole = at(decay.states, (own, job.head, c))
                 copy_to_shared(keys.decays.index(slot), whole, (own >= 0) & (c < K))
             else:
-                _copy_plane(keys.vectors.index(first + ERASE), gates, where, chunks.ERASE, live)
-                _copy_plane(keys.vectors.index(first + TO_END), gates, where, chunks.TO_END, live)
-                _copy_plane(
-                    keys.vectors.index(first + FROM_START), gates, where, chunks.FROM_START, None
-                )
+                _copy_plane(keys.vectors.index(first + ERASE), gates, where, ERASE, live)
+                _copy_plane(keys.vectors.index(first + TO_END), gates, where, TO_END, live)
+                _copy_plane(keys.vectors.index(first + FROM_START), gates, where, FROM_START, None)
             async_copy.mbarrier_arrive(filled, increment_count=False)
 
             place = ragged(piece.row, job.head, start, piece.stop, 0, SIDE)
@@ -225,7 +220,8 @@ def scale_keys(keys: gl.tuple, step: gl.tensor, NORMALIZE: gl.constexpr) -> None
     _, m = scale_tile(keys.q, slot, NORMALIZE)
     written = keys.vectors.index(first + BETA).load(n.type.layout) * n
     e = keys.vectors.index(first + FROM_START).load(n.type.layout)
-    put_gates(keys.vectors, first + WRITE, (written, written * n, written * n * e, m))
+    put_vectors(keys.vectors, first + WRITE, (written, written * n, written * n * e))
+    keys.vectors.index(first + READ).store(m)
     publish()
     mbarrier.arrive(keys.scaled.index(slot))
 

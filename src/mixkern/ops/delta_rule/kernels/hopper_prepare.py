@@ -14,7 +14,6 @@ from mixkern._device.plans import launch
 from mixkern._device.slots import Saved, slot_at
 from mixkern._versions.triton import keep_alive, sync_partition, tma_load, tma_store
 from mixkern.ops.delta_rule.inputs import Rule
-from mixkern.ops.delta_rule.kernels import hopper_tiles
 from mixkern.ops.delta_rule.kernels.chunks import (
     ERASE,
     FROM_START,
@@ -35,11 +34,11 @@ from mixkern.ops.delta_rule.kernels.decays import halvings, logs_of
 from mixkern.ops.delta_rule.kernels.hopper_cuts import crossing_at, gates_at
 from mixkern.ops.delta_rule.kernels.hopper_pairs import invert, pairs_by_head
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
-    BETA,
     DOWN,
     SIDE,
     SQUARE,
     SWIZZLED,
+    VECTORS,
     block_of,
     down,
     gates_of,
@@ -52,7 +51,7 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     places,
     product,
     publish,
-    put_gates,
+    put_vectors,
     scale_tile,
     scaled_of,
     sides,
@@ -182,8 +181,8 @@ def hopper_prepare_kernel(
                 slot = slot_at(decay, sequences, piece, piece.start, piece.initial, SIDE)
                 _put_logs(g, logs, piece, head, decay, slot, K)
             else:
-                vectors = make_vectors(BETA + 1)
-                put_gates(vectors, 0, gates_of(g, beta, piece, piece.start, head))
+                vectors = make_vectors(VECTORS)
+                put_vectors(vectors, FROM_START, gates_of(g, beta, piece, piece.start, head))
             mbarrier.wait(loaded, step & 1)
             q_power, m = scale_tile(inputs, 0, NORMALIZE)
             k_power, n = scale_tile(inputs, 1, NORMALIZE)
@@ -207,10 +206,10 @@ def hopper_prepare_kernel(
                 if leads:
                     tma_store(queries, shared, block_of(inputs.index(0), queries))
                     tma_store(keys, shared, block_of(inputs.index(1), keys))
-                e = down(vectors, hopper_tiles.FROM_START)
+                e = down(vectors, FROM_START)
                 write_plane(gates, where, ERASE, rate * e, live)
                 write_plane(gates, where, FROM_START, e, live)
-                write_plane(gates, where, TO_END, down(vectors, hopper_tiles.TO_END), live)
+                write_plane(gates, where, TO_END, down(vectors, TO_END), live)
                 P, N = pairs_by_head(Q, Ks, vectors, 0, rate)
                 sync_partition()  # the squares take the vectors' memory
 

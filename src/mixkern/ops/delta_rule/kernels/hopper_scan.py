@@ -25,14 +25,16 @@ from mixkern._device.plans import launch
 from mixkern._device.slots import Saved, slot_at
 from mixkern._versions.triton import sync_partition
 from mixkern.ops.delta_rule.inputs import Rule
-from mixkern.ops.delta_rule.kernels.chunks import Chunks
+from mixkern.ops.delta_rule.kernels.chunks import (
+    ERASE,
+    FROM_START,
+    TO_END,
+    WRITE,
+    Chunks,
+)
 from mixkern.ops.delta_rule.kernels.configs import Pipelined
 from mixkern.ops.delta_rule.kernels.decays import first_decay
 from mixkern.ops.delta_rule.kernels.hopper_feed import (
-    ERASE,
-    READ,
-    VECTORS,
-    WRITE,
     Job,
     chunk_count,
     chunk_start,
@@ -46,10 +48,10 @@ from mixkern.ops.delta_rule.kernels.hopper_feed import (
 )
 from mixkern.ops.delta_rule.kernels.hopper_prepare import describe_chunks
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
-    FROM_START,
+    READ,
     SIDE,
     SWIZZLED,
-    TO_END,
+    VECTORS,
     along,
     await_slot,
     begin,

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from mixkern._device.addressing import read
 from mixkern._device.hopper import describe, describe_ragged, mma_layout
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
+from mixkern.ops.delta_rule.kernels.chunks import FROM_START
 from mixkern.ops.delta_rule.kernels.decays import logs_of
 from mixkern.ops.delta_rule.kernels.scaling import split_norms
 from mixkern.ops.delta_rule.kernels.trails import Trail
@@ -20,8 +21,8 @@ DOWN = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
-# The first vectors of a chunk, which `put_gates` writes.
-LOGS, FROM_START, TO_END, BETA = (gl.constexpr(i) for i in range(4))
+# A chunk's vectors are the first five planes of `Chunks.gates`, and then these.
+LOGS, BETA, READ, VECTORS = (gl.constexpr(i) for i in range(5, 9))  # READ is m
 
 
 def describe_trail(trail: Trail, K: int, V: int, keys: int, values: int) -> tuple[Any, Any]:
@@ -140,20 +141,20 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 def gates_of(
     g: gl.tuple, beta: gl.tuple, piece: gl.tuple, start: gl.tensor, head: gl.tensor
 ) -> gl.tuple:
-    """A chunk's first vectors. Each warp works out all of them."""
+    """A chunk's vectors from FROM_START to BETA. Each warp works out all of them."""
     tokens = start + gl.arange(0, SIDE, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
     where, live = (piece.row, tokens, head), tokens < piece.stop
     rates = read(beta, where, live)
     # At worst these sums round by as much as a float16 operand does, so they are not split.
     logs = gl.associative_scan(logs_of(read(g, where, live & (tokens > piece.first))), 0, _add)
     whole = gl.sum(gl.where(tokens == start + SIDE - 1, logs, 0.0), 0)
-    return logs, gl.exp2(logs), gl.exp2(whole - logs), rates
+    return gl.exp2(logs), gl.exp2(whole - logs), logs, rates
 
 
 @gluon.jit
-def put_gates(vectors: gl.shared_memory_descriptor, first: gl.tensor, gates: gl.tuple) -> None:
-    for i in gl.static_range(len(gates)):
-        vectors.index(first + i).store(gates[i])
+def put_vectors(vectors: gl.shared_memory_descriptor, first: gl.tensor, values: gl.tuple) -> None:
+    for i in gl.static_range(len(values)):
+        vectors.index(first + i).store(values[i])
 
 
 @gluon.jit
