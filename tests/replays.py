@@ -102,7 +102,8 @@ def _lead(parameter):
     if len(parameter) != 128 or parameter[17] != 5:
         return 0
     words = memoryview(parameter).cast("Q")
-    return words[4] * words[8] if words[8] == words[9] else 0
+    # Other descriptors repeat a stride too, but only that one has an axis as long as its block.
+    return words[4] * words[8] if words[8] == words[9] and words[4] == words[12] >> 32 else 0
 
 
 def _check_scratch(spans):
