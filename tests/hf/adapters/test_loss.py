@@ -84,6 +84,8 @@ def test_every_architecture(name):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
     config = tiny.config(name) if name in tiny.MODELS else survey.small_config(name)
+    if name not in tiny.MODELS and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        pytest.skip("its head is its wrapper's, whose loss test_wrappers.py checks")
     settings = dict(final_logit_softcapping=1.5, logit_scale=0.4, lm_head_multiplier=0.6)
     for key, value in (settings | {"output_router_logits": True}).items():
         if hasattr(config, key):
