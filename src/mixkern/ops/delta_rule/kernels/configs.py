@@ -90,9 +90,11 @@ def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
         warps = 4 if keys == 64 else 8  # each float32 operand takes the registers of two
         scan = Tiles(32 if keys <= 128 else 16, keys, warps)
         gradients = Tiles(scan.values, part, warps)
-        return Chunked(32 if keys <= 128 else 16, 1, Tiles(0, part, warps), scan, scan, gradients)
+        # On nearly parallel keys, the terms of a longer chunk cancel past float32's bound.
+        return Chunked(16, 1, Tiles(0, part, warps), scan, scan, gradients)
     prepare = Tiles(0, 64, 4, 3) if problem.by_channel else Tiles(0, keys, 4)
-    if keys > 128 or gpu.shared_bytes < 200_000:
+    # For chunks of 64, older GPUs lack the shared memory, and newer ones the tensor memory.
+    if keys > 128 or gpu.capability != 90:
         scan = Tiles(32 if keys > 128 else 64, keys, 4, 2)
         return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2))
     states = Tiles(64, keys, 4, 3 if not problem.by_channel else 2)
