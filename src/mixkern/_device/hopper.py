@@ -93,13 +93,13 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 def make_ring(source: tma.tensor_descriptor, SLOTS: gl.constexpr, USERS: gl.constexpr) -> Ring:
     """A ring of `source`'s blocks. USERS partitions release each one."""
     tiles = gl.allocate_shared_memory(
-        source.dtype, _stacked(SLOTS, source.block_shape), source.layout
+        source.dtype, stacked(SLOTS, source.block_shape), source.layout
     )
     return Ring(tiles, make_barriers(SLOTS, 1), make_barriers(SLOTS, USERS))
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: Sequence[int]) -> list[int]:
+def stacked(count: int, shape: Sequence[int]) -> list[int]:
     return [count, *shape]
 
 

@@ -70,11 +70,11 @@ def choose(pass_: str, problem: Problem, gpu: Gpu) -> Chunked | Pipelined | Tile
         return Tiles(32, power_of_2(problem.K, 32), 8)
     usual = problem.dtype != torch.float32 and problem.K <= 128 and not problem.by_channel
     if gpu.hopper and usual and problem.tma_ready:
-        return pipelined(pass_, problem, gpu)
+        return pipelined(problem, gpu)
     return _chunked(problem, gpu)
 
 
-def pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
+def pipelined(problem: Problem, gpu: Gpu) -> Pipelined:
     # A program keeps its pipeline full from one sequence to the next, so it should take several.
     # But a few rounds of programs let the GPU even out their lengths.
     programs = problem.heads * cdiv(problem.V, 64)

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from mixkern._device.addressing import load, strided
+from mixkern._device.addressing import strided
 from mixkern._device.gpu import gpu_of
 from mixkern._device.hopper import describe_ragged, make_barriers, mma_layout, ragged
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
@@ -29,6 +29,7 @@ from mixkern.ops.delta_rule.kernels.backward_gates import (
 )
 from mixkern.ops.delta_rule.kernels.chunks import write_plane
 from mixkern.ops.delta_rule.kernels.configs import Pipelined
+from mixkern.ops.delta_rule.kernels.contractions import units_of
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     BETA,
     DOWN,
@@ -61,7 +62,6 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     widen,
 )
 from mixkern.ops.delta_rule.kernels.scaling import (
-    power_from,
     reciprocal,
     unit_of,
     unscaled_gradient,
@@ -126,8 +126,9 @@ def _jobs(job: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _units(trail: gl.tuple, piece: gl.tuple, head: gl.tensor, p: gl.tensor, V: gl.constexpr) -> Any:
-    return power_from(load(trail.units, (piece.row, piece.start, head, p), p < V))
+def _job_at(job: gl.tuple, index: gl.tensor) -> tuple[Any, gl.tensor]:
+    """A chunk and a key head. All three partitions must walk them in the same order."""
+    return piece_at(job.sequences, index // job.key_heads, SIDE), index % job.key_heads
 
 
 @gluon.jit
@@ -144,10 +145,7 @@ def _load(
     keys, heads, parts = buffers
     chunk_step, head_step, step = 0, 0, 0
     for index in range(gl.program_id(0), _jobs(job), gl.num_programs(0)):
-        piece, key_head = (
-            piece_at(job.sequences, index // job.key_heads, SIDE),
-            index % job.key_heads,
-        )
+        piece, key_head = _job_at(job, index)
         if piece.start < piece.stop:
             slot = await_slot(keys.drained, chunk_step, True)
             filled = keys.filled.index(slot)
@@ -162,7 +160,9 @@ def _load(
             least = 0.0
             for head in range(key_head * job.group, (key_head + 1) * job.group):
                 every = gl.arange(0, 128 if V <= 128 else 256, WARP)
-                sizes = _units(forward, piece, head, every, V) * _units(back, piece, head, every, V)
+                sizes = units_of(forward, piece, head, every, V) * units_of(
+                    back, piece, head, every, V
+                )
                 vectors = gates_of(gates[0], gates[1], piece, piece.start, head)
                 top = unit_of(gl.maximum(gl.max(sizes, 0), least))
                 least = gl.maximum(least, top * SPREAD)
@@ -175,8 +175,8 @@ def _load(
                 mbarrier.arrive(heads.filled.index(own))
                 for channel in range(0, V, SIDE):
                     p = channel + gl.arange(0, SIDE, WARP)
-                    true = _units(forward, piece, head, p, V) * reciprocal(top)
-                    units = _units(back, piece, head, p, V)
+                    true = units_of(forward, piece, head, p, V) * reciprocal(top)
+                    units = units_of(back, piece, head, p, V)
                     part = await_slot(parts.drained, step, True)
                     put_gates(parts.vectors, part * PART_VECTORS, (true, true * units, units))
                     sync_partition()
@@ -252,10 +252,7 @@ def _queries(
     KEYS: gl.constexpr = keys.k.shape[5]
     chunk_step, head_step, step = 0, 0, 0
     for index in range(gl.program_id(0), _jobs(job), gl.num_programs(0)):
-        piece, key_head = (
-            piece_at(job.sequences, index // job.key_heads, SIDE),
-            index % job.key_heads,
-        )
+        piece, key_head = _job_at(job, index)
         if piece.start < piece.stop:
             slot = await_slot(keys.filled, chunk_step, False)
             Q, K = scaled_of(keys.q, slot), scaled_of(keys.k, slot)
@@ -332,10 +329,7 @@ def _keys(
     KEYS: gl.constexpr = keys.k.shape[5]
     chunk_step, head_step, step = 0, 0, 0
     for index in range(gl.program_id(0), _jobs(job), gl.num_programs(0)):
-        piece, key_head = (
-            piece_at(job.sequences, index // job.key_heads, SIDE),
-            index % job.key_heads,
-        )
+        piece, key_head = _job_at(job, index)
         if piece.start < piece.stop:
             slot = await_slot(keys.filled, chunk_step, False)
             Q, K = scaled_of(keys.q, slot), scaled_of(keys.k, slot)

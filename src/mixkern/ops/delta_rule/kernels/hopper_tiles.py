@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.addressing import read
-from mixkern._device.hopper import describe, describe_ragged, mma_layout
+from mixkern._device.hopper import describe, describe_ragged, mma_layout, stacked
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
 from mixkern.ops.delta_rule.kernels.decays import logs_of
 from mixkern.ops.delta_rule.kernels.scaling import split_norms
@@ -40,14 +40,9 @@ def state_at(slot: gl.tensor, head: gl.tensor, channel: gl.tensor) -> gl.tuple:
     return gl.where(slot < 0, 1 << 30, slot), head, channel, 0
 
 
-@gluon.constexpr_function
-def _stacked(count: int, block: list[int]) -> list[int]:
-    return [count, *block]
-
-
 @gluon.jit
 def make_tiles(source: tma.tensor_descriptor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = _stacked(SLOTS, source.block_shape)
+    shape: gl.constexpr = stacked(SLOTS, source.block_shape)
     return gl.allocate_shared_memory(source.dtype, shape, source.layout)
 
 

@@ -4,7 +4,6 @@ A program stays on its multiprocessor and takes every P-th tile of 128 × 256. O
 both operands into a ring; two warpgroups take 64 rows each.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -12,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._device.hopper import Ring, acquire, make_barriers, release
+from mixkern._device.hopper import Ring, acquire, make_barriers, release, stacked
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
 from mixkern.ops.moe.kernels.configs import HOPPER_TILES
 from mixkern.ops.moe.kernels.groups import in_bands
@@ -85,11 +84,6 @@ def locate(work: Work, place: Place, fixed: gl.tensor = None) -> tuple[gl.tensor
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: Sequence[int]) -> list[int]:
-    return [count, *shape]
-
-
-@gluon.constexpr_function
 def _swizzled(bits: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(128, bits, 2)
 
@@ -98,14 +92,14 @@ def _swizzled(bits: int) -> gl.NVMMASharedLayout:
 def matrices(dtype: gl.constexpr, COUNT: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
     """COUNT matrices, each laid out as strips 128 bytes wide, one after another."""
     return gl.allocate_shared_memory(
-        dtype, _stacked(COUNT, SHAPE), _swizzled(dtype.primitive_bitwidth)
+        dtype, stacked(COUNT, SHAPE), _swizzled(dtype.primitive_bitwidth)
     )
 
 
 @gluon.jit
 def as_blocks(tiles: gl.tensor, source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.tensor:
     """The same memory as COUNT of a descriptor's blocks."""
-    return reinterpret(tiles, source.dtype, _stacked(COUNT, source.block_shape), source.layout)
+    return reinterpret(tiles, source.dtype, stacked(COUNT, source.block_shape), source.layout)
 
 
 @gluon.jit
