@@ -34,13 +34,18 @@ def step(K, V, by_channel=False):
 def once():
     yield "packed", partial(rule, BF16, 128, 128, states=True, cu_seqlens=OFFSETS)
     yield "by channel", partial(rule, BF16, 64, 64, True)
-    yield "without TMA", partial(rule, F16, 64, 64, tma=False)
-    yield "by channel, without TMA", partial(rule, BF16, 64, 64, True, train=False, tma=False)
+    yield "many heads", partial(rule, BF16, 128, 128, H=128, train=False)
+    yield "without TMA", partial(rule, F16, 16, 16, tma=False)
+    yield "by channel, without TMA", partial(rule, BF16, 16, 16, True, tma=False)
     yield "step", partial(step, 128, 128)
 
 
 def every():
     yield from once()
+    yield (
+        "many heads, packed",
+        partial(rule, BF16, 128, 128, H=128, states=True, cu_seqlens=OFFSETS),
+    )
     yield "many heads, without TMA", partial(rule, BF16, 128, 128, H=128, tma=False)
     yield "many heads, by channel", partial(rule, BF16, 128, 128, True, H=128)
     yield "K 96, V 192", partial(rule, BF16, 96, 192, states=True)

@@ -22,10 +22,9 @@ def chosen(pass_, sequences, capability=90, **changes):
     return configs.choose(pass_, problem, Card(capability, 132, 232448))
 
 
-def test_a_gate_for_each_channel_takes_a_hopper_kernel_only_to_prepare():
-    assert isinstance(chosen("forward", 4), configs.Pipelined)
-    assert chosen("forward", 4, by_channel=True).gluon_prepares
-    assert not chosen("forward", 4, 100, by_channel=True).gluon_prepares
+def test_the_scan_prepares_its_own_chunks_only_when_its_programs_fill_the_chip():
+    assert chosen("forward", 4).fused and chosen("backward", 2).fused
+    assert not chosen("forward", 1).fused and not chosen("forward", 4, by_channel=True).fused
 
 
 @pytest.mark.parametrize(
@@ -75,10 +74,11 @@ def test_a_strong_first_gate_leaves_the_initial_state_its_gradient(channels):
     check(inputs, "triton", **EVERY_OPTION)
 
 
-@pytest.fixture(params=["by head", "by channel"])
+@pytest.fixture(params=["fused", "by head", "by channel"])
 def scan(request, monkeypatch):
-    """Both gates. In Hopper's scan, two programs share the sequences."""
-    choose = configs.pipelined
+    """Each of Hopper's three scans, with two programs to share the sequences."""
+    choose, fused = configs.pipelined, request.param == "fused"
+    monkeypatch.setattr(configs, "fills_the_chip", lambda *_: fused)
     monkeypatch.setattr(configs, "pipelined", lambda *args: choose(*args)._replace(lanes=2))
     return {"channels": request.param == "by channel", "dtype": BF16}
 

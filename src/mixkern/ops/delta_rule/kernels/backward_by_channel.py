@@ -6,7 +6,6 @@ just those, and nothing cancels.
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,7 +25,6 @@ from mixkern.ops.delta_rule.kernels.chunks import (
     Q_POWER,
     RATE,
     Chunks,
-    by_token,
     plane_at,
 )
 from mixkern.ops.delta_rule.kernels.contractions import (
@@ -175,32 +173,38 @@ def keys_kernel(
         write(dx, rows, unscaled_gradient(gradient, scaled, power, factor, NORMALIZE), mask)
 
 
-def fill_gradients(
+def fill_shares(
     call: Rule,
     do: Tensor,
-    gradients: tuple[Tensor, ...],
-    given: tuple[Trail, Trail, Chunks, Saved],
-    cuts: Cuts,
-    key_pairs: Any,
+    targets: tuple[Any, ...],
+    given: tuple[Cuts, Any, Trail, Trail, Chunks, Saved],
     batch: RaggedBatch,
     config: configs.Chunked,
 ) -> None:
+    """`targets` are dg, dbeta, dQs and dKs, and the second of `given` is the keys' pairs."""
     (Hk, K), (H, V), tiles = call.k.shape[2:], call.v.shape[2:], config.gradients
-    dq, dk, dg, dbeta = gradients
-    dQs, dKs = (by_token(do, H, K, torch.float32) for _ in range(2))
     launch(
         chunk_kernel,
         (H, batch.programs(config.chunk)),
         tuple(map(strided, call[:4])),
-        *map(strided, (do, dg, dbeta)),
-        *(dQs, dKs, cuts, key_pairs, *given, batch.sequences, H // Hk, call.scale),
+        *(strided(do), *targets, *given, batch.sequences, H // Hk, call.scale),
         *(K, V, config.chunk, tiles.keys, tiles.values, tiles.stages),
         **tiles.options,
     )
-    for x, dx, shares, plane in ((call.q, dq, dQs, Q_POWER), (call.k, dk, dKs, K_POWER)):
+
+
+def add_shares(
+    call: Rule,
+    gradients: tuple[Tensor, Tensor],
+    shares: tuple[Any, ...],
+    norms: Any,
+    batch: RaggedBatch,
+) -> None:
+    (Hk, K), H = call.k.shape[2:], call.v.shape[2]
+    for x, dx, own, plane in zip(call[:2], gradients, shares, (Q_POWER, K_POWER), strict=True):
         launch(
             keys_kernel,
             (Hk, batch.programs(TOKENS)),
-            *(strided(x), strided(dx), shares, given[2].norms, batch.sequences, H // Hk),
+            *(strided(x), strided(dx), own, norms, batch.sequences, H // Hk),
             *(plane.value, K, call.normalize, TOKENS, power_of_2(K, 64)),
         )

@@ -19,7 +19,10 @@ from torch import Tensor
 
 from mixkern._device.addressing import read, strided, write
 from mixkern._device.gpu import cdiv
+from mixkern._device.pieces import RaggedBatch
 from mixkern._device.plans import allocate
+from mixkern._device.slots import Saved, allocate_slots
+from mixkern.ops.delta_rule.inputs import Rule
 
 # The planes of `Chunks.norms`.
 Q_POWER, Q_FACTOR, K_POWER, K_FACTOR = (tl.constexpr(i) for i in range(4))
@@ -56,6 +59,20 @@ def by_plane(like: Tensor, heads: int, planes: int) -> Any:
     b, T = like.shape[:2]
     rows = allocate(like, b, heads, planes, cdiv(T, 16) * 16, dtype=torch.float32)
     return strided(rows.permute(0, 3, 1, 2))
+
+
+def allocate_chunks(call: Rule, batch: RaggedBatch, chunk: int) -> tuple[Chunks, Saved]:
+    """Also room for each chunk's whole decay, in the slot of the state that it acts on."""
+    v, (Hk, K), H = call.v, call.k.shape[2:], call.v.shape[2]
+    dtype, by_channel = operand_dtype(v.dtype), call.g.ndim == 4
+    q, k = (by_token(v, H if by_channel else Hk, K, dtype) for _ in range(2))
+    inverse, pairs = (by_token(v, H, chunk, dtype) for _ in range(2))
+    chunks = Chunks(
+        *(q, k, by_token(v, H, K, dtype) if by_channel else k),
+        *(inverse, inverse if dtype == torch.float32 else by_token(v, H, chunk, dtype), pairs),
+        *(by_plane(v, Hk, 4), by_plane(v, H, 2 if by_channel else 7)),
+    )
+    return chunks, allocate_slots(v, batch, chunk, call.initial, call.g.shape[2:], torch.float32)
 
 
 @triton.jit

@@ -39,17 +39,20 @@ class Chunked(NamedTuple):
     outputs: Tiles
     states: Tiles
     gradients: Tiles
-    gluon_prepares: bool = False
+    lanes: int  # programs that share a batch's sequences, for one part of one head
 
 
 class Pipelined(NamedTuple):
-    """The Hopper kernels. A program takes 64 channels of a state's V axis at a time."""
+    """The Hopper kernels."""
 
     keys: int
+    values: int
+    fused: bool  # whether the scan prepares its own chunks
     key_slots: int  # chunks of q and k in flight in the scan
     value_slots: int  # and of v
-    lanes: int  # programs that share a batch's sequences, for one part of one head
+    lanes: int
     chunk: int = 64
+    early: bool = True
 
 
 def problem_of(call: Rule, sequences: int, *more: Tensor) -> Problem:
@@ -68,18 +71,30 @@ def choose(pass_: Literal["tokens"], problem: Problem, gpu: Gpu) -> Tiles: ...
 def choose(pass_: str, problem: Problem, gpu: Gpu) -> Chunked | Pipelined | Tiles:
     if pass_ == "tokens":
         return Tiles(32, power_of_2(problem.K, 32), 8)
-    usual = problem.dtype != torch.float32 and problem.K <= 128 and not problem.by_channel
+    usual = problem.dtype != torch.float32 and problem.K <= 128
     if gpu.hopper and usual and problem.tma_ready:
-        return pipelined(problem, gpu)
+        return pipelined(pass_, problem, gpu)
     return _chunked(problem, gpu)
 
 
-def pipelined(problem: Problem, gpu: Gpu) -> Pipelined:
+def fills_the_chip(programs: int, gpu: Gpu) -> bool:
+    """Below this, preparing on all multiprocessors saves more time than its traffic takes."""
+    return 3 * programs > 2 * gpu.multiprocessors
+
+
+def pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
+    keys, ways = power_of_2(problem.K, 64), 2 if pass_ == "backward" else 1
+    programs = ways * problem.sequences * problem.heads * cdiv(problem.V, 128)
+    if problem.by_channel:
+        values, fused, slots = 64, False, (2, 2)
+    elif problem.V > 64 and fills_the_chip(programs, gpu):
+        values, fused, slots = 128, True, (3, 1)
+    else:
+        values, fused, slots = 64, False, (3, 2)
     # A program keeps its pipeline full from one sequence to the next, so it should take several.
     # But a few rounds of programs let the GPU even out their lengths.
-    programs = problem.heads * cdiv(problem.V, 64)
-    lanes = min(problem.sequences, cdiv(4 * gpu.multiprocessors, programs))
-    return Pipelined(power_of_2(problem.K, 64), 3, 2, lanes)
+    lanes = cdiv(4 * gpu.multiprocessors, problem.heads * cdiv(problem.V, values))
+    return Pipelined(keys, values, fused, *slots, min(lanes, problem.sequences))
 
 
 def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
@@ -91,17 +106,16 @@ def _chunked(problem: Problem, gpu: Gpu) -> Chunked:
         scan = Tiles(32 if keys <= 128 else 16, keys, warps)
         gradients = Tiles(scan.values, part, warps)
         # On nearly parallel keys, the terms of a longer chunk cancel past float32's bound.
-        return Chunked(16, 1, Tiles(0, part, warps), scan, scan, gradients)
+        return Chunked(16, 1, Tiles(0, part, warps), scan, scan, gradients, problem.sequences)
     prepare = Tiles(0, 64, 4, 3) if problem.by_channel else Tiles(0, keys, 4)
     # For chunks of 64, older GPUs lack the shared memory, and newer ones the tensor memory.
     if keys > 128 or gpu.capability != 90:
         scan = Tiles(32 if keys > 128 else 64, keys, 4, 2)
-        return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2))
+        return Chunked(32, heads, prepare, scan, scan, Tiles(32, part, 4, 2), problem.sequences)
     states = Tiles(64, keys, 4, 3 if not problem.by_channel else 2)
     outputs = states
     # Two warpgroups share their loads, but halve the number of programs.
     programs = problem.sequences * problem.heads * cdiv(problem.V, 64)
     if problem.V % 128 == 0 and programs > gpu.multiprocessors:
         outputs = Tiles(128, keys, 8, states.stages)
-    gluon = gpu.hopper and problem.by_channel and problem.tma_ready
-    return Chunked(64, heads, prepare, outputs, states, Tiles(64, part, 4, 2), gluon)
+    return Chunked(64, heads, prepare, outputs, states, Tiles(64, part, 4, 2), problem.sequences)

@@ -28,9 +28,7 @@ class Head(NamedTuple):
 
 
 @triton.jit
-def units_of(
-    trail: tl.tuple, piece: tl.tuple, head: tl.tensor, p: tl.tensor, V: tl.constexpr
-) -> Any:
+def _units(trail: tl.tuple, piece: tl.tuple, head: tl.tensor, p: tl.tensor, V: tl.constexpr) -> Any:
     return power_from(load(trail.units, (piece.row, piece.start, head, p), p < V))
 
 
@@ -45,7 +43,7 @@ def head_at(
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
     p = tl.arange(0, 128 if V <= 128 else 256)
-    top = unit_of(tl.max(units_of(forward, piece, head, p, V) * units_of(back, piece, head, p, V)))
+    top = unit_of(tl.max(_units(forward, piece, head, p, V) * _units(back, piece, head, p, V)))
     entering = slot_at(forward.saved, sequences, piece, piece.start, piece.initial, CHUNK)
     leaving = slot_at(back.saved, sequences, piece, piece.stop, piece.final, CHUNK)
     return Head(piece, head, top, entering, leaving, forward, back)
@@ -54,9 +52,9 @@ def head_at(
 @triton.jit
 def _weights(own: tl.tuple, p: tl.tensor, V: tl.constexpr, TRUE: tl.constexpr) -> tl.tensor:
     """For a left factor from a trail or, if TRUE, for a gradient in true units."""
-    weights = units_of(own.forward, own.piece, own.head, p, V)
+    weights = _units(own.forward, own.piece, own.head, p, V)
     if not TRUE:
-        weights *= units_of(own.back, own.piece, own.head, p, V)
+        weights *= _units(own.back, own.piece, own.head, p, V)
     return weights * reciprocal(own.top)
 
 
@@ -102,7 +100,7 @@ def between_tokens(
         dP = dot((G * _weights(own, p, V, True)[None, :]).to(dtype), W, dP)
         Z = _rows(own.back.tokens, own, p, V, CHUNK).to(tl.float32)
         dL = dot((Z * _weights(own, p, V, False)[None, :]).to(dtype), W, dL)
-        Z *= units_of(own.back, own.piece, own.head, p, V)[None, :]
+        Z *= _units(own.back, own.piece, own.head, p, V)[None, :]
         dwrite += tl.sum(Z * _rows(v, own, p, V, CHUNK).to(tl.float32), 1)
     return dP * own.top, dL * -own.top, dwrite
 

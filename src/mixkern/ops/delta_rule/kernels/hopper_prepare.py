@@ -1,173 +1,260 @@
-"""The partitions that run ahead of the Hopper scan: `prepare.by_head_kernel`, in shared memory."""
+"""`prepare.py` for Hopper, in Gluon. Three programs share a multiprocessor, and hide its waits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._device.hopper import fill, make_barriers, ragged
-from mixkern._versions.triton import sync_partition, tma_load
-from mixkern.ops.delta_rule.kernels.hopper_inverse import invert
-from mixkern.ops.delta_rule.kernels.hopper_tiles import (
-    BETA,
+from mixkern._device.addressing import read, strided, write
+from mixkern._device.hopper import describe_ragged, make_barriers, ragged
+from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
+from mixkern._device.plans import launch
+from mixkern._device.slots import Saved, slot_at
+from mixkern._versions.triton import keep_alive, sync_partition, tma_load, tma_store
+from mixkern.ops.delta_rule.inputs import Rule
+from mixkern.ops.delta_rule.kernels.chunks import (
+    ERASE,
     FROM_START,
+    K_FACTOR,
+    K_POWER,
+    Q_FACTOR,
+    Q_POWER,
+    RATE,
+    TO_END,
+    WRITE,
+    Chunks,
+    allocate_chunks,
+    write_plane,
+)
+from mixkern.ops.delta_rule.kernels.configs import Pipelined
+from mixkern.ops.delta_rule.kernels.cuts import SINCE_START, UNTIL_END
+from mixkern.ops.delta_rule.kernels.decays import halvings, logs_of
+from mixkern.ops.delta_rule.kernels.hopper_cuts import crossing_at, gates_at
+from mixkern.ops.delta_rule.kernels.hopper_pairs import invert, pairs_by_head
+from mixkern.ops.delta_rule.kernels.hopper_tiles import (
+    DOWN,
     SIDE,
-    await_slot,
-    begin,
-    decays_of,
+    SQUARE,
+    SWIZZLED,
+    VECTORS,
+    block_of,
     down,
     gates_of,
     halves,
     make_squares,
     make_tiles,
     make_vectors,
+    opaque,
+    operand,
+    places,
+    product,
     publish,
-    put_gates,
+    put_vectors,
     scale_tile,
     scaled_of,
+    sides,
+    times_rows,
 )
-from mixkern.ops.delta_rule.kernels.schedule import whole_at, whole_count
 
-PREPARERS = gl.constexpr(2)
-# The vectors after the gates: βn, βn²e and m.
-WRITE, ERASE, READ, VECTORS = (gl.constexpr(i) for i in range(4, 8))
-
-
-class Job(NamedTuple):
-    head: Any
-    key_head: Any
-    channel: Any  # the first of this program's value channels
-    back: Any  # whether it walks from a sequence's end
-    schedule: Any
-
-
-class Keys(NamedTuple):
-    q: Any
-    k: Any
-    vectors: Any
-    filled: Any
-    drained: Any
-
-
-class Pairs(NamedTuple):
-    """Named as in `Chunks`."""
-
-    inverse: Any
-    remainder: Any
-    pairs: Any
-    filled: Any  # by then the chunk's `Keys` are scaled, too
-    drained: Any
+COALESCED = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def make_buffers(q: tma.tensor_descriptor, SLOTS: gl.constexpr) -> tuple[Keys, Pairs]:
-
-    keys = Keys(
-        make_tiles(q, SLOTS),
-        make_tiles(q, SLOTS),
-        make_vectors(SLOTS * VECTORS),
-        make_barriers(SLOTS, 1),
-        make_barriers(SLOTS, 1),
-    )
-    pairs = Pairs(
-        make_squares(PREPARERS + 1),
-        make_squares(PREPARERS + 1),
-        make_squares(PREPARERS + 1),
-        make_barriers(PREPARERS + 1, 1),
-        make_barriers(PREPARERS + 1, 1),
-    )
-    return keys, pairs
+def _to_cut(level: gl.tensor, logs: gl.shared_memory_descriptor) -> gl.tensor:
+    """The decay less 1: float16 then holds a weak one well, whose errors would add up."""
+    KEYS: gl.constexpr = logs.shape[1]
+    return halves(gl.exp2(product(operand(gates_at(opaque(level), SQUARE), KEYS), logs)) - 1.0)
 
 
 @gluon.jit
-def chunk_count(piece: gl.tuple) -> gl.tensor:
-    return gl.cdiv(piece.stop - piece.start, SIDE)
+def _decayed(tile: gl.shared_memory_descriptor, losses: gl.tensor) -> gl.tensor:
+    x = tile.load(losses.type.layout)
+    return gl.fma(x, losses, x)
 
 
 @gluon.jit
-def chunk_start(piece: gl.tuple, i: gl.tensor, back: gl.tensor) -> gl.tensor:
-    return piece.start + gl.where(back, chunk_count(piece) - 1 - i, i) * SIDE
-
-
-@gluon.jit
-def load_keys(inputs: gl.tuple, job: gl.tuple, keys: gl.tuple) -> None:
-    q, k, g, beta = inputs
-    step = 0
-    for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
-        piece = whole_at(job.schedule, rank)
-        for i in range(chunk_count(piece)):
-            start = chunk_start(piece, i, job.back)
-            gates = gates_of(g, beta, piece, start, job.head)
-            slot = await_slot(keys.drained, step, True)
-            put_gates(keys.vectors, slot * VECTORS, gates)
-            sync_partition()
-            filled = keys.filled.index(slot)
-            place = ragged(piece.row, job.key_head, start, piece.stop, 0, SIDE)
-            mbarrier.expect(filled, 2 * q.block_type.nbytes)
-            tma_load(k, place, filled, keys.k.index(slot))
-            tma_load(q, place, filled, keys.q.index(slot))
-            step += 1
-
-
-@gluon.jit
-def load_values(
-    v: tma.tensor_descriptor, do: tma.tensor_descriptor, job: gl.tuple, ring: gl.tuple
+def _put_logs(
+    g: gl.tuple,
+    logs: gl.shared_memory_descriptor,
+    piece: gl.tuple,
+    head: gl.tensor,
+    decay: gl.tuple,
+    slot: gl.tensor,
+    K: gl.constexpr,
 ) -> None:
-    step = 0
-    for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
-        piece = whole_at(job.schedule, rank)
-        for i in range(chunk_count(piece)):
-            start = chunk_start(piece, i, job.back)
-            place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
-            if job.back:
-                fill(ring, step, do, place)
+    tokens = piece.start + gl.arange(0, SIDE, gl.SliceLayout(1, COALESCED))[:, None]
+    c = gl.arange(0, logs.shape[1], gl.SliceLayout(0, COALESCED))
+    mask = (tokens > piece.first) & (tokens < piece.stop) & (c < K)[None, :]
+    exact = logs_of(read(g, (piece.row, tokens, head, c[None, :]), mask))
+    logs.store(halves(exact))
+    write(decay.states, (slot, head, c), gl.exp2(gl.sum(exact, 0)), (slot >= 0) & (c < K))
+
+
+@gluon.jit
+def _pairs_by_channel(
+    Q: gl.shared_memory_descriptor,
+    K: gl.shared_memory_descriptor,
+    logs: gl.shared_memory_descriptor,
+    step: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor]:
+    """P and strict_lower(D∘KKᵀ)."""
+    both = gl.allocate_shared_memory(gl.float16, K.shape, SWIZZLED)
+    t, s = sides(step)
+    P = halves(gl.where(t == s, product(Q, K.permute((1, 0))), 0.0))
+    KK = gl.zeros((SIDE, SIDE), gl.float32, SQUARE)
+    for level in tl.range(halvings(SIDE), disable_licm=True):
+        losses = _to_cut(level, logs)
+        sync_partition()  # every warp's last products have read `both`
+        both.store(_decayed(K, losses))
+        publish()
+        queries = halves(product(operand(_decayed(Q, losses)), both.permute((1, 0))))
+        crossing = crossing_at(level, SQUARE, True)
+        P += queries * crossing
+        KK += product(both, both.permute((1, 0))) * crossing.to(gl.float32)
+    keep_alive(both)
+    sync_partition()
+    return P, KK
+
+
+@gluon.jit
+def _send_decayed(
+    targets: gl.tuple,
+    place: gl.tuple,
+    inputs: gl.shared_memory_descriptor,
+    logs: gl.shared_memory_descriptor,
+) -> None:
+    """eQ, eK and fK, through the tiles that they come from."""
+    Q, K = scaled_of(inputs, 0), scaled_of(inputs, 1)
+    leaving = _decayed(K, _to_cut(UNTIL_END, logs))
+    losses = _to_cut(SINCE_START, logs)
+    sync_partition()
+    logs.store(leaving)
+    Q.store(_decayed(Q, losses))
+    K.store(_decayed(K, losses))
+    publish()
+    tma_store(targets[0], place, block_of(inputs.index(0), targets[0]))
+    tma_store(targets[1], place, block_of(inputs.index(1), targets[1]))
+    tma_store(targets[2], place, block_of(logs, targets[2]))
+
+
+@gluon.jit(do_not_specialize=["group"])
+def hopper_prepare_kernel(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    queries: tma.tensor_descriptor,
+    keys: tma.tensor_descriptor,
+    leaving: tma.tensor_descriptor,
+    inverse: tma.tensor_descriptor,
+    remainder: tma.tensor_descriptor,
+    pairs: tma.tensor_descriptor,
+    norms: gl.tuple,
+    gates: gl.tuple,
+    g: gl.tuple,
+    beta: gl.tuple,
+    key_pairs: gl.tuple,
+    decay: gl.tuple,
+    sequences: gl.tuple,
+    group: gl.tensor,
+    K: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> None:
+    BY_CHANNEL: gl.constexpr = len(g.strides) == 4
+    head, key_head = gl.program_id(0), gl.program_id(0) // group
+    inputs, loaded = make_tiles(q, 2), make_barriers(1, 1).index(0)
+    Q, Ks = scaled_of(inputs, 0), scaled_of(inputs, 1)
+    step, count = 0, piece_count(sequences, SIDE)
+    for index in tl.range(gl.program_id(1), count, gl.num_programs(1), disable_licm=True):
+        piece = piece_at(sequences, index, SIDE)
+        if piece.start < piece.stop:
+            publish()
+            shared = ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE)
+            mbarrier.expect(loaded, 2 * q.block_type.nbytes)
+            tma_load(q, shared, loaded, inputs.index(0))
+            tma_load(k, shared, loaded, inputs.index(1))
+            tokens = piece.start + gl.arange(0, SIDE, DOWN)
+            live, where = tokens < piece.stop, (piece.row, tokens, head)
+            rates = read(beta, where, live)
+            if BY_CHANNEL:
+                logs = gl.allocate_shared_memory(gl.float16, Q.shape, SWIZZLED)
+                slot = slot_at(decay, sequences, piece, piece.start, piece.initial, SIDE)
+                _put_logs(g, logs, piece, head, decay, slot, K)
             else:
-                fill(ring, step, v, place)
+                vectors = make_vectors(VECTORS)
+                put_vectors(vectors, FROM_START, gates_of(g, beta, piece, piece.start, head))
+            mbarrier.wait(loaded, step & 1)
+            q_power, m = scale_tile(inputs, 0, NORMALIZE)
+            k_power, n = scale_tile(inputs, 1, NORMALIZE)
+            publish()
+            own, leads, rate = (piece.row, tokens, key_head), head % group == 0, rates * n * n
+            write_plane(norms, own, Q_POWER, q_power, live & leads)
+            write_plane(norms, own, Q_FACTOR, m, live & leads)
+            write_plane(norms, own, K_POWER, k_power, live & leads)
+            write_plane(norms, own, K_FACTOR, n, live & leads)
+            write_plane(gates, where, WRITE, rates * n, live)
+            write_plane(gates, where, RATE, rate, live)
+
+            if BY_CHANNEL:
+                P, KK = _pairs_by_channel(Q, Ks, logs, step)
+                if key_pairs is not None:
+                    t, s = places()
+                    t += opaque(piece.start)
+                    write(key_pairs, (piece.row, t, head, s), KK, t < piece.stop)
+                N = times_rows(KK, -rate)
+            else:
+                if leads:
+                    tma_store(queries, shared, block_of(inputs.index(0), queries))
+                    tma_store(keys, shared, block_of(inputs.index(1), keys))
+                e = down(vectors, FROM_START)
+                write_plane(gates, where, ERASE, rate * e, live)
+                write_plane(gates, where, FROM_START, e, live)
+                write_plane(gates, where, TO_END, down(vectors, TO_END), live)
+                P, N = pairs_by_head(Q, Ks, vectors, 0, rate)
+                sync_partition()  # the squares take the vectors' memory
+
+            squares, place = (
+                make_squares(3),
+                ragged(piece.row, head, piece.start, piece.stop, 0, SIDE),
+            )
+            A, low, high = squares.index(0), squares.index(1), squares.index(2)
+            low.store(halves(invert(N, A, low, high, step)))
+            high.store(P)
+            publish()
+            tma_store(inverse, place, block_of(A, inverse))
+            tma_store(remainder, place, block_of(low, remainder))
+            tma_store(pairs, place, block_of(high, pairs))
+            if BY_CHANNEL:
+                _send_decayed((queries, keys, leaving), place, inputs, logs)
+            tma.store_wait(0)
+            keep_alive(squares)
             step += 1
 
 
-@gluon.jit
+def describe_chunks(chunks: Chunks, keys: int) -> tuple[Any, ...]:
+    """`chunks`, with descriptors for its tiles."""
+    widths = (keys,) * 3 + (SIDE.value,) * 3
+    tiles = (
+        describe_ragged(x.pointer, SIDE.value, n) for x, n in zip(chunks, widths, strict=False)
+    )
+    return *tiles, chunks.norms, chunks.gates
+
+
 def prepare(
-    job: gl.tuple, keys: gl.tuple, pairs: gl.tuple, NORMALIZE: gl.constexpr, TURN: gl.constexpr
-) -> None:
-    """The inverse is a long chain of small products, so two warpgroups take turns at chunks."""
-    steps = 0
-    for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
-        steps += chunk_count(whole_at(job.schedule, rank))
-    for step in range(TURN, steps, PREPARERS):
-        if keys.filled.shape[0] % PREPARERS != 0:
-            # The slot's last lap was the other's turn. It must be over before we ask for a phase.
-            await_slot(pairs.drained, step, True)
-        slot = await_slot(keys.filled, step, False)
-        first, Q, K = slot * VECTORS, scaled_of(keys.q, slot), scaled_of(keys.k, slot)
-        _, n = scale_tile(keys.k, slot, NORMALIZE)
-        _, m = scale_tile(keys.q, slot, NORMALIZE)
-        written = down(keys.vectors, first + BETA) * n
-        erased = written * n * down(keys.vectors, first + FROM_START)
-        keys.vectors.index(first + WRITE).store(written)
-        keys.vectors.index(first + ERASE).store(erased)
-        keys.vectors.index(first + READ).store(m)
-        publish()
-
-        QK = begin(Q, K.permute((1, 0)))
-        D = decays_of(keys.vectors, first)
-        QK = hopper.warpgroup_mma_wait(0, deps=(QK,))
-        P = halves(QK * D)
-        KK = begin(K, K.permute((1, 0)))
-        D *= -(written * n)[:, None]
-        KK = hopper.warpgroup_mma_wait(0, deps=(KK,))
-
-        own = await_slot(pairs.drained, step, True)
-        remainder = invert(
-            KK * D,
-            pairs.inverse.index(own),
-            pairs.remainder.index(own),
-            pairs.pairs.index(own),
-            own,
-        )
-        pairs.remainder.index(own).store(halves(remainder))
-        pairs.pairs.index(own).store(P)
-        publish()
-        mbarrier.arrive(pairs.filled.index(own))
+    call: Rule, batch: RaggedBatch, config: Pipelined, key_pairs: Any = None
+) -> tuple[Chunks, Saved] | None:
+    """None if the scan prepares its own chunks."""
+    if config.fused:
+        return None
+    (Hk, K), H = call.k.shape[2:], call.v.shape[2]
+    chunks, decay = allocate_chunks(call, batch, config.chunk)
+    launch(
+        hopper_prepare_kernel,
+        (H, batch.programs(config.chunk)),
+        *(describe_ragged(x, config.chunk, config.keys) for x in (call.q, call.k)),
+        *(*describe_chunks(chunks, config.keys), strided(call.g), strided(call.beta), key_pairs),
+        *(decay, batch.sequences, H // Hk, K, call.normalize),
+        num_warps=4,
+        maxnreg=168,
+    )
+    return chunks, decay

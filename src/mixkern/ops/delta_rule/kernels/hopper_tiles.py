@@ -10,27 +10,27 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from mixkern._device.addressing import read
 from mixkern._device.hopper import describe, describe_ragged, mma_layout, stacked
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
+from mixkern.ops.delta_rule.kernels.chunks import FROM_START
 from mixkern.ops.delta_rule.kernels.decays import logs_of
 from mixkern.ops.delta_rule.kernels.scaling import split_norms
 from mixkern.ops.delta_rule.kernels.trails import Trail
 
-SIDE = gl.constexpr(64)  # a chunk's tokens, and a part's value channels: one warpgroup's MMA height
+SIDE = gl.constexpr(64)  # a chunk's tokens: one warpgroup's MMA height
 SQUARE = gl.constexpr(mma_layout(64))
 DOWN = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
-WARP = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
-# The first vectors of a chunk, which `put_gates` writes.
-LOGS, FROM_START, TO_END, BETA = (gl.constexpr(i) for i in range(4))
+# A chunk's vectors are the first five planes of `Chunks.gates`, and then these.
+LOGS, BETA, READ, VECTORS = (gl.constexpr(i) for i in range(5, 9))  # READ is m
 
 
-def describe_trail(trail: Trail, K: int, V: int, keys: int) -> tuple[Any, Any]:
+def describe_trail(trail: Trail, K: int, V: int, keys: int, values: int) -> tuple[Any, Any]:
     """Descriptors of its tokens and of its states."""
     states = trail.saved.states.pointer
     return (
-        describe_ragged(trail.tokens.pointer, SIDE.value, SIDE.value, V),
-        describe(states, (1, 1, SIDE.value, keys), (*states.shape[:3], K)),
+        describe_ragged(trail.tokens.pointer, SIDE.value, values, V),
+        describe(states, (1, 1, values, keys), (*states.shape[:3], K)),
     )
 
 
@@ -38,6 +38,12 @@ def describe_trail(trail: Trail, K: int, V: int, keys: int) -> tuple[Any, Any]:
 def state_at(slot: gl.tensor, head: gl.tensor, channel: gl.tensor) -> gl.tuple:
     """Slot −1 lies past the end, where a load gives 0 and a store does nothing."""
     return gl.where(slot < 0, 1 << 30, slot), head, channel, 0
+
+
+@gluon.constexpr_function
+def tall(columns: int, warps: int) -> gl.NVMMADistributedLayout:
+    """The layout of a product in which each warpgroup has SIDE rows of its own."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -52,9 +58,9 @@ def make_squares(SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def make_vectors(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def make_vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr = SIDE) -> gl.shared_memory_descriptor:
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return gl.allocate_shared_memory(gl.float32, [COUNT, SIDE], PLAIN)
+    return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], PLAIN)
 
 
 @gluon.constexpr_function
@@ -71,6 +77,12 @@ def tile_of(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_me
 def scaled_of(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
     """A tile of queries or keys after `scale_tile`."""
     return reinterpret(tiles.index(slot), gl.float16, _last_two(tiles.shape), SWIZZLED)
+
+
+@gluon.jit
+def block_of(tile: gl.shared_memory_descriptor, target: tma.tensor_descriptor) -> Any:
+    """A tile as a copy to `target` takes it."""
+    return reinterpret(tile, target.dtype, target.block_shape, target.layout)
 
 
 @gluon.jit
@@ -94,7 +106,7 @@ def widen(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def opaque(x: gl.tensor) -> gl.tensor:
-    """The compiler would otherwise work out, before a loop, more than its registers can keep."""
+    """x, here and no earlier. The compiler would move more out of loops than registers can keep."""
     return gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=False, pack=1
     )
@@ -106,10 +118,13 @@ def scale_tile(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Scale queries or keys to float16 in place, and return their `split_norms`."""
     tile = tile_of(tiles, slot)
-    x = widen(tile.load(mma_layout(tile.shape[1])))
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
+    x = widen(tile.load(mma_layout(tile.shape[1]) if gl.num_warps() == 4 else ROWS))
     power, factor = split_norms(x, NORMALIZE)
     scaled_of(tiles, slot).store(halves(x * power[:, None]))  # each warp its own rows
-    return gl.convert_layout(power, DOWN), gl.convert_layout(factor, DOWN)
+    if gl.num_warps() == 4:
+        power, factor = gl.convert_layout(power, DOWN), gl.convert_layout(factor, DOWN)
+    return power, factor
 
 
 @gluon.jit
@@ -121,20 +136,20 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 def gates_of(
     g: gl.tuple, beta: gl.tuple, piece: gl.tuple, start: gl.tensor, head: gl.tensor
 ) -> gl.tuple:
-    """A chunk's first vectors, worked out by one warp."""
-    tokens = start + gl.arange(0, SIDE, WARP)
+    """A chunk's vectors from FROM_START to BETA. Each warp works out all of them."""
+    tokens = start + gl.arange(0, SIDE, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
     where, live = (piece.row, tokens, head), tokens < piece.stop
     rates = read(beta, where, live)
     # At worst these sums round by as much as a float16 operand does, so they are not split.
     logs = gl.associative_scan(logs_of(read(g, where, live & (tokens > piece.first))), 0, _add)
     whole = gl.sum(gl.where(tokens == start + SIDE - 1, logs, 0.0), 0)
-    return logs, gl.exp2(logs), gl.exp2(whole - logs), rates
+    return gl.exp2(logs), gl.exp2(whole - logs), logs, rates
 
 
 @gluon.jit
-def put_gates(vectors: gl.shared_memory_descriptor, first: gl.tensor, gates: gl.tuple) -> None:
-    for i in gl.static_range(len(gates)):
-        vectors.index(first + i).store(gates[i])
+def put_vectors(vectors: gl.shared_memory_descriptor, first: gl.tensor, values: gl.tuple) -> None:
+    for i in gl.static_range(len(values)):
+        vectors.index(first + i).store(values[i])
 
 
 @gluon.jit
@@ -144,13 +159,15 @@ def down(vectors: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def along(vectors: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
-    return vectors.index(index).load(ACROSS)[None, :]
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, tall(vectors.shape[1], gl.num_warps()))
+    return vectors.index(index).load(COLUMNS)[None, :]
 
 
 @gluon.jit
 def whole_decay(vectors: gl.shared_memory_descriptor, first: gl.tensor) -> gl.tensor:
     """Tokens past the end of a sequence have no gate, so the last entry serves every chunk."""
-    return vectors.index(first + FROM_START).slice(SIDE - 1, 1).load(DOWN)
+    ROWS: gl.constexpr = gl.SliceLayout(1, tall(SIDE, gl.num_warps()))
+    return vectors.index(first + FROM_START).slice(SIDE - 1, 1).load(ROWS)
 
 
 @gluon.jit
@@ -182,7 +199,7 @@ def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
 @gluon.jit
 def operand(x: gl.tensor, COLUMNS: gl.constexpr = SIDE) -> gl.tensor:
     """x as the left factor of a product with so many columns."""
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(COLUMNS), 2)
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, tall(COLUMNS, gl.num_warps()), 2)
     return gl.convert_layout(x if x.dtype == gl.float16 else halves(x), LEFT)
 
 
@@ -191,7 +208,8 @@ def begin(left: gl.base_value, right: gl.shared_memory_descriptor, acc: gl.tenso
     """Start acc + left @ right. Name a `left` in registers in the wait, to keep them reserved."""
     if acc is None:
         COLUMNS: gl.constexpr = right.shape[1]
-        unused = gl.zeros((SIDE, COLUMNS), gl.float32, mma_layout(COLUMNS))
+        ROWS: gl.constexpr = left.shape[0]
+        unused = gl.zeros((ROWS, COLUMNS), gl.float32, tall(COLUMNS, gl.num_warps()))
         return hopper.warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
     else:
         return hopper.warpgroup_mma(left, right, acc, is_async=True)
@@ -230,10 +248,11 @@ def send(
     OTHERS: gl.constexpr,
 ) -> None:
     """Store x through `staging`. OTHERS stores have been started since its last one."""
-    tile = tile_of(staging, 0).permute((1, 0)) if TRANSPOSE else tile_of(staging, 0)
-    x = x.to(staging.dtype)
+    tile, x = reinterpret(staging, target.dtype, staging.shape, SWIZZLED), x.to(target.dtype)
+    if TRANSPOSE:
+        tile = tile.permute((1, 0))
     tma.store_wait(OTHERS)
     sync_partition()
     tile.store(x)
     publish()
-    tma_store(target, place, staging.index(0))
+    tma_store(target, place, block_of(staging, target))

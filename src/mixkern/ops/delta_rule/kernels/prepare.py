@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -11,9 +10,9 @@ from mixkern._device.arithmetic import dot
 from mixkern._device.gpu import power_of_2
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
-from mixkern._device.slots import Saved, allocate_slots, slot_at
+from mixkern._device.slots import Saved, slot_at
 from mixkern.ops.delta_rule.inputs import Rule
-from mixkern.ops.delta_rule.kernels import configs, hopper_channels
+from mixkern.ops.delta_rule.kernels import configs
 from mixkern.ops.delta_rule.kernels.chunks import (
     COARSE,
     ERASE,
@@ -25,9 +24,7 @@ from mixkern.ops.delta_rule.kernels.chunks import (
     TO_END,
     WRITE,
     Chunks,
-    by_plane,
-    by_token,
-    operand_dtype,
+    allocate_chunks,
     write_plane,
 )
 from mixkern.ops.delta_rule.kernels.cuts import SINCE_START, UNTIL_END, Cuts, to_cut
@@ -215,36 +212,18 @@ def prepare(
     call: Rule,
     batch: RaggedBatch,
     config: configs.Chunked,
-    cuts: Cuts | None = None,
+    cuts: Cuts | None,
     key_pairs: Any = None,
 ) -> tuple[Chunks, Saved]:
-    """Also returns each chunk's whole decay, in the slot of the state that it acts on.
-
-    A gate for each channel needs `cuts`. Then `key_pairs`, if given, takes strict_lower(D∘KKᵀ).
-    """
-    v, (Hk, K), H = call.v, call.k.shape[2:], call.v.shape[2]
-    dtype, by_channel, chunk = operand_dtype(v.dtype), call.g.ndim == 4, config.chunk
-    q, k = (by_token(v, H if by_channel else Hk, K, dtype) for _ in range(2))
-    inverse, pairs = (by_token(v, H, chunk, dtype) for _ in range(2))
-    chunks = Chunks(
-        *(q, k, by_token(v, H, K, dtype) if by_channel else k),
-        *(inverse, inverse if dtype == torch.float32 else by_token(v, H, chunk, dtype), pairs),
-        *(by_plane(v, Hk, 4), by_plane(v, H, 2 if by_channel else 7)),
-    )
-    decay = allocate_slots(v, batch, chunk, call.initial, call.g.shape[2:], torch.float32)
-    if cuts is not None and config.gluon_prepares:
-        hopper_channels.fill_chunks(call, chunks, decay, batch, config.states.keys, cuts, key_pairs)
-        return chunks, decay
+    """A gate for each channel needs `cuts`. Then `key_pairs` may take strict_lower(D∘KKᵀ)."""
+    (Hk, K), H, tiles = call.k.shape[2:], call.v.shape[2], config.prepare
+    prepared = allocate_chunks(call, batch, config.chunk)
     launch(
-        by_channel_kernel if by_channel else by_head_kernel,
-        (H // config.heads, batch.programs(chunk)),
+        by_head_kernel if cuts is None else by_channel_kernel,
+        (H // config.heads, batch.programs(config.chunk)),
         *map(strided, (call.q, call.k, call.g, call.beta)),
-        *(chunks, decay, batch.sequences, H // Hk, K, call.normalize, chunk, power_of_2(K, 64)),
-        *(
-            (config.prepare.keys, config.prepare.stages, cuts, key_pairs)
-            if by_channel
-            else (config.heads,)
-        ),
-        **config.prepare.options,
+        *(*prepared, batch.sequences, H // Hk, K, call.normalize, config.chunk, power_of_2(K, 64)),
+        *((config.heads,) if cuts is None else (tiles.keys, tiles.stages, cuts, key_pairs)),
+        **tiles.options,
     )
-    return chunks, decay
+    return prepared

@@ -11,7 +11,7 @@ from torch import Tensor
 from mixkern._device.addressing import load, read, strided, write
 from mixkern._device.arithmetic import dot
 from mixkern._device.gpu import cdiv
-from mixkern._device.pieces import RaggedBatch
+from mixkern._device.pieces import MAX_PROGRAMS
 from mixkern._device.plans import launch
 from mixkern._device.slots import Saved, slot_at
 from mixkern.ops.delta_rule.inputs import Rule
@@ -32,7 +32,6 @@ from mixkern.ops.delta_rule.kernels.schedule import (
     Schedule,
     whole_at,
     whole_count,
-    wholes,
 )
 from mixkern.ops.delta_rule.kernels.trails import Trail
 
@@ -269,14 +268,13 @@ def fill_outputs(
     o: Tensor,
     final: Tensor | None,
     prepared: tuple[Chunks, Saved],
-    batch: RaggedBatch,
     schedule: Schedule,
     config: configs.Chunked,
 ) -> None:
     (Hk, K), (H, V), tiles = call.k.shape[2:], call.v.shape[2:], config.outputs
     launch(
         outputs_kernel,
-        (H * cdiv(V, tiles.values), wholes(batch)),
+        (H * cdiv(V, tiles.values), config.lanes),
         *map(strided, (call.v, o, call.initial, final, call.g)),
         *(*prepared, schedule, H // Hk, call.scale),
         *(K, V, config.chunk, tiles.keys, tiles.values, tiles.stages),
@@ -289,7 +287,6 @@ def fill_trails(
     tensors: tuple[Tensor | None, ...],
     trails: tuple[Trail, Trail],
     prepared: tuple[Chunks, Saved],
-    batch: RaggedBatch,
     schedule: Schedule,
     config: configs.Chunked,
 ) -> None:
@@ -298,7 +295,7 @@ def fill_trails(
     do, dv, dinitial, dfinal = tensors
     launch(
         trails_kernel,
-        (H * cdiv(V, tiles.values), wholes(batch, 2)),
+        (H * cdiv(V, tiles.values), min(2 * config.lanes, MAX_PROGRAMS)),
         *map(strided, (call.v, do, dv, call.initial, dinitial, dfinal)),
         *(*trails, strided(call.g), *prepared, schedule, H // Hk, call.scale),
         *(K, V, config.chunk, tiles.keys, tiles.values, tiles.stages),

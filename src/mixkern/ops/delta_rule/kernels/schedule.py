@@ -54,9 +54,9 @@ def whole_at(schedule: tl.tuple, rank: tl.tensor) -> tl.tuple:
     return piece_at(schedule.sequences, rank, length)
 
 
-def wholes(batch: RaggedBatch, jobs: int = 1) -> int:
-    """The grid's second axis, for so many jobs on each sequence."""
-    return min(jobs * (batch.count or batch.rows), MAX_PROGRAMS)
+def wholes(batch: RaggedBatch) -> int:
+    """The grid's second axis, for whole sequences."""
+    return min(batch.count or batch.rows, MAX_PROGRAMS)
 
 
 def schedule_of(batch: RaggedBatch) -> Schedule:

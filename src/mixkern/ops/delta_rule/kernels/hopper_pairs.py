@@ -1,4 +1,4 @@
-"""`prepare._write_inverse`, for one warpgroup of a Gluon kernel."""
+"""A chunk's P and A, by one warpgroup of a Gluon kernel. See `prepare._write_inverse`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,6 +10,7 @@ from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     SIDE,
     SQUARE,
     begin,
+    decays_of,
     halves,
     operand,
     places,
@@ -61,16 +62,39 @@ def invert(
     rounded.store(high)
     rest.store(halves(N - high.to(gl.float32)))
     A = _invert_blocks(N)
-    for level in gl.static_range(4, 6):
+    publish()
+    for level in gl.static_range(2):
+        left = operand(A)
+        links = begin(left, rounded)
         inverse.store(A)
         publish()
-        links = product(operand(A), rounded) * gl.where(across(t >> 4, s >> 4, level - 4), 1.0, 0.0)
-        A += halves(product(operand(links), inverse))
+        links, left = hopper.warpgroup_mma_wait(0, deps=(links, left))
+        A += halves(
+            product(operand(links * gl.where(across(t >> 4, s >> 4, level), 1.0, 0.0)), inverse)
+        )
         sync_partition()
-    inverse.store(A)
     left = operand(A)
     lack = begin(left, rest, begin(left, rounded))
+    inverse.store(A)
+    hopper.fence_async_shared()
     lack, left = hopper.warpgroup_mma_wait(0, deps=(lack, left))
-    publish()
+    sync_partition()
     t, s = sides(step)
     return product(operand(gl.where(t == s, 0.0, lack)), inverse)
+
+
+@gluon.jit
+def pairs_by_head(
+    Q: gl.shared_memory_descriptor,
+    K: gl.shared_memory_descriptor,
+    vectors: gl.shared_memory_descriptor,
+    first: gl.tensor,
+    rate: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor]:
+    """P, and N for `invert`, under one gate a head."""
+    QK = begin(Q, K.permute((1, 0)))
+    D = decays_of(vectors, first)
+    P = halves(hopper.warpgroup_mma_wait(0, deps=(QK,)) * D)
+    KK = begin(K, K.permute((1, 0)))
+    D *= -rate[:, None]
+    return P, hopper.warpgroup_mma_wait(0, deps=(KK,)) * D
