@@ -59,6 +59,20 @@ def _heads(T):
     return {"q": randn(2, T, 4, 32), "k": randn(2, T, 2, 32)} | angles
 
 
+def _turned_and_appended(T):
+    angles = {"cos": randn(2, 2, 16).cos(), "sin": randn(2, 2, 16).sin()}
+    return _appended(T) | angles | {"q": randn(2, 2, 4, 64), "k_weight": randn(64)}
+
+
+def _gated_step(x, gate, up, bias, **rest):
+    return mixkern.linear_step(x, [gate, up], [None, bias], activation="silu", **rest)
+
+
+def _step(T):
+    weights = {"gate": randn(24, 64), "up": randn(24, 64), "bias": randn(24)}
+    return {"x": randn(T, 64), "norm_weight": randn(64), "residual": randn(T, 24)} | weights
+
+
 def _indexer(T):
     return sparse.indexer_inputs(T, 2 * T, 4, 32)
 
@@ -127,6 +141,16 @@ CALLS = {
     "glu": Call(
         mixkern.glu,
         lambda T: {"gate": randn(T, 64), "up": randn(T, 64), "weight": randn(8, 64) / 8},
+    ),
+    "linear_step": Call(_gated_step, _step, False),
+    "rotary_append": Call(
+        mixkern.rotary_append, _turned_and_appended, False, ("k_cache", "v_cache")
+    ),
+    "route": Call(partial(mixkern.route, topk=3), lambda T: {"logits": randn(T, 12)}, False),
+    "sample": Call(
+        partial(mixkern.sample, top_k=20, top_p=0.9),
+        lambda T: {"logits": randn(T, 70), "noise": randn(T, 70).abs()},
+        False,
     ),
     "hyper_collapse": Call(
         partial(mixkern.hyper_collapse, iterations=3), lambda T: hyper.connection(T, 4, 32)

@@ -10,6 +10,7 @@ from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.glu import glu
 from mixkern.ops.hyper import hyper_collapse, hyper_mix
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
+from mixkern.ops.linear_step import linear_step
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.norm import gated_rms_norm, rms_norm
 from mixkern.ops.quant import (
@@ -27,6 +28,9 @@ from mixkern.ops.quant import (
     save,
 )
 from mixkern.ops.rotary import rotary
+from mixkern.ops.rotary_append import rotary_append
+from mixkern.ops.route import route
+from mixkern.ops.sample import sample
 from mixkern.ops.sparse_attention import grouped_output_lora, softmax_with_sink, sparse_attention
 from mixkern.ops.ssd import ssd, ssd_step
 from mixkern.ops.topk import select_topk
@@ -65,11 +69,15 @@ __all__ = [
     "indexer_scores",
     "indexer_topk",
     "linear_cross_entropy",
+    "linear_step",
     "load",
     "moe_experts",
     "patch",
     "rms_norm",
     "rotary",
+    "rotary_append",
+    "route",
+    "sample",
     "save",
     "select_topk",
     "softmax_with_sink",

@@ -42,7 +42,7 @@ def rotary(
     q, k = args.main("q", q, None), args.main("k", k, None)
     args.tensor("cos", cos, None, FLOATS)
     args.tensor("sin", sin, None, FLOATS)
-    args.sizes["D"] = _head_size(tuple(q.shape), tuple(k.shape), tuple(cos.shape), tuple(sin.shape))
+    args.sizes["D"] = head_size(tuple(q.shape), tuple(k.shape), tuple(cos.shape), tuple(sin.shape))
     args.small("q_weight", q_weight, "D")
     args.small("k_weight", k_weight, "D")
     if backend == "reference":
@@ -55,7 +55,7 @@ def rotary(
     return op.rotate(call.inputs, call.turn, backend, call)
 
 
-def _head_size(
+def head_size(
     q: tuple[int, ...], k: tuple[int, ...], cos: tuple[int, ...], sin: tuple[int, ...]
 ) -> int:
     """D, once these shapes are seen to agree."""

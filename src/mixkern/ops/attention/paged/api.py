@@ -67,8 +67,8 @@ def attention_paged(
     check_flag("return_lse", return_lse)
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D" if cu_seqlens_q is None else "T Hq D")
-    _check_cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
-    k_scale, v_scale = _scale(args, "k_scale", k_scale), _scale(args, "v_scale", v_scale)
+    check_cache(args, "q", q, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
+    k_scale, v_scale = check_scale(args, "k_scale", k_scale), check_scale(args, "v_scale", v_scale)
     cache = Cache(k_cache, v_cache, page_table, cu_seqlens_q, k_scale, v_scale)
     sinks = check_sinks(args, sinks, smooth_softmax, q)
     (Hq, D), (Hkv, Dv) = q.shape[-2:], v_cache.shape[2:]
@@ -109,17 +109,10 @@ def append_paged(
     args = Arguments()
     tokens = "B T" if cu_seqlens_q is None else "T"
     k, v = args.main("k", k, f"{tokens} Hkv D"), args.main("v", v, f"{tokens} Hkv Dv")
-    _check_cache(args, "k", k, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
-    k_scale, v_scale = _scale(args, "k_scale", k_scale), _scale(args, "v_scale", v_scale)
+    check_cache(args, "k", k, k_cache, v_cache, page_table, kv_lens, cu_seqlens_q)
+    k_scale, v_scale = check_scale(args, "k_scale", k_scale), check_scale(args, "v_scale", v_scale)
     cache = Cache(k_cache, v_cache, page_table, cu_seqlens_q, k_scale, v_scale)
-    for name, number in ("k_scale", k_scale), ("v_scale", v_scale):
-        if not isinstance(number, Tensor) and number == 0:
-            raise ValueError(f"{name} is 0; it needs to be a number that one can divide by")
-    for name, x in ("k_cache", k_cache), ("v_cache", v_cache):
-        if 0 in x.stride() and any(
-            n > 1 and s == 0 for n, s in zip(x.shape, x.stride(), strict=True)
-        ):
-            raise ValueError(f"{name} has strides {x.stride()}; it needs memory for every element")
+    check_writable(cache)
     with torch.no_grad():
         if torch.compiler.is_compiling():
             op.append_half(k, k_cache, page_table, kv_lens, cu_seqlens_q, k_scale, backend)
@@ -128,7 +121,7 @@ def append_paged(
             op.append(k, v, cache, kv_lens, backend)
 
 
-def _check_cache(
+def check_cache(
     args: Arguments,
     name: str,
     main: Tensor,
@@ -160,8 +153,19 @@ def _check_cache(
         )
 
 
-def _scale(args: Arguments, name: str, scale: float | Tensor | None) -> Tensor | float:
+def check_scale(args: Arguments, name: str, scale: float | Tensor | None) -> Tensor | float:
     if isinstance(scale, Tensor):
         args.small(name, scale, "Hkv" if scale.ndim else "")
         return scale
     return 1.0 if scale is None else check_float(name, scale)
+
+
+def check_writable(cache: Cache) -> None:
+    for name, number in ("k_scale", cache.k_scale), ("v_scale", cache.v_scale):
+        if not isinstance(number, Tensor) and number == 0:
+            raise ValueError(f"{name} is 0; it needs to be a number that one can divide by")
+    for name, x in ("k_cache", cache.k), ("v_cache", cache.v):
+        if 0 in x.stride() and any(
+            n > 1 and s == 0 for n, s in zip(x.shape, x.stride(), strict=True)
+        ):
+            raise ValueError(f"{name} has strides {x.stride()}; it needs memory for every element")
