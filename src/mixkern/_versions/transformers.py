@@ -55,6 +55,11 @@ def choose_experts(config: PreTrainedConfig, name: str) -> None:
     config._experts_implementation_internal = name
 
 
+def kept_manager(model: Any) -> Any:
+    """The manager of continuous batching that `persistent_manager=True` left on the model, or None."""
+    return getattr(model, "_cached_continuous_batching_manager", None)
+
+
 def is_checkpointed_reentrantly(layer: Any) -> bool:
     if not getattr(layer, "gradient_checkpointing", False):
         return False

@@ -178,11 +178,3 @@ def test_one_group_needs_no_newer_transformers(monkeypatch):
     model = tiny.build("bamba", mamba_n_groups=1)
     monkeypatch.setattr(architectures.transformers, "__version__", "5.17.0")
     assert len(tiny.on_mixkern(mixkern.patch(model), "attention", "ssd")) == 3
-
-
-@pytest.mark.parametrize("method", ["generate_batch", "init_continuous_batching"])
-def test_continuous_batching_is_refused_by_name(method):
-    model = tiny.patched(tiny.build("llama"))
-    with pytest.raises(ValueError, match="generate_batch"):
-        getattr(model, method)([[3, 4, 5]])
-    assert model.config._attn_implementation == "mixkern"

@@ -34,13 +34,16 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    mixkern_step: Any = None,
+    **given: Any,
 ) -> tuple[Tensor, None]:
     """(B, H, T, D) in, (B, T, H, D) out. As in eager attention, only the mask sets the window."""
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if (step := mixkern_step) is not None:  # in continuous batching
+        return step.attend(module, query, key, value, attention_mask, given, **options), None
     if not isinstance(mask := attention_mask, Mask):
         refuse_unread()
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout
     return attend_heads(q, k, v, mask, options), None

@@ -12,6 +12,7 @@ from mixkern._versions.transformers import attention_of, is_checkpointed_reentra
 from mixkern.hf.adapters import lora
 from mixkern.hf.adapters.adapter import NAME, Forward
 from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.hf.batching.step import is_batched, step_of
 from mixkern.hf.inputs.batch import Batch, cached_slots, read_batch
 from mixkern.hf.inputs.chunks import chunked_masks
 from mixkern.hf.inputs.positions import default_positions, restart_positions
@@ -78,6 +79,8 @@ def takes_as_prepared(decoder: Any, inputs: dict[str, Any]) -> bool:
 def read(decoder: Any, inputs: dict[str, Any], tokens: Tensor) -> Batch:
     cache, mask = cache_in(inputs), inputs.get("attention_mask")
     _check_settings(decoder, inputs, tokens, cache)
+    if is_batched(cache):  # the engine's own keywords say where its requests lie
+        return Batch(tokens.shape[1])
     return mask if isinstance(mask, Batch) else read_batch(inputs, tokens, cache)
 
 
@@ -103,6 +106,8 @@ def _for_layers(
         refuse("placeholders that the model expands itself; let its processor expand them")
 
     changes: dict[str, Any] = {"attention_mask": batch}
+    if is_batched(cache):
+        return changes | {"mixkern_step": step_of(cache, inputs)}
     if row.classes:
         changes[row.keyword] = batch
     if row.indexed:
@@ -126,7 +131,7 @@ def _check_settings(decoder: Any, inputs: dict[str, Any], tokens: Tensor, cache:
         refuse("output_attentions=True, since it never forms the attention weights")
     if inputs.get("is_causal") is False:
         refuse("is_causal=False")
-    if cache is not None and not isinstance(cache, Cache):
+    if cache is not None and not isinstance(cache, Cache) and not is_batched(cache):
         refuse(f"a cache of type {type(cache).__name__}")
     if _loses_gradients(decoder):
         refuse("use_reentrant=True, which loses the gradients of the keys that its layers share")

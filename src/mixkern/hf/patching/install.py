@@ -3,7 +3,7 @@
 import copy
 import inspect
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -30,18 +30,10 @@ from mixkern.hf.patching.classes import (
 from mixkern.hf.patching.decoder import Patched, decode
 from mixkern.hf.patching.models import every_model, holders, models_in
 from mixkern.hf.patching.plan import Plan, forwards, plan
-from mixkern.hf.refusals import refuse
-
-
-def _refuse_batching(*_: Any, **__: Any) -> NoReturn:
-    refuse("continuous batching (generate_batch); call generate on a left-padded batch")
-
 
 # Plain functions on the instance, so that a model's head keeps its class.
 _OVERRIDES = {
     "create_masks_for_generate": read_for_generate,
-    "generate_batch": _refuse_batching,
-    "init_continuous_batching": _refuse_batching,
 }
 
 

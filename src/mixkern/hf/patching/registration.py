@@ -9,15 +9,18 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.generation.continuous_batching import ContinuousMixin
 from transformers.integrations.moe import ExpertsInterface
 
-from mixkern._versions.transformers import attention_of, choose_attention
+from mixkern._versions.transformers import attention_of, choose_attention, kept_manager
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.adapters.attention import attend
 from mixkern.hf.adapters.experts import run_experts
 from mixkern.hf.architectures import WRAPPERS
+from mixkern.hf.batching.fit import check_version
 from mixkern.hf.inputs.masks import describe_mask
 from mixkern.hf.patching.install import install, options_of, patch
+from mixkern.hf.patching.models import models_in
 from mixkern.hf.patching.plan import plan
 
 
@@ -58,6 +61,25 @@ def register() -> None:
     PreTrainedModel.__init__ = construct
     PreTrainedModel.post_init = post_init
     PreTrainedModel.set_attn_implementation = set_attention
+    _register_batching()
+
+
+def _register_batching() -> None:
+    """The engine has no registry either: it takes only the attention that it knows by name."""
+    stock_init = ContinuousMixin.init_continuous_batching
+
+    @functools.wraps(stock_init)
+    def init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if any("_mixkern" in vars(decoder) for decoder in models_in(model)[-1:]):
+            check_version("continuous batching (generate_batch)")
+            from mixkern.hf.batching.manager import manager_for
+
+            return manager_for(model, *args, **kwargs)
+        if hasattr(kept_manager(model), "is_current"):  # ours, from before `unpatch`
+            model.destroy_cached_continuous_batching_manager()
+        return stock_init(model, *args, **kwargs)
+
+    ContinuousMixin.init_continuous_batching = init
 
 
 def _spare_towers(config: PreTrainedConfig) -> None:

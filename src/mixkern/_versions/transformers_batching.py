@@ -1,0 +1,48 @@
+"""The private API of transformers' continuous batching, from 5.27 on."""
+
+import copy
+from typing import Any
+
+from transformers import ContinuousBatchingConfig
+from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.generation.continuous_batching.cache_allocators import (
+    FullAttentionCacheAllocator,
+    SlidingAttentionCacheAllocator,
+)
+
+
+def table_width(config: ContinuousBatchingConfig, hints: Any) -> int:
+    """The blocks that the engine would list for each request, if it ran FlashAttention."""
+    config = copy.deepcopy(config)
+    initialization.resolve_using_hints(config, hints)
+    initialization.resolve_without_hints(config)
+    return config.max_blocks_per_request
+
+
+class _ListedRing(SlidingAttentionCacheAllocator):
+    supports_block_table = True
+    fill_block_table = FullAttentionCacheAllocator.fill_block_table
+    get_cache_for_block_table = FullAttentionCacheAllocator.get_cache_for_block_table
+
+
+class TabledManager(ContinuousBatchingManager):
+    """Decodes through block tables, which stock keeps for FlashAttention with no window."""
+
+    width: int  # of the tables; 0 turns them off
+
+    def before_step(self) -> None:
+        """Runs in the engine's thread. An error here fails the requests."""
+
+    def _generation_step(self) -> None:
+        self.before_step()
+        super()._generation_step()
+
+    def _build_cache_and_batch_processor(self, shapes: Any, config: Any) -> Any:
+        config.max_blocks_per_request = self.width
+        processor = super()._build_cache_and_batch_processor(shapes, config)
+        cache = processor.cache
+        for allocator in cache.cache_allocators.values():
+            if type(allocator) is SlidingAttentionCacheAllocator:
+                allocator.__class__ = _ListedRing
+        cache.max_block_table_length = cache._infer_max_block_table_length()
+        return processor

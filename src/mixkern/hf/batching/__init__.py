@@ -1,0 +1,1 @@
+"""Patched models in transformers' continuous batching, which schedules and owns the cache."""

@@ -1,0 +1,95 @@
+"""Whether the engine can hold a model, and which of its fast paths the model can take."""
+
+import warnings
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import transformers
+from packaging.version import Version
+
+from mixkern.hf.architectures import ARCHITECTURES
+from mixkern.hf.batching.probe import Probe, Use
+from mixkern.hf.patching.models import models_in
+
+OLDEST = "5.27"  # of transformers, whose engine changes with every release
+
+
+class Fit(NamedTuple):
+    paged: bool  # whether attention can read the cache in place
+    graphs: bool
+
+
+def check_version(what: str) -> None:
+    if Version(version := transformers.__version__).release < Version(OLDEST).release:
+        raise ValueError(
+            f"a model patched by mixkern cannot use {what} in transformers {version}; "
+            f"install 'transformers>={OLDEST}'"
+        )
+
+
+def fit(model: Any) -> Fit:
+    """Raises ValueError if the engine would fail on this model, or give other tokens."""
+    decoder = models_in(model)[-1]
+    row = ARCHITECTURES[decoder.config.model_type]
+    if row.indexed:
+        _refuse(model, "has sparse attention, whose indexer needs a cache of its own")
+    if row.chunked:
+        _refuse(model, "attends in chunks, and the engine knows only windows")
+    if row.classes:
+        _refuse(model, "has layers with a recurrent state, and the engine's cache holds only keys")
+    devices = {x.device for x in decoder.parameters()}
+    if devices != {model.device} or model.device.type == "meta":
+        _refuse(model, "is offloaded or spread over devices, and the engine's cache is on one")
+    kinds = str([getattr(part, "rope_type", "") for part in decoder.modules()])
+    if "dynamic" in kinds or "longrope" in kinds:
+        _refuse(
+            model,
+            "picks its rotary frequencies by the longest request, which would change the others",
+        )
+    probe = Probe()
+    probe.run(model)
+    _check_layers(model, probe.uses)
+    return Fit(
+        all(use.direct for use in probe.uses), model.device.type == "cuda" and not _syncs(model)
+    )
+
+
+def _check_layers(model: Any, uses: list[Use]) -> None:
+    from transformers.generation.continuous_batching.cache import group_layers_by_attn_type
+
+    config = model.config.get_text_config()
+    groups = group_layers_by_attn_type(config)
+    if [use.layer for use in uses] != [*range(sum(map(len, groups.values())))]:
+        _refuse(model, "shares keys between layers, or does not cache them once in each layer")
+    for kind, layers in groups.items():
+        window = config.sliding_window if kind == "sliding_attention" else None
+        if wrong := [i for i in layers if uses[i].window != window]:
+            has, gets = (
+                f"a window of {x}" if x else "no window" for x in (uses[wrong[0]].window, window)
+            )
+            _refuse(
+                model, f"has {has} in layer {wrong[0]}, and its config tells the engine of {gets}"
+            )
+        latent = window is None and getattr(config, "kv_lora_rank", None) is not None
+        if not latent and len({shape for i in layers for shape in uses[i].stored}) > 1:
+            _refuse(model, "has keys and values of several sizes, and the engine's pages have one")
+
+
+def _syncs(model: Any) -> bool:
+    """Whether a pass waits for the GPU, as some stock experts do. No graph can hold that."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            Probe().run(model)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _refuse(model: Any, reason: str) -> NoReturn:
+    raise ValueError(
+        f"continuous batching (generate_batch) cannot run this {model.config.model_type}, which "
+        f"{reason}; call generate on a left-padded batch"
+    )
