@@ -1,11 +1,12 @@
 """The `mixkern` command."""
 
 from collections.abc import Callable, Sequence
+from enum import StrEnum
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
@@ -129,6 +130,13 @@ def info() -> None:
     typer.echo("\n".join(backends.lines()))
 
 
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
@@ -137,18 +145,66 @@ def generate(
     chat: Annotated[
         bool, typer.Option(help="Put the prompt in the model's chat template, if it has one.")
     ] = True,
+    device: Annotated[
+        str | None, typer.Option(help="Such as cpu or cuda:1. By default the GPU, if there is one.")
+    ] = None,
+    dtype: Annotated[Dtype, typer.Option(help="auto is the checkpoint's.")] = Dtype.AUTO,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample, with the logits divided by this. 0 is greedy.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="Sample from this many of the likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens that add up to this.")
+    ] = None,
+    min_p: Annotated[
+        float | None,
+        typer.Option(help="Sample from the tokens with this share of the likeliest one's chance."),
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes a sampled reply repeat.")] = None,
 ) -> None:
-    """Load a model with mixkern.from_pretrained, stream its greedy reply, and print the speed."""
+    """Load a model with mixkern.from_pretrained, stream its reply, and print the speed.
+
+    The reply is greedy, unless an option asks to sample.
+    """
     try:
-        from mixkern.hf.generate import stream
+        from mixkern.hf.generate import Sampling, stream
     except ModuleNotFoundError as error:
         raise typer.BadParameter(f"{error}; install mixkern[transformers]") from None
     try:
-        speed = stream(model, prompt, max_new_tokens, chat)
+        sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+        speed = stream(model, prompt, max_new_tokens, chat, sampling, device, dtype.value)
     except (ImportError, OSError, ValueError) as error:
-        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
-        raise typer.Exit(2) from None
+        _fail(error)
     typer.echo(speed, err=True)
+
+
+@app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def serve(context: typer.Context) -> None:
+    """Run `transformers serve`, with its own arguments, on patched models."""
+    try:
+        from mixkern.hf.batching.fit import check_version
+    except ModuleNotFoundError as error:
+        raise typer.BadParameter(f"{error}; install mixkern[transformers]") from None
+    try:
+        check_version("`transformers serve`")
+        from mixkern.hf.serve import run
+
+        run(context.args)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        _fail(error)
+
+
+def _fail(error: Exception) -> NoReturn:
+    typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+    raise typer.Exit(2) from None
 
 
 def _save(path: Path | None, about: dict[str, Any], rows: Sequence[Row | FirstCall]) -> None:

@@ -1,13 +1,15 @@
-"""`mixkern generate`: the greedy reply, or one line that names what is wrong."""
+"""`mixkern generate`: the reply, or one line that names what is wrong."""
 
 import re
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from mixkern.cli import app
+from mixkern.hf import generate
 from tests.hf import tiny, tiny_wrappers
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -22,11 +24,14 @@ def write(folder, name="llama", build=tiny.build, **settings):
     tokenizer.save_pretrained(folder)
     stock.save_pretrained(folder)
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids.to(stock.device)
-    return lambda length: tokenizer.decode(stock.generate(ids, max_new_tokens=length)[0, 3:])
+    return lambda length, **options: tokenizer.decode(
+        stock.generate(ids, max_new_tokens=length, **options)[0, 3:]
+    )
 
 
-def run(folder, prompt=PROMPT, length=6):
-    return CliRunner().invoke(app, ["generate", str(folder), prompt, f"--max-new-tokens={length}"])
+def run(folder, prompt=PROMPT, length=6, options=""):
+    arguments = [str(folder), prompt, f"--max-new-tokens={length}", *options.split()]
+    return CliRunner().invoke(app, ["generate", *arguments])
 
 
 def check_error(result, words):
@@ -104,3 +109,58 @@ def test_a_prompt_that_the_model_cannot_take(tmp_path):
     check_error(run(tmp_path, f"w{tiny.VOCAB}"), f"the tokenizer gives token {tiny.VOCAB}")
     (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
     check_error(run(tmp_path), "needs a system turn")
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ("--temperature 1.5", {"temperature": 1.5}),
+        ("--top-k 3", {"top_k": 3}),
+        ("--top-p 0.4 --temperature 0.7", {"top_p": 0.4, "temperature": 0.7}),
+        ("--min-p 0.5 --repetition-penalty 2", {"min_p": 0.5, "repetition_penalty": 2.0}),
+    ],
+)
+def test_a_seed_repeats_a_sample_with_only_the_filters_asked_for(options, keywords, tmp_path):
+    reply = write(tmp_path)
+    GenerationConfig(do_sample=True, top_k=2, top_p=0.1, min_p=0.9).save_pretrained(tmp_path)
+    first, again, other = (
+        run(tmp_path, length=12, options=f"{options} --seed {seed} --device cpu").stdout.strip()
+        for seed in (7, 7, 8)
+    )
+    assert first == again != other
+    if tiny.DEVICE == "cpu":  # where the stock model draws the same numbers
+        torch.manual_seed(7)
+        assert first == reply(12, **{"do_sample": True, "top_k": 0} | keywords)
+
+
+def test_the_reply_is_greedy_unless_an_option_asks_to_sample(tmp_path):
+    reply = write(tmp_path)
+    GenerationConfig(do_sample=True, temperature=5.0).save_pretrained(tmp_path)
+    for options in "--seed 1", "--temperature 0 --top-k 5", "--temperature 1e-40":
+        assert run(tmp_path, options=options).stdout.strip() == reply(6)
+    penalised = run(tmp_path, length=30, options="--repetition-penalty 9").stdout.strip()
+    assert penalised == reply(30, repetition_penalty=9.0) != reply(30)
+
+
+def test_the_model_gets_the_device_and_the_dtype(tmp_path, monkeypatch):
+    write(tmp_path)
+    models, load = [], generate.from_pretrained
+    monkeypatch.setattr(
+        generate, "from_pretrained", lambda *a, **k: models.append(load(*a, **k)) or models[-1]
+    )
+    assert "on cpu" in run(tmp_path, options="--device cpu --dtype bfloat16").stderr
+    assert (models[0].device.type, models[0].dtype) == ("cpu", torch.bfloat16)
+    result = run(tmp_path, options="--dtype int8")
+    assert result.exit_code == 2 and "bfloat16" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *("--temperature -1", "--temperature nan", "--temperature inf", "--top-k 0", "--top-p 0"),
+        *("--top-p 1.1", "--min-p 2", "--repetition-penalty 0", "--seed -1", f"--seed {2**64}"),
+        *("--device gpu", "--device cuda:99", "--device meta"),
+    ],
+)
+def test_a_bad_value_is_named_before_anything_is_read(option, tmp_path):
+    check_error(run(tmp_path / "absent", options=option), f"{option.split()[0]} is ")

@@ -1,6 +1,7 @@
 """The private API of transformers: its configs' switches, and what loading leans on."""
 
 import copy
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
@@ -21,11 +22,13 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations.moe import _default_apply_gate
 from transformers.quantizers import HfQuantizer
 from transformers.utils import cached_file
 
 Device = torch.device | str | int
+CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 HUB_DEFAULTS = {
     "cache_dir": None,
     "force_download": False,
@@ -56,8 +59,51 @@ def choose_experts(config: PreTrainedConfig, name: str) -> None:
 
 
 def kept_manager(model: Any) -> Any:
-    """The manager of continuous batching that `persistent_manager=True` left on the model, or None."""
+    """What `generate_batch(persistent_manager=True)` left on the model, or None."""
     return getattr(model, "_cached_continuous_batching_manager", None)
+
+
+def replace_decoding_loop(replacement: Callable[..., Any]) -> None:
+    """It receives the stock loop first. `generate` looks that up on the class, not the model."""
+    stock = GenerationMixin._sample
+
+    @functools.wraps(stock)
+    def loop(*args: Any, **kwargs: Any) -> Any:
+        return replacement(stock, *args, **kwargs)
+
+    GenerationMixin._sample = loop
+
+
+def prefill(model: Any, input_ids: Tensor, config: Any, kwargs: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, config, kwargs)
+
+
+def after_tokens(model: Any, outputs: Any, kwargs: dict[str, Any], count: int) -> dict[str, Any]:
+    """The decoding loop's keywords, once the mask and the positions cover `count` more tokens."""
+    if not count:
+        return kwargs
+    # transformers would repeat the last `count` types, and not the last one.
+    types = kwargs.pop("token_type_ids") if kwargs.get("token_type_ids") is not None else None
+    kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, num_new_tokens=count)
+    if types is not None:
+        kwargs["token_type_ids"] = torch.cat([types, types[:, -1:].expand(-1, count)], -1)
+    return kwargs
+
+
+def pad_token(config: Any) -> Tensor:
+    return config._pad_token_tensor
+
+
+def is_callers(cache: Any) -> bool:
+    """Whether it was passed to `generate`."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """Whether transformers has left it on a module, to do nothing in a step of decoding."""
+    name = getattr(hook, "__name__", "")
+    is_theirs = (getattr(hook, "__module__", None) or "").startswith("transformers.")
+    return is_theirs and name in ("output_capturing_hook", "make_inputs_require_grads")
 
 
 def is_checkpointed_reentrantly(layer: Any) -> bool:

@@ -1,7 +1,9 @@
 """What `mixkern generate` does."""
 
 import inspect
+import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,57 @@ from mixkern.hf.patching.models import models_in
 from mixkern.models import from_pretrained
 
 
-def stream(name: str, prompt: str, max_new_tokens: int, chat: bool) -> str:
+_COLDEST = 1e-5  # below this temperature a draw is the greedy token, and logits may overflow
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The command's options. None stands for one that was not given."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, holds, needed in (
+            ("temperature", lambda x: 0 <= x < math.inf, "finite, and at least 0"),
+            ("top_k", lambda x: x >= 1, "at least 1"),
+            ("top_p", lambda x: 0 < x <= 1, "above 0, and at most 1"),
+            ("min_p", lambda x: 0 <= x <= 1, "from 0 to 1"),
+            ("repetition_penalty", lambda x: 0 < x < math.inf, "finite, and above 0"),
+            ("seed", lambda x: 0 <= x < 2**64, "from 0 to 2^64 - 1"),
+        ):
+            if (value := getattr(self, name)) is not None and not holds(value):
+                raise ValueError(f"--{name.replace('_', '-')} is {value}; it needs to be {needed}")
+
+    def keywords(self) -> dict[str, Any]:
+        """For `generate`, which would otherwise add the checkpoint's filters, or its own top 50."""
+        keywords: dict[str, Any] = {"do_sample": False, "num_beams": 1}
+        if self.repetition_penalty is not None:
+            keywords["repetition_penalty"] = self.repetition_penalty
+        asked = any(x is not None for x in (self.temperature, self.top_k, self.top_p, self.min_p))
+        temperature = 1.0 if self.temperature is None else self.temperature
+        if not asked or temperature < _COLDEST:
+            return keywords
+        filters = {"top_k": self.top_k or 0, "top_p": self.top_p or 1.0, "min_p": self.min_p}
+        return keywords | {"do_sample": True, "temperature": temperature} | filters
+
+
+def stream(
+    name: str,
+    prompt: str,
+    max_new_tokens: int,
+    chat: bool,
+    sampling: Sampling,
+    device_name: str | None,
+    dtype: str,
+) -> str:
     """Print the reply as it comes, and return a line about the speed."""
     # The prompt is checked first, because the weights can take minutes.
+    device = _device(device_name)
     origin = source.resolve(name, {})
     tokenizer, skeleton = _tokenizer(name, origin), origin.skeleton()
     if "pixel_values" in inspect.signature(skeleton.generate).parameters:
@@ -30,11 +80,12 @@ def stream(name: str, prompt: str, max_new_tokens: int, chat: bool) -> str:
     # The last token of the reply is never read, so it needs no position.
     room = max_new_tokens if limit is None else min(max_new_tokens, limit - length + 1)
 
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
-        model, ids = from_pretrained(name).to(device), ids.to(device)
+        model, ids = from_pretrained(name, dtype=dtype).to(device), ids.to(device)
         streamer = _TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        options = {"max_new_tokens": room, "do_sample": False, "num_beams": 1}
+        options = {"max_new_tokens": room} | sampling.keywords()
+        if sampling.seed is not None:
+            torch.manual_seed(sampling.seed)
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
     except torch.OutOfMemoryError as error:
         raise ValueError(f"the model and its cache do not fit on {device}: {error}") from error
@@ -48,6 +99,19 @@ def stream(name: str, prompt: str, max_new_tokens: int, chat: bool) -> str:
     if later:
         line += f"; {len(later)} more at {len(later) / (later[-1] - first):.1f} tokens/s"
     return line
+
+
+def _device(name: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    names = ["cpu"]
+    if accelerator is not None:
+        kind = accelerator.type
+        names += [kind, *(f"{kind}:{i}" for i in range(torch.accelerator.device_count()))]
+    if name not in names:
+        raise ValueError(f"--device is {name!r}; this machine has {', '.join(names)}")
+    return torch.device(name)
 
 
 def _tokenizer(name: str, origin: source.Source) -> Any:

@@ -35,7 +35,7 @@ def replies(model, inputs, steps=6, generation=None, persistent=False, **setting
 
 @torch.no_grad()
 def check(results, stock, greedy=True):
-    """Each request alone and uncached. Log-probabilities show errors that leave a token as it is."""
+    """Each request alone and uncached. Log-probabilities show errors that change no token."""
     for result in results:
         ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=stock.device)
         reply = ids[0, len(result.prompt_ids) :]

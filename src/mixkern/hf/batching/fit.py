@@ -8,7 +8,7 @@ import transformers
 from packaging.version import Version
 
 from mixkern.hf.architectures import ARCHITECTURES
-from mixkern.hf.batching.probe import Probe, Use
+from mixkern.hf.batching.probe import Probe
 from mixkern.hf.patching.models import models_in
 
 OLDEST = "5.27"  # of transformers, whose engine changes with every release
@@ -47,20 +47,26 @@ def fit(model: Any) -> Fit:
             "picks its rotary frequencies by the longest request, which would change the others",
         )
     probe = Probe()
-    probe.run(model)
-    _check_layers(model, probe.uses)
-    return Fit(
-        all(use.direct for use in probe.uses), model.device.type == "cuda" and not _syncs(model)
-    )
+    try:
+        probe.run(model)
+    except AttributeError as error:
+        if error.obj is not probe:
+            raise
+        _refuse(model, f"asks its cache for {error.name}, and the engine's has none")
+    _check_layers(model, probe)
+    graphs = model.device.type == "cuda" and not _syncs(model)
+    return Fit(all(use.direct for use in probe.uses), graphs)
 
 
-def _check_layers(model: Any, uses: list[Use]) -> None:
+def _check_layers(model: Any, probe: Probe) -> None:
     from transformers.generation.continuous_batching.cache import group_layers_by_attn_type
 
-    config = model.config.get_text_config()
+    config, uses = model.config.get_text_config(), {use.layer: use for use in probe.uses}
     groups = group_layers_by_attn_type(config)
-    if [use.layer for use in uses] != [*range(sum(map(len, groups.values())))]:
-        _refuse(model, "shares keys between layers, or does not cache them once in each layer")
+    if probe.updated != [*range(sum(map(len, groups.values())))]:
+        _refuse(model, "does not cache keys once in each layer, as the engine expects")
+    if [*uses] != probe.updated:
+        _refuse(model, "does not hand the engine's arguments on to its attention")
     for kind, layers in groups.items():
         window = config.sliding_window if kind == "sliding_attention" else None
         if wrong := [i for i in layers if uses[i].window != window]:

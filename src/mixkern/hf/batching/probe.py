@@ -17,6 +17,7 @@ class Use(NamedTuple):
 
 class Probe:
     def __init__(self) -> None:
+        self.updated: list[int] = []
         self.uses: list[Use] = []
 
     def run(self, model: Any) -> None:
@@ -24,6 +25,7 @@ class Probe:
         model(input_ids=zero, position_ids=zero, cache=self, use_cache=False, block_table=self)
 
     def update(self, k: Tensor, v: Tensor, layer: int, kwargs: Any = None) -> tuple[Tensor, Tensor]:
+        self.updated.append(layer)
         # The engine's keywords have to come here, and what it adds to them has to go on.
         if kwargs and kwargs.get("block_table") is self:
             kwargs["k_cache"] = layer, k, v

@@ -1,0 +1,111 @@
+"""What continuous batching refuses, and what it leaves of a model."""
+
+import copy
+
+import pytest
+import transformers
+from transformers import ContinuousBatchingConfig
+
+import mixkern
+from mixkern.hf.batching import fit
+from tests.hf import survey, tiny
+from tests.hf.batching.support import SMALL, check, needs_engine, prompts, replies
+
+DYNAMIC = dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)
+
+
+@pytest.mark.parametrize("method", ["generate_batch", "init_continuous_batching"])
+def test_an_old_transformers_is_refused_with_the_version_to_install(method, monkeypatch):
+    model = tiny.patched(tiny.build("llama"))
+    monkeypatch.setattr(fit.transformers, "__version__", "5.17.0")
+    with pytest.raises(ValueError, match=r"generate_batch.*install 'transformers>=5\.27'"):
+        getattr(model, method)(*[[[3, 4, 5]]] * (method == "generate_batch"))
+
+
+@needs_engine
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("bamba", {}, "a recurrent state"),
+        ("qwen3_5_text", {}, "a recurrent state"),
+        ("deepseek_v32", {}, "sparse attention"),
+        ("llama4_text", None, "attends in chunks"),
+        ("gemma3n_text", None, "does not cache keys once in each layer"),
+        ("stablelm", None, "does not hand the engine's arguments on"),
+        ("mimo_v2_flash", None, "several sizes"),
+        ("opt", None, "asks its cache for get_seq_length"),
+        ("llama", {"rope_parameters": DYNAMIC}, "by the longest request"),
+        ("llama", {"sliding_window": 4}, "no window in layer 0, .* a window of 4"),
+    ],
+)
+def test_a_model_that_the_engine_cannot_hold_is_refused(name, settings, reason):
+    config = survey.small_config(name) if settings is None else tiny.config(name, **settings)
+    model = tiny.patched(tiny.from_config(config)).train()
+    with pytest.raises(ValueError, match=f"cannot run this {name}, which .*{reason}"):
+        replies(model, prompts())
+    assert all(module.training for module in model.modules())
+
+
+@needs_engine
+def test_an_offloaded_model_is_refused():
+    model = tiny.patched(tiny.build("llama"))
+    model.model.layers[1].to("meta")
+    with pytest.raises(ValueError, match="offloaded"):
+        replies(model, prompts())
+
+
+@needs_engine
+def test_the_model_and_the_configs_are_as_they_were():
+    stock = tiny.build("gemma2", attention_dropout=0.5)
+    model, config = tiny.patched(stock).train(), ContinuousBatchingConfig(**SMALL)
+    model.lm_head.eval()
+
+    def state():
+        modules = [(type(x), x.training, set(vars(x))) for x in model.modules()]
+        return modules, model.config._attn_implementation, model.generation_config, config
+
+    before = copy.deepcopy(state())
+    check(model.generate_batch(prompts(), None, config, max_new_tokens=3).values(), stock)
+    assert state() == before
+    tiny.check_generation(model.eval(), stock)
+
+
+@needs_engine
+def test_a_kept_manager_lasts_until_the_model_is_patched_or_unpatched():
+    stock, model, inputs = tiny.build("llama"), tiny.build("llama"), prompts((9, 4))
+    managers = []
+    for change in id, mixkern.patch, id, mixkern.patch, mixkern.unpatch:
+        change(model)
+        check(replies(model, inputs, steps=3, persistent=True), stock)
+        managers.append(model._cached_continuous_batching_manager)
+    assert managers[1] is managers[2] and len(set(map(id, managers))) == 4
+    assert type(managers[-1]) is type(managers[0]) is transformers.ContinuousBatchingManager
+
+
+@needs_engine
+def test_unpatching_under_a_running_manager_fails_its_requests():
+    model, config = tiny.patched(tiny.build("llama")), ContinuousBatchingConfig(**SMALL)
+    with model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+        manager.add_request([3, 4, 5], max_new_tokens=2)
+        assert manager.get_result(timeout=60).error is None
+        mixkern.unpatch(model)
+        manager.add_request([3, 4, 5], max_new_tokens=2)
+        assert "unpatched while its manager was in use" in manager.get_result(timeout=60).error
+
+
+@needs_engine
+@pytest.mark.parametrize(
+    ("capturable", "asked", "graphs", "overlaps"),
+    [
+        (True, {}, (False, True), True),
+        (True, {"use_cuda_graph": False}, False, False),
+        (True, {"use_cuda_graph": True, "use_async_batching": False}, True, False),
+        (True, {"q_padding_interval_size": 32}, None, True),
+        (False, {}, None, None),
+    ],
+)
+def test_the_defaults_for_a_gpu_yield_to_the_callers(capturable, asked, graphs, overlaps):
+    from mixkern.hf.batching.manager import _with_defaults
+
+    config = _with_defaults(ContinuousBatchingConfig(**asked), capturable)
+    assert (config.use_cuda_graph, config.use_async_batching) == (graphs, overlaps)
