@@ -19,6 +19,8 @@ def patch(
     experts: bool = True,
     lora: bool = True,
     hyper_connections: bool = True,
+    graphs: bool = True,
+    fp8_cache: bool = False,
 ) -> PatchReport:
     """Make a transformers causal decoder, or a module that wraps one, run on mixkern, in place.
 
@@ -37,6 +39,8 @@ def patch(
         experts: False leaves the experts stock.
         lora: False leaves PEFT's LoRA layers stock.
         hyper_connections: False leaves the hyper-connections stock.
+        graphs: False leaves `generate`'s decoding loop stock, with no CUDA graphs.
+        fp8_cache: hold keys and values in FP8 while a graph decodes.
 
     Raises ValueError, with the model untouched, for an architecture or a layer that mixkern cannot
     get right.
@@ -45,7 +49,8 @@ def patch(
     from mixkern.hf.options import Options
     from mixkern.hf.patching import install, report
 
-    options = Options(fused_loss, fp8, norms, rotary, mlps, experts, lora, hyper_connections)
+    layers = norms, rotary, mlps, experts, lora, hyper_connections
+    options = Options(fused_loss, fp8, *layers, graphs, fp8_cache)
     return report.make_report(model, install.patch(model, options))
 
 

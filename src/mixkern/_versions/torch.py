@@ -1,5 +1,6 @@
 """PyTorch's private API."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._library.fake_impl import allocate_size
 from torch.nn.modules.module import _has_any_global_hook
+from torch.utils import _python_dispatch, _pytree
 
 # Inductor's way to allocate on the current device, which skips the dispatcher.
 empty_strided_cuda = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
@@ -16,6 +18,9 @@ current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 untraced = torch._disable_dynamo
 # `scaled_mm` takes scales for blocks of 128 from CUDA 12.9 on.
 HAS_BLOCKWISE_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+DispatchMode = _python_dispatch.TorchDispatchMode
+leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map
+has_global_hooks = _has_any_global_hook
 _PLAIN = Tensor, nn.Parameter
 _keys = cast(Any, torch._C.DispatchKey)
 _UNUSUAL_KEYS = ~torch._C.DispatchKeySet(_keys.BackendSelect).add(_keys.ADInplaceOrView).raw_repr()
@@ -111,6 +116,21 @@ def is_sharded(module: nn.Module) -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether its `compile` method has been called."""
+    return module._compiled_call_impl is not None
+
+
+def stop_allocating_to(device: torch.device, pool: Any) -> None:
+    """After a capture that failed, PyTorch 2.11's allocator would take it to be still under way."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def has_hooks(module: nn.Module) -> bool:

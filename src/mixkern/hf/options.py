@@ -13,6 +13,8 @@ class Options:
     experts: bool = True
     lora: bool = True
     hyper_connections: bool = True
+    graphs: bool = True
+    fp8_cache: bool = False
 
     def __post_init__(self) -> None:
         for name in KEYWORDS:

@@ -12,6 +12,10 @@ _REFUSAL = (
 )
 
 
+class Obstacle(Exception):
+    """Why no graph can serve a call of `generate`, which then runs without one."""
+
+
 def refuse(what: str) -> NoReturn:
     raise ValueError(_REFUSAL.format(what))
 

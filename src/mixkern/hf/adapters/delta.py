@@ -10,7 +10,7 @@ from transformers import Cache
 from mixkern._core.backends import LIMITS
 from mixkern._core.checks import wide
 from mixkern.hf.adapters.adapter import Adapter, Forward
-from mixkern.hf.adapters.recurrence import Recurrence, convolve, filter_width
+from mixkern.hf.adapters.recurrence import Recurrence, convolve, filter_width, rates_of
 from mixkern.hf.inputs.batch import Batch
 from mixkern.ops.delta_rule import delta_rule, delta_rule_step
 
@@ -89,7 +89,7 @@ def _begin(
 def _decay(mixer: Any, a: Tensor) -> Tensor:
     """The log of each head's decay."""
     dtype = wide(a.dtype)
-    return -mixer.A_log.to(dtype).exp() * F.softplus(a + mixer.dt_bias.to(dtype))
+    return rates_of(mixer, dtype) * F.softplus(a + mixer.dt_bias.to(dtype))
 
 
 def _rule(

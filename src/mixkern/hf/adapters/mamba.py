@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
-from mixkern.hf.adapters.recurrence import Recurrence, convolve, filter_width
+from mixkern.hf.adapters.recurrence import Recurrence, convolve, filter_width, rates_of
 from mixkern.hf.inputs.batch import Batch
 from mixkern.ops.norm import gated_rms_norm
 from mixkern.ops.ssd import ssd, ssd_step
@@ -49,7 +50,7 @@ def normalize(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> T
 def _scan(mixer: Any, recurrence: Recurrence, xBC: Tensor, dt: Tensor) -> Tensor:
     width = mixer.n_groups * mixer.ssm_state_size
     x, B, C = xBC.split([mixer.intermediate_size, width, width], -1)
-    A, limits = -mixer.A_log.float().exp(), tuple(mixer.time_step_limit)
+    A, limits = rates_of(mixer, torch.float32), tuple(mixer.time_step_limit)
     steps = {"dt_bias": mixer.dt_bias, "dt_softplus": True, "dt_limit": limits}
     if recurrence.real is not None:
         # A step of 0 leaves the state as it is, and the kernel's own clamp would undo it.

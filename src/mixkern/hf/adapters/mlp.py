@@ -1,7 +1,7 @@
 """The adapter for gated MLPs: down(activation(gate(x)) · up(x)), under any names."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,14 @@ from mixkern._core.replay import replayed
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, is_plain_linear, sole_input
+from mixkern.hf.adapters.plain import (
+    has_settings,
+    is_bare,
+    is_plain,
+    is_plain_linear,
+    plain_operands,
+    sole_input,
+)
 from mixkern.hf.adapters.projections import operands_of, project
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
@@ -66,6 +73,24 @@ def run_mlp(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
     return layer(glu(gate, up, activation=activation))
 
 
+def operands(mlp: Any) -> tuple[list[Tensor], list[Any], str, tuple[Tensor, Any]] | None:
+    """The gate's and the up projection's weights and biases, the activation, and the last layer's.
+
+    None unless `linear_step` may read them in place of a call.
+    """
+    if getattr(type(mlp), "_mixkern_forward", None) is not run_mlp or not _is_unchanged(mlp):
+        return None
+    inputs, gate_first, down, activation = mlp._mixkern_state.wiring
+    *layers, last = found = [plain_operands(member(mlp, name)) for name in (*inputs, down)]
+    if last is None or None in found:
+        return None
+    weights, biases = (
+        [None, None] if all(x is None for x in parts) else [*_split(parts, gate_first, 0)]
+        for parts in zip(*layers, strict=True)
+    )
+    return weights, biases, activation, last  # type: ignore[return-value]
+
+
 @replayed
 def _whole(x: Tensor, gate_first: bool, activation: str, *operands: Any) -> Tensor | None:
     if (results := project(x, operands[:4])) is None:
@@ -88,8 +113,8 @@ def _is_unchanged(mlp: Any) -> bool:
     return has_settings(mlp, form.settings)
 
 
-def _split(results: list[Tensor], gate_first: bool) -> tuple[Tensor, Tensor]:
-    first, second = results if len(results) == 2 else results[0].chunk(2, -1)
+def _split(results: Sequence[Tensor], gate_first: bool, axis: int = -1) -> tuple[Tensor, Tensor]:
+    first, second = results if len(results) == 2 else results[0].chunk(2, axis)
     return (first, second) if gate_first else (second, first)
 
 

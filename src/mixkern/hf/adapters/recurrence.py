@@ -11,9 +11,12 @@ from transformers import Cache
 from transformers.activations import ACT2FN
 
 from mixkern._core.backends import LIMITS
+from mixkern._versions.torch import own_parameters
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.refusals import refuse, refuse_unread
 from mixkern.ops.conv import causal_conv1d, causal_conv1d_step
+
+SHARED = "_mixkern_shared"  # on a mixer's twin in a decoding step: what `share_rates` found
 
 
 class Recurrence:
@@ -138,6 +141,25 @@ def convolve(
     if step is None:
         return causal_conv1d(x.mT, weight, bias, **options).mT
     return causal_conv1d_step(step, x[..., 0], weight, bias, **options)[..., None]
+
+
+def rates_of(mixer: Any, dtype: torch.dtype) -> Tensor:
+    """Each head's rate of decay, as a negative number."""
+    shared = getattr(mixer, SHARED, {}).get("rates")
+    return -mixer.A_log.to(dtype).exp() if shared is None else shared
+
+
+def has_rates(module: nn.Module) -> bool:
+    return "A_log" in own_parameters(module)
+
+
+def share_rates(mixers: list[tuple[Any, dict[str, Any]]]) -> None:
+    """Compute all layers' rates at once, into their dicts, and spare each layer three launches."""
+    logs = [mixer.A_log for mixer, _ in mixers]
+    are_alike = len({(x.shape, x.dtype) for x in logs}) == 1
+    rates = -torch.stack(logs).float().exp() if are_alike else [None] * len(logs)
+    for (_, shared), own in zip(mixers, rates, strict=True):
+        shared["rates"] = own
 
 
 def filter_width(mixer: Any) -> tuple[str, int, int]:

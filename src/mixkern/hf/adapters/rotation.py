@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,9 @@ _ANGLES: dict[str, Callable[[Tensor], Tensor]] = {
     "pairs": lambda x: x[..., ::2],
     "once": lambda x: x,
 }
+
+# In a decoding step, it may take `turn_heads`'s arguments and give stand-ins for q and k.
+postponer: ContextVar[Callable[..., Any] | None] = ContextVar("postponer", default=None)
 
 
 class Form(NamedTuple):
@@ -71,7 +75,10 @@ def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Tenso
         if type(q) is Unnormalized:
             gains, q, k = (q.gain, k.gain), q.x, k.x
         if _takes(form, q, cos, sin, 2) and is_plain(k) and k.dtype == q.dtype:
-            q, k = turn_heads(form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains)
+            call = form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains
+            if (postpone := postponer.get()) and (waiting := postpone(*call)):
+                return waiting
+            q, k = turn_heads(*call)
             return q.transpose(1, 2), k.transpose(1, 2)
     return stock(*(x.norm(x.x) if type(x) is Unnormalized else x for x in args), **kwargs)
 
@@ -108,18 +115,27 @@ def turn_heads(
     sin: Tensor,
     gains: tuple[Gain, Gain] | None = None,
 ) -> tuple[Tensor, Tensor]:
+    q_dtype = k_dtype = q.dtype
+    if gains is not None:
+        q_dtype, k_dtype = gains[0].dtype(q), gains[1].dtype(k)
+    arguments = arguments_of(form, cos, sin, gains)
+    with keeping_dtype(q):
+        q, k = rotary(q, k, **arguments)
+    return _finish(form, q, q_dtype, cos.dtype), _finish(form, k, k_dtype, cos.dtype)
+
+
+def arguments_of(
+    form: Form, cos: Tensor, sin: Tensor, gains: tuple[Gain, Gain] | None
+) -> dict[str, Any]:
+    """Those of `rotary` that follow q and k."""
     angles = _ANGLES[form.angles]
     cos, sin = angles(cos), angles(-sin if form.backwards else sin)
-    q_dtype = k_dtype = q.dtype
-    norms: dict[str, Any] = {}
+    found: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": form.interleaved}
     if gains is not None:
         first, second = gains
-        norms = {"q_weight": first.weight, "k_weight": second.weight}
-        norms |= {"eps": first.eps, "offset": first.offset}
-        q_dtype, k_dtype = first.dtype(q), second.dtype(k)
-    with keeping_dtype(q):
-        q, k = rotary(q, k, cos, sin, interleaved=form.interleaved, **norms)
-    return _finish(form, q, q_dtype, cos.dtype), _finish(form, k, k_dtype, cos.dtype)
+        found |= {"q_weight": first.weight, "k_weight": second.weight}
+        found |= {"eps": first.eps, "offset": first.offset}
+    return found
 
 
 def _finish(form: Form, x: Tensor, dtype: torch.dtype, angles: torch.dtype) -> Tensor:

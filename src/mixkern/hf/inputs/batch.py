@@ -16,6 +16,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mixkern.hf.inputs.documents import Documents, find_starts, from_starts
 from mixkern.hf.inputs.images import Images
+from mixkern.hf.inputs.pages import Pages
 from mixkern.hf.refusals import refuse, refuse_if
 
 _SLOTS_STEP = 1024
@@ -32,6 +33,7 @@ class Batch:
     slots: Tensor | None = None  # (B, ≥ cached + T) bool, if masked slots lie between real ones
     documents: Documents | None = None
     images: Images | None = None  # if their tokens see each other
+    pages: Pages | None = None  # in a decoding step that a graph repeats
 
     # It travels as `attention_mask`, and models leave a 4-D one as it is.
     ndim: ClassVar[int] = 4

@@ -12,7 +12,9 @@ from transformers.masking_utils import create_causal_mask
 from mixkern.hf.inputs.batch import Batch, cached_slots
 from mixkern.hf.inputs.masks import Mask, Segments
 from mixkern.hf.inputs.nonzero import true_indices
+from mixkern.hf.inputs.pages import PAGE
 from mixkern.hf.inputs.positions import first_slots
+from mixkern.hf.refusals import Obstacle
 
 
 def chunked_masks(
@@ -31,6 +33,11 @@ def chunked_masks(
 
 def _in_chunks(mask: Mask, batch: Batch, size: int, cached: Tensor | int, tokens: Tensor) -> Mask:
     (rows, length), width, device = tokens.shape[:2], mask.lengths[1], tokens.device
+    if (pages := mask.pages) is not None:
+        if pages.holes or size % PAGE or mask.lengths[1] != size:
+            raise Obstacle("its chunks do not start where its cache's rings do")
+        # Each chunk fills the ring from its first slot.
+        return replace(mask, pages=replace(pages, lengths=(pages.lengths - 1) % size + 1))
     if not isinstance(cached, Tensor) and cached + length <= size:
         return mask
     first = first_slots(batch, device)

@@ -10,6 +10,7 @@ from transformers.masking_utils import causal_mask_function
 
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.inputs.images import Images
+from mixkern.hf.inputs.pages import Pages
 from mixkern.hf.refusals import refuse, refuse_if, refuse_unread
 
 _OVERLAY = "a mask other than causal, sliding or padding (chunked or bidirectional)"
@@ -40,6 +41,7 @@ class Mask:
     segments: Segments | None = None  # with them only `window` counts of the above
     images: Images | None = None
     dropped: int = 0  # the pass's first queries that a layer leaves out; the last two count them
+    pages: Pages | None = None  # with them only `window` counts
 
     # The models take a 4-D mask as finished, and pass it on.
     ndim: ClassVar[int] = 4
@@ -83,6 +85,10 @@ def describe_mask(
         refuse_unread()
     if use_vmap:  # set for a model's own overlays
         refuse(_OVERLAY)
+    if (pages := batch.pages) is not None:
+        # A cache that keeps only a window limits a mask that has none.
+        limits = [x for x in (local_size, kv_length != pages.capacity and kv_length) if x]
+        return Mask((q_length, kv_length), min(limits, default=None), pages=pages)
     if mask_function is not causal_mask_function and q_length > 1:
         queries = torch.arange(q_length, device=device) + q_offset
         _check_band(mask_function, batch_size, queries, local_size)

@@ -17,6 +17,7 @@ from mixkern._versions.transformers import (
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters import experts
 from mixkern.hf.adapters.adapter import NAME
+from mixkern.hf.decoding import engine
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.options import Options
 from mixkern.hf.patching import surroundings
@@ -56,6 +57,7 @@ def options_of(model: nn.Module) -> Options:
 
 def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
     """For a model whose config names our attention. `attention` is the one that it named before."""
+    engine.forget(model)
     models = models_in(model)
     layers = chosen.layers + chosen.wrappers
     wanted = {module: forward for x in layers for _, module, forward in forwards(x)}
@@ -83,6 +85,7 @@ def unpatch(model: nn.Module) -> None:
     decoders = [part for part in every_model(model) if "_mixkern" in vars(part)]
     if not decoders:
         return
+    engine.forget(model)
     if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
         for module in packed:
             packed_weights.expand(module, decoders[-1].dtype)

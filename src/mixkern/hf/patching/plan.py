@@ -71,7 +71,7 @@ class Plan:
 
 def plan(model: nn.Module, options: Options) -> Plan:
     """Raises ValueError if the model cannot be patched whole."""
-    if not (reason := _model_refusal(model)):
+    if not (reason := _model_refusal(model) or _cache_refusal(model, options)):
         row = ARCHITECTURES[models_in(model)[-1].config.model_type]
         prefix, text = _text_part(model)
         mixing = [
@@ -157,6 +157,14 @@ def _model_refusal(model: nn.Module) -> str | None:
         if not stock_forward(part).__module__.startswith("transformers."):
             name = "decoder" if part is decoder else "model"
             return f"its {part.config.model_type} {name} runs code from outside transformers"
+    return None
+
+
+def _cache_refusal(model: nn.Module, options: Options) -> str | None:
+    config = models_in(model)[-1].config
+    is_latent = ARCHITECTURES[config.model_type].indexed or getattr(config, "kv_lora_rank", None)
+    if options.fp8_cache and (is_latent or not options.graphs):
+        return "fp8_cache=True needs graphs=True, and attention that is neither latent nor sparse"
     return None
 
 

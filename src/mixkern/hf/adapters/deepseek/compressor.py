@@ -51,7 +51,7 @@ def group_tokens(
     # Without padding the host knows when no group ends, as in most steps of decoding.
     known = layer and batch.start is None and not (layer.is_compileable or layer.record_past)
     waiting = cached % rate if known and cached and cached % rate + length < rate else None
-    capacity = getattr(layer, "max_compression_len", cached + length)
+    capacity = length if batch.pages else getattr(layer, "max_compression_len", cached + length)
     return Groups(running, first, counts, layer, capacity, waiting)
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers import Cache
 
 from mixkern.hf.inputs.batch import Batch
+from mixkern.hf.inputs.pages import Pages, width_for
 from mixkern.hf.inputs.positions import first_slots, own_slots
-from mixkern.hf.refusals import refuse, refuse_dropout, refuse_unread
+from mixkern.hf.refusals import Obstacle, refuse, refuse_dropout, refuse_unread
 
 
 class Keys:
@@ -22,11 +23,14 @@ class Keys:
         cached = 0 if cache is None else cache.get_seq_length(layer)
         width, dropped = (length, 0) if cache is None else cache.get_mask_sizes(length, layer)
         self.width: int = width
+        self.order: Tensor | None = None
+        if batch.pages is not None:
+            self._find_in(batch.pages, window)
+            return
         end = own_slots(cached + (1 - dropped), hidden)
         start = torch.zeros_like(end) if window is None else (end - window).clamp(min=0)
         if isinstance(first := first_slots(batch, device), Tensor):
             start = (first - dropped).clamp(start, end)
-        self.order = None
         if batch.slots is not None:
             # The real keys close up, so that they are a run again.
             real = batch.real_slots(dropped, self.width).to(device)
@@ -35,6 +39,20 @@ class Keys:
             start, end = (ranks.gather(1, x.expand(rows, -1)) for x in (start, end))
         origins = row_starts(rows, self.width, device)
         self.start, self.end = (origins + start).flatten(), (origins + end).flatten()
+
+    def _find_in(self, pages: Pages, window: int | None) -> None:
+        lengths, slots = pages.lengths, width_for(self.width, pages.capacity)
+        if slots < width_for(window, pages.capacity) or (window and pages.holes):
+            raise Obstacle("a window would have to count tokens that its cache has left out")
+        self.width = window or slots
+        self.start = row_starts(len(lengths), self.width, lengths.device)[:, 0]
+        if window is None:
+            self.end = self.start + lengths
+            return
+        self.end = self.start + lengths.clamp(max=window)
+        if slots != window:  # or else the ring holds just the window, and order does not matter
+            oldest = (lengths[:, None] - window).clamp(min=0)
+            self.order = (oldest + torch.arange(window, device=lengths.device)) % slots
 
     def flatten(self, keys: Tensor) -> Tensor:
         """(B, width, D) as the rows that `start` and `end` count."""

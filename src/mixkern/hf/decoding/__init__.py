@@ -1,0 +1,1 @@
+"""`generate`'s decoding loop, with one CUDA graph for each step."""

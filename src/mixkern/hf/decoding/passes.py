@@ -1,0 +1,195 @@
+"""The model's passes in one call of `generate`, after its prompt.
+
+A graph serves them if it can. The call's cache can be moved out of the graph's buffers between any
+two steps, so the model's own code can always go on from there, to the same results.
+"""
+
+import logging
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixkern._versions.transformers import after_tokens
+from mixkern.hf.decoding import fusing, graphs
+from mixkern.hf.decoding.cache import Rows, bytes_per_slot, check_kind, layout_of, rows_of
+from mixkern.hf.decoding.engine import engine_for
+from mixkern.hf.decoding.fingerprint import fingerprint
+from mixkern.hf.decoding.obstacles import watched
+from mixkern.hf.decoding.step import Step, outliving, signature_of
+from mixkern.hf.inputs.pages import PAGE
+from mixkern.hf.options import Options
+from mixkern.hf.patching.decoder import cache_in
+from mixkern.hf.refusals import Obstacle
+
+log = logging.getLogger("mixkern")
+
+# The cache grows by an eighth, or by this many bytes if that is more, within these many slots.
+GROWTH_BYTES, FEWEST_SLOTS, MOST_SLOTS = 256 << 20, 2 * PAGE, 1024
+
+
+class Passes:
+    """Making it changes nothing, and raises `Obstacle` for what shows before the prompt has run."""
+
+    def __init__(self, model: Any, options: Options, kwargs: dict[str, Any]) -> None:
+        self.model, self.options, self.kwargs = model, options, kwargs
+        self.config, self.device = model.config.get_text_config(), model.device
+        self.capturer = graphs.capturer_for(self.device)
+        if model.dtype == torch.float64 or (options.fp8 and model.training):
+            raise Obstacle("the model computes in float64, or trains in FP8")
+        if (cache := cache_in(kwargs)) is not None:
+            check_kind(cache)
+        self.found = fingerprint(model, self.device)
+        self.step: Step | None = None
+        self.is_possible = True
+        self.taken = 0  # the graph's steps, which `kwargs` does not show yet
+        self.vocabulary = 0
+
+    def absorb(self, outputs: Any) -> Tensor:
+        """Take in a pass of the model's own code, and give its last logits."""
+        self.kwargs = after_tokens(self.model, outputs, self.kwargs, 1)
+        self.vocabulary = outputs.logits.shape[-1]
+        return outputs.logits[:, -1]
+
+    def can_run_ahead(self) -> bool:
+        """Whether a step that proves needless would be quick, and within a table of positions."""
+        limit = getattr(self.config, "max_position_embeddings", None) or torch.inf
+        return self.step is not None and self._slots() < min(self.step.capacity, limit)
+
+    def __call__(self, input_ids: Tensor, remaining: int) -> Tensor:
+        """The next logits, in a tensor that the next step may overwrite."""
+        # Here some models run all tokens again, under other frequencies.
+        if input_ids.shape[1] - 1 == getattr(self.config, "original_max_position_embeddings", -1):
+            self.leave(True)
+        elif self.is_possible and (self.step is None or self._slots() == self._capacity()):
+            self._prepare(input_ids, remaining)
+        if (step := self.step) is None:
+            return self.absorb(self.model(**self._inputs(input_ids), return_dict=True))
+        step.inputs["input_ids"].copy_(input_ids[:, -1:])
+        step.replay()
+        self.taken += 1
+        return step.logits
+
+    def leave(self, with_cache: bool) -> None:
+        """Stop using the graph. Without `with_cache`, the call's cache stays empty."""
+        step, self.step = self.step, None
+        if step is None:
+            return
+        keep = self.is_possible and step.cache.nbytes() <= self.capturer.idle_bytes
+        if with_cache:
+            rows = replace(self.rows, slots=self._slots())
+            step.cache.give(cache_in(self.kwargs), rows, self.taken, keep)
+            self.kwargs = after_tokens(self.model, {}, self.kwargs, self.taken)
+        if keep:
+            self.engine.put_back(self.key, step, self.capturer)
+        log.debug("generate: a graph served %d steps", self.taken)
+        self.taken = 0
+
+    def _slots(self) -> int:
+        return self.rows.slots + self.taken
+
+    def _capacity(self) -> int | None:
+        return self.step.capacity if self.step and self.step.cache.keyed else None
+
+    def _inputs(self, input_ids: Tensor) -> dict[str, Any]:
+        prepare = self.model.prepare_inputs_for_generation
+        return prepare(input_ids, next_sequence_length=1, **self.kwargs)
+
+    def _prepare(self, input_ids: Tensor, remaining: int) -> None:
+        self.is_possible = False  # until this succeeds, so that no half-made step is kept
+        try:
+            with outliving(self.device):
+                if self.step is None:
+                    self._enter(input_ids, remaining)
+                else:
+                    self.step.cache.paginate(self._room(remaining), self.rows.holes)
+                    self._capture(self.step)
+        except Obstacle as obstacle:
+            log.debug("generate runs without a graph: %s", obstacle)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            warnings.warn(f"generate runs without a CUDA graph, after {reason}", stacklevel=2)
+        else:
+            self.is_possible = True
+            return
+        self.leave(True)
+
+    def _enter(self, input_ids: Tensor, remaining: int) -> None:
+        cache, inputs = cache_in(self.kwargs), self._inputs(input_ids)
+        inputs.pop("attention_mask", None)
+        if (types := inputs.get("mm_token_type_ids")) is not None:
+            inputs["mm_token_type_ids"] = types[..., -1:]  # transformers 5.17 passes them all
+        if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
+            raise Obstacle("the model does not go on from its cache")
+        layout = layout_of(cache)
+        self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"))
+        self.slot_bytes = bytes_per_slot(cache)
+        self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
+        # The prompt's pass may have moved a buffer, such as RoPE's frequencies.
+        self.found = fingerprint(self.model, self.device)
+        self.engine = engine_for(self.model, self.found)
+        if isinstance(known := self.engine.known.get(self.key), str):
+            raise Obstacle(known)
+
+        capacity, step = self._room(remaining), self.engine.idle.pop(self.key, None)
+        is_new = step is None or (step.capacity < capacity and bool(step.cache.keyed))
+        if step is None or is_new:
+            step = Step(inputs, self.config, self.vocabulary, self.options.fp8_cache)
+            step.cache.paginate(capacity, self.rows.holes)
+        self.step = step
+        step.load(inputs, cache, self.rows)
+        if is_new:
+            self._capture(step)
+
+    def _capture(self, step: Step) -> None:
+        try:
+            if (plan := self.engine.known.get(self.key)) is None:
+                plan = self._rehearse(step) or False
+                self.engine.learn(self.key, plan)
+            model = fusing.Fused(self.model, plan) if plan else self.model
+            step.replay = self.capturer.capture(lambda: step.run(model))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self.engine.learn(self.key, str(error))
+            raise
+        log.debug("generate: captured a graph for %d slots", step.capacity)
+
+    def _rehearse(self, step: Step) -> fusing.Plan | None:
+        """Runs the step, which also compiles its kernels, and finds what can be fused in it."""
+        observer = fusing.Observer(self.model)
+        with step.undone(), watched(self.device):
+            step.run(observer)
+        if torch.is_autocast_enabled(self.device.type):
+            return None
+        plan = observer.plan()
+        try:
+            with step.undone():
+                step.run(fusing.Fused(self.model, plan))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            warnings.warn(f"generate's graph fuses no layers, after {error!r}", stacklevel=2)
+            return None
+        return plan
+
+    def _room(self, remaining: int) -> int:
+        """The capacity for a cache that is full."""
+        slots = self._slots()
+        least = min(max(GROWTH_BYTES // max(self.slot_bytes, 1), FEWEST_SLOTS), MOST_SLOTS)
+        least -= least % PAGE
+        wanted = slots + min(remaining, max(slots // 8, least))
+        return wanted + -wanted % least
+
+    def _modes(self) -> tuple[Any, ...]:
+        """PyTorch's switches that choose among kernels."""
+        kind, matmul = self.device.type, torch.backends.cuda.matmul
+        return (
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            torch.are_deterministic_algorithms_enabled(),
+            matmul.fp32_precision,
+            matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_reduced_precision_reduction,
+        )
