@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from mixkern._core.backends import use_kernels
 from mixkern._core.ops import define_op
 from mixkern.ops.linear_step import portable
 from mixkern.ops.linear_step.inputs import Linear
@@ -13,4 +14,8 @@ def _blank(call: Linear, backend: str) -> Tensor:
 
 @define_op("linear_step", fake=_blank, serves=["linear_step"])
 def project(call: Linear, backend: str) -> Tensor:
-    return portable.forward(call, "auto")
+    if not use_kernels("linear_step", backend, call.x):
+        return portable.forward(call, "torch")
+    from mixkern.ops.linear_step.kernels import launch
+
+    return launch.forward(call)

@@ -33,5 +33,9 @@ def rotate_and_append(
         check_contents(cache, kv_lens, T, 0)
     sizes = {"D": D, "Dv": v.shape[3], "tokens × heads": B * T * (Hq + v.shape[2])}
     if use_kernels("rotary_append", backend, v, sizes) and call.q.numel() and v.numel():
-        pass
+        from mixkern.ops.rotary_append.kernels import append
+
+        if cache.table is not None and cache.table.stride(1) != 1:
+            cache = cache._replace(table=cache.table.contiguous())
+        return append.forward(call, v, cache, kv_lens.contiguous())
     return (reference if backend == "reference" else portable).forward(call, v, cache, kv_lens)

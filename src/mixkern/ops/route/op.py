@@ -22,5 +22,7 @@ def choose_experts(
     logits: Tensor, bias: Tensor | None, rule: Rule, backend: str
 ) -> tuple[Tensor, Tensor]:
     if use_kernels("route", backend, logits, {"E": logits.shape[1]}) and len(logits):
-        pass
+        from mixkern.ops.route.kernels import route
+
+        return route.forward(logits, bias, rule)
     return portable.forward(logits, bias, rule)

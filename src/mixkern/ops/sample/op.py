@@ -20,5 +20,7 @@ def _blank(logits: Tensor, *_: Any) -> Tensor:
 @define_op("sample", fake=_blank, serves=["sample"], limits={"V": MAX_TOKENS})
 def draw(logits: Tensor, noise: Tensor, filters: Filters, backend: str) -> Tensor:
     if use_kernels("sample", backend, logits, {"V": logits.shape[1]}) and len(logits):
-        pass
+        from mixkern.ops.sample.kernels import sample
+
+        return sample.forward(logits, noise.contiguous(), filters)
     return portable.forward(logits, noise, filters)
