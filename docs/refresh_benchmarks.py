@@ -16,7 +16,8 @@ DOCS = Path(__file__).parent
 TABLES = {
     "training": choose(["train"]),
     "operations": choose(FAMILIES),
-    "models": choose(name for name in MODELS if name != "train"),
+    "models": choose(name for name in MODELS if name not in ("train", "generation")),
+    "generation": choose(["generation"]),
 }
 VERSIONS = {"torch": "PyTorch", "triton": "Triton", "transformers": "transformers"}
 
@@ -62,7 +63,9 @@ def refresh(record_file: Path, docs: Path = DOCS):
     page = docs / "benchmarks.md"
     for name in whole:
         marker = f"<!-- {name} -->"
-        before, _, after = page.read_text("utf-8").split(marker)
+        if marker not in (text := page.read_text("utf-8")):  # its first figures
+            text += f"\n## {name.capitalize()}\n\n{marker}{marker}\n"
+        before, _, after = text.split(marker)
         head = "| Case | Shape | ms | MiB | Peers, ms | vs best |\n|---|---|--:|--:|---|--:|"
         table = [head, *(line(case, rows[case.name]) for case in TABLES[name])]
         parts = [before + marker, "", machine(record), "", *table, "", marker + after]

@@ -45,3 +45,13 @@ def test_a_record_replaces_its_own_table_and_the_chart(tmp_path):
 def test_a_partial_or_failed_or_small_run_is_refused(tmp_path, first, options):
     with pytest.raises(typer.BadParameter, match="it needs"):
         refresh(write(tmp_path / "run.json", TABLES["operations"][first:], **options), tmp_path)
+
+
+def test_a_table_that_the_page_lacks_is_added_once(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text("# Benchmarks\n", "utf-8")
+    for _ in range(2):
+        refresh(write(tmp_path / "run.json", TABLES["generation"]), tmp_path)
+    before, table, after = page.read_text("utf-8").split("<!-- generation -->")
+    assert (before, after) == ("# Benchmarks\n\n## Generation\n\n", "\n")
+    assert table.count("| 2.00 |") == len(TABLES["generation"])

@@ -17,6 +17,7 @@ from tests.bench.support import CPU
         ("qwen3-30b-a3b", 48, 30.53),
         ("qwen3.5-9b", 32, 8.95),
         ("gpt-oss-20b", 24, 20.91),
+        ("mamba2-2.7b", 64, 2.7),
     ],
 )
 def test_a_model_has_its_published_size(name, layers, billions):

@@ -29,6 +29,15 @@ def mismatch(out: Tensor, expected: Tensor) -> float:
     return int((out != expected).sum()) / expected.numel()
 
 
+def typical_error(logits: Tensor, expected: Tensor) -> float:
+    """The median token's: in 16 bits a few tokens choose other experts or keys, in stock too."""
+    if not logits.isfinite().all():
+        return torch.inf
+    gaps = (logits.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    typical = int(gaps.argsort()[len(gaps) // 2])
+    return relative_error(logits[typical], expected[typical])
+
+
 def sampled(
     inputs: Mapping[str, Tensor],
     pick: Callable[[Tensor], Tensor],

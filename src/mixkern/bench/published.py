@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,14 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32}
     | {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64},
+    "mamba2-2.7b": {"model_type": "mamba2", "vocab_size": 50288, "tie_word_embeddings": True}
+    | {"hidden_size": 2560, "num_heads": 80, "head_dim": 64, "state_size": 128, "n_groups": 1},
+    # Four layers from its middle. A token reads 6 experts, whether there are 32 or all 256.
+    "deepseek-v4": {"model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096}
+    | {"num_attention_heads": 64, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_topk": 512}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
+    | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"] * 2}
+    | {"mlp_layer_types": ["moe"] * 4},
 }
 
 # Without a GPU, each of these replaces the setting of that name, where a model has one.
@@ -41,25 +50,47 @@ _SMALL = {
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
     **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 32),
     **dict.fromkeys(["linear_num_key_heads", "full_attention_interval"], 2),
-    "linear_num_value_heads": 4,
+    **dict.fromkeys(["linear_num_value_heads", "n_routed_experts"], 4),
+    **dict.fromkeys(["q_lora_rank", "o_lora_rank", "index_topk", "state_size"], 32),
+    "num_heads": 8,
     "vocab_size": 1024,
 }
 
 
-def build(name: str, layers: int, setup: Setup) -> Any:
+def build(name: str, layers: int, setup: Setup, training: bool = True) -> Any:
     """The stock model, on the fastest attention that transformers has for it here."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = MODELS[name] | {"num_hidden_layers": layers, "use_cache": False}
+    settings = MODELS[name] | {"num_hidden_layers": layers, "use_cache": not training}
     if setup.reduced:
         settings |= {key: size for key, size in _SMALL.items() if key in settings}
     with setup.device:
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**settings), dtype=setup.dtype
+            AutoConfig.for_model(**copy.deepcopy(settings)), dtype=setup.dtype
         )
-    if setup.gpu and settings["model_type"] == "gpt_oss":  # SDPA has no sinks
+    if training and setup.gpu and settings["model_type"] == "gpt_oss":  # SDPA has no sinks
         model.set_attn_implementation("flex_attention")
-    return model.train()
+    return model.train(training)
+
+
+@torch.no_grad()
+def pack_experts(model: Any, stock: Any) -> None:
+    """Give gpt-oss random experts, held in MXFP4, and give `stock` their values."""
+    from mixkern.hf import packed_weights
+    from mixkern.hf.checkpoints.lora import Guard
+
+    for layer, twin in zip(model.model.layers, stock.model.layers, strict=True):
+        projections = {}
+        for name in "gate_up_proj", "down_proj":
+            weight = getattr(twin.mlp.experts, name)
+            E, K, N = weight.shape
+            draw = functools.partial(torch.randint, dtype=torch.uint8, device=weight.device)
+            # Scales near 2^-7 give the spread of transformers' own random weights.
+            blocks, scales = draw(256, (E, N, K // 32, 16)), draw(119, 122, (E, N, K // 32))
+            values = mixkern.GroupedTensor.from_mxfp4(blocks, scales).dequantize(weight.dtype)
+            weight.copy_(torch.stack(list(values)).mT)
+            projections[name] = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        packed_weights.pack(layer.mlp.experts, projections, Guard())
 
 
 def with_lora(model: Any, rank: int) -> Any:

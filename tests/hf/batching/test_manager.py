@@ -67,6 +67,9 @@ def test_the_model_and_the_configs_are_as_they_were():
     before = copy.deepcopy(state())
     check(model.generate_batch(prompts(), None, config, max_new_tokens=3).values(), stock)
     assert state() == before
+    with pytest.raises(ValueError, match="positive number of blocks"):
+        replies(model, prompts(), num_blocks=0)
+    assert state() == before
     tiny.check_generation(model.eval(), stock)
 
 

@@ -53,8 +53,8 @@ def test_a_multimodal_model_takes_text(name):
 
 def test_a_shared_prefix_is_computed_once(calls):
     stock, (start, *ends) = tiny.build("llama"), prompts((32, 3, 1, 9))
-    model = tiny.patched(stock)
-    check(replies(model, [start + end for end in ends], max_requests_per_batch=1), stock)
+    model, one_by_one = tiny.patched(stock), dict(max_requests_per_batch=1, use_cuda_graph=False)
+    check(replies(model, [start + end for end in ends], **one_by_one), stock)
     computed = sum(len(args[0]) for args in calls.attention_varlen)
     assert 0 < computed < 2 * len(start) * stock.config.num_hidden_layers
 

@@ -9,6 +9,7 @@ from mixkern.bench.cases import (
     conv_norm,
     decode,
     delta_rule,
+    generation,
     layers,
     models,
     moe,
@@ -34,6 +35,7 @@ MODELS: dict[str, list[Case]] = {
     "blocks": models.BLOCKS,
     "scaling": models.SCALING,
     "generate": models.GENERATE,
+    "generation": generation.CASES,
 }
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._core.accuracy import error_bound, relative_error
+from mixkern._core.accuracy import error_bound
 from mixkern.bench.architectures import SETTINGS, VOCABULARY, stock_and_patched
 from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work
+from mixkern.bench.checking import typical_error
 
 # Enough to pass the indexers' budgets. Elsewhere the stock scan's memory is the limit.
 _CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 2304)
@@ -17,15 +18,6 @@ _CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 
 
 def _tokens(setup: Setup, batch: int, length: int) -> Tensor:
     return torch.randint(2, VOCABULARY, (batch, length), device=setup.device)
-
-
-def _typical_error(logits: Tensor, expected: Tensor) -> float:
-    """The median token's: in 16 bits a few tokens choose other experts or keys, in stock too."""
-    if not logits.isfinite().all():
-        return torch.inf
-    gaps = (logits.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    typical = int(gaps.argsort()[len(gaps) // 2])
-    return relative_error(logits[typical], expected[typical])
 
 
 @torch.no_grad()
@@ -36,7 +28,7 @@ def _reference(name: str, stock: Any, ids: Tensor) -> tuple[Tensor, float]:
     exact.set_attn_implementation("eager")
     exact.set_experts_implementation("eager")
     expected = exact(ids, use_cache=False).logits[0]
-    error = _typical_error(stock(ids, use_cache=False).logits[0], expected)
+    error = typical_error(stock(ids, use_cache=False).logits[0], expected)
     return expected, max(2 * error, error_bound(torch.float32, gradient=True))
 
 
@@ -54,7 +46,7 @@ def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
     @torch.no_grad()
     def check(call: Call) -> list[Error]:
         logits = call().logits[0]
-        error = _typical_error(logits[: len(expected)], expected)
+        error = typical_error(logits[: len(expected)], expected)
         return [Error("logits", error if logits.isfinite().all() else torch.inf, bound)]
 
     return Work(
@@ -87,7 +79,7 @@ def generate(setup: Setup, B: int, T: int, new: int, *, name: str) -> Work:
         """Against one uncached pass of the patched model: the stock one may not fit the GPU."""
         out = call()
         expected = patched(out.sequences[-1:, :-1], use_cache=False).logits[0, -new:].float()
-        return [Error("logits", _typical_error(torch.stack(out.logits)[:, -1], expected), bound)]
+        return [Error("logits", typical_error(torch.stack(out.logits)[:, -1], expected), bound)]
 
     return Work(reply(patched), check, tokens=B * new, peers=[Peer("transformers", reply(stock))])
 

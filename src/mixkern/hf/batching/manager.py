@@ -1,6 +1,8 @@
 """The engine's manager for a patched model: its attention stays ours, with defaults to suit."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +23,6 @@ def manager_for(
 ) -> "Manager":
     """`init_continuous_batching`."""
     if isinstance(kept := kept_manager(model), Manager) and kept.is_current():
-        kept.switch_to_cb_friendly_attn(model)
         return kept
     model.destroy_cached_continuous_batching_manager()  # its graphs run other layers
     generation = copy.deepcopy(generation_config or model.generation_config)
@@ -38,34 +39,53 @@ class Manager(TabledManager):
         self.decoder = models_in(model)[-1]
         self.patched = self.decoder._mixkern
         self.in_training: list[torch.nn.Module] = []
-        self.switch_to_cb_friendly_attn(model)
-        try:
+        with self._evaluating(model):
             paged, graphs = fit(model)
             self.width = table_width(config, hints) if paged else 0
             super().__init__(model, generation, _with_defaults(config, graphs), hints)
-        except BaseException:
-            self._restore_modes()
-            raise
 
     def is_current(self) -> bool:
         return vars(self.decoder).get("_mixkern") is self.patched
 
-    def switch_to_cb_friendly_attn(self, model: Any, auto_switch_to_flash: bool = False) -> None:
-        self.in_training += [module for module in model.modules() if module.training]
-        model.eval()
+    def switch_to_cb_friendly_attn(self, *_: Any) -> None:
+        """Stock would move the model to FlashAttention, or refuse it."""
 
     def before_step(self) -> None:
         # Stock attention would get no masks, and a graph might read weights that are gone.
         if not self.is_current():
             raise RuntimeError("the model was patched or unpatched while its manager was in use")
 
+    def warmup(self) -> None:
+        with self._evaluating(self.model):
+            super().warmup()
+
+    def start(self) -> None:
+        self._evaluate(self.model)
+        super().start()
+
     def stop(self, *args: Any, **kwargs: Any) -> None:
         super().stop(*args, **kwargs)
-        if not self.is_running():
+        self._restore_modes()
+
+    def join(self, *args: Any, **kwargs: Any) -> None:
+        super().join(*args, **kwargs)
+        self._restore_modes()
+
+    @contextlib.contextmanager
+    def _evaluating(self, model: Any) -> Iterator[None]:
+        self._evaluate(model)
+        try:
+            yield
+        finally:
             self._restore_modes()
 
+    def _evaluate(self, model: Any) -> None:
+        self.in_training += [module for module in model.modules() if module.training]
+        model.eval()
+
     def _restore_modes(self) -> None:
-        while self.in_training:
+        """Stock leaves a model that was training in evaluation mode."""
+        while self.in_training and not (hasattr(self, "model") and self.is_running()):
             self.in_training.pop().training = True
 
 

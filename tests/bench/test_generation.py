@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from mixkern.bench import published, replies
+from mixkern.bench.cases import choose, generation
+from mixkern.bench.run import run_case
+from tests.bench.support import CPU
+from tests.bench.test_cases import failing
+
+tiny = pytest.importorskip("tests.hf.tiny")
+needs_engine = pytest.importorskip("tests.hf.batching.support").needs_engine
+QUICK = ("generate-qwen3-8b-b32", "generate-qwen3-8b-top-p", "generate-gpt-oss-20b-mxfp4")
+META = CPU._replace(device=torch.device("meta"), dtype=torch.bfloat16, reduced=None)
+
+
+def case(name):
+    found = choose([name])[0]
+    kind = published.MODELS[found.build.keywords["name"]]["model_type"]
+    tiny.skip_if_too_old(tiny.config(kind))
+    return found
+
+
+def marked(name):
+    marks = [needs_engine] if "batch" in name else [] if name in QUICK else [pytest.mark.slow]
+    return pytest.param(name, marks=marks)
+
+
+@pytest.mark.parametrize("name", [marked(x.name) for x in generation.CASES])
+def test_a_case_and_its_peers_are_right(name):
+    row = run_case(case(name), CPU, True, lambda _: None)
+    for result in row.ours, *row.peers, *filter(None, [row.baseline]):
+        assert result.status == "ok" and result.ms is not None, result
+    assert row.ours.errors and row.peers
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_check_catches_a_wrong_layer_and_a_wrong_token(dtype):
+    work = case("generate-qwen3-0.6b").prepare(CPU._replace(dtype=dtype))
+
+    def last_token_changed(**options):
+        out = work.call(**options)
+        if not options:
+            out[0, -1] ^= 1
+        return out
+
+    assert failing(work.check(work.call)) == []
+    assert failing(work.check(last_token_changed)) == ["tokens"]
+    work.call.args[0].model.layers[1].self_attn.scaling *= 1.5
+    assert "logits" in failing(work.check(work.call))
+
+
+def test_a_long_row_is_checked_against_the_patched_models_own_pass(monkeypatch):
+    monkeypatch.setattr(replies, "LONGEST", 20)
+    work = case("generate-qwen3-8b").prepare(CPU)
+    assert failing(work.check(work.call)) == []
+    shifted = lambda **options: work.call(**options, position_ids=2 * torch.arange(40)[None])  # noqa: E731
+    assert "logits" in failing(work.check(shifted))
+
+
+def test_the_check_of_top_p_catches_no_filter_and_no_sampling():
+    logits = 1.3 * torch.randn(128, 4096)
+    chances, order = logits.softmax(1).sort(1, descending=True)
+    kept = chances * (chances.cumsum(1) - chances < 0.9)
+    right, unfiltered = (order.gather(1, x.multinomial(1))[:, 0] for x in (kept, chances))
+    found = [
+        failing(replies.top_p_errors(tokens, logits, 0.02, 0.9))
+        for tokens in (right, unfiltered, order[:, 0])
+    ]
+    assert found == [[], ["tokens"], ["the draws' mean rank"]]
+
+
+@needs_engine
+def test_the_check_of_many_requests_catches_replies_that_are_swapped_or_short():
+    work = case("generate-batch-qwen3-8b").prepare(CPU)
+    right = work.call()
+    assert failing(work.check(lambda: right)) == []
+    assert failing(work.check(lambda: right[::-1])) == ["tokens"]
+    assert "unfinished requests" in failing(work.check(lambda: [x[:-1] for x in right]))
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "gigabytes"), [("qwen3-8b", 36, 15.1), ("gpt-oss-20b", 24, 7.2)]
+)
+def test_a_step_reads_the_published_active_weights(name, layers, gigabytes):
+    model = published.build(name, layers, META, training=False)
+    assert round(generation._bytes_read(model) / 1e9, 1) == gigabytes
