@@ -1,5 +1,6 @@
 """The private API of transformers: its configs' switches, and what loading leans on."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -90,7 +91,12 @@ def after_tokens(model: Any, outputs: Any, kwargs: dict[str, Any], count: int) -
     return kwargs
 
 
-def pad_token(config: Any) -> Tensor:
+def tuned_for_decoding(model: Any) -> Any:
+    """The context in which transformers 5.17 decodes, where its own experts are quicker."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def pad_token(config: Any) -> Any:
     return config._pad_token_tensor
 
 

@@ -1,15 +1,37 @@
 """A stand-in for CUDA graphs on the CPU, and the comparison with a stock model's `generate`."""
 
 import contextlib
+import copy
 import logging
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+import mixkern
 from mixkern.hf.decoding import graphs
 from tests.hf import tiny
 from tests.support import DEVICE
+
+
+class Made:
+    """The place of a recorded call's result."""
+
+    value = None
+
+
+class Address:
+    """Memory that a recording uses, and does not keep alive."""
+
+    def __init__(self, x):
+        self.storage, self.dtype = weakref.ref(x.untyped_storage()), x.dtype
+        self.layout = x.storage_offset(), x.shape, x.stride()
+
+    @property
+    def value(self):
+        assert self.storage() is not None, "a graph would use memory that has been freed"
+        return torch.zeros(0, dtype=self.dtype).set_(self.storage(), *self.layout)
 
 
 class Recording(TorchDispatchMode):
@@ -21,34 +43,40 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is torch.ops.aten.promote_types.default:
+            return op(*args)
         names = [x.name for x in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         for x in op._schema.arguments:
             if x.alias_info and x.alias_info.is_write and given.get(x.name) is not None:
                 self.before.append((given[x.name], given[x.name].clone()))
-        results = op(*args, **kwargs)
-        assert not any(isinstance(x, (bool, int, float)) for x in tree_leaves(results)), op
-        self.calls.append((op, tree_map(self.note, (args, kwargs)), tree_leaves(results)))
-        self.made.update({id(x): x for x in tree_leaves(results)})
+        results, noted = op(*args, **kwargs), tree_map(self.note, (args, kwargs))
+        assert all(x is None or isinstance(x, torch.Tensor) for x in tree_leaves(results)), op
+        places = [self.made.setdefault(id(x), (x, Made()))[1] for x in tree_leaves(results)]
+        self.calls.append((op, noted, places))
         return results
 
     def note(self, x):
-        is_outside = isinstance(x, torch.Tensor) and id(x) not in self.made
-        return x.detach() if is_outside else x
+        if not isinstance(x, torch.Tensor):
+            return x
+        return self.made[id(x)][1] if id(x) in self.made else Address(x)
 
     def undo(self):
         for x, value in reversed(self.before):
             x.copy_(value)
+        self.made = self.before = None
 
     def replay(self):
-        now = {}
         with torch.autocast("cpu", enabled=False):
-            for op, given, results in self.calls:
-                args, kwargs = tree_map(lambda x: now.get(id(x), x), given)
-                for old, new in zip(results, tree_leaves(op(*args, **kwargs)), strict=True):
-                    if old is not None:
-                        assert old.shape == new.shape, op
-                        now[id(old)] = new
+            for op, noted, places in self.calls:
+                args, kwargs = tree_map(
+                    lambda x: x.value if type(x) in (Made, Address) else x, noted
+                )
+                for place, x in zip(places, tree_leaves(op(*args, **kwargs)), strict=True):
+                    place.value = x
+        for _, _, places in self.calls:
+            for place in places:
+                place.value = None
 
 
 class Recorder:
@@ -58,7 +86,7 @@ class Recorder:
         with Recording() as recording:
             run()
         recording.undo()
-        return recording.replay
+        return graphs.Graph(recording.replay)
 
 
 def use_recordings(monkeypatch):
@@ -97,6 +125,27 @@ def logged():
 def prompt(lengths=(17, 9, 2)):
     ids, mask = tiny.batch("left", lengths)
     return dict(input_ids=ids, attention_mask=mask)
+
+
+def pair(name, patch=None, **settings):
+    """A patched model and its stock self."""
+    stock = tiny.build(name, **settings)
+    model = copy.deepcopy(stock)
+    mixkern.patch(model, **patch or {})
+    return model, stock
+
+
+def served(call, *args, **kwargs):
+    """The result of a call in which graphs, and only graphs, decode."""
+    with logged() as log:
+        result = call(*args, **kwargs)
+    assert log.served and not log.reasons
+    return result
+
+
+def assert_same(out, expected):
+    assert torch.equal(out.sequences, expected.sequences)
+    tiny.assert_close(torch.stack(out.logits), torch.stack(expected.logits))
 
 
 def in_full(model, **options):

@@ -12,7 +12,7 @@ from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.masks import Mask
 from mixkern.hf.patching.classes import stock_forward
-from mixkern.hf.refusals import refuse, refuse_unread
+from mixkern.hf.refusals import Obstacle, refuse, refuse_unread
 from mixkern.ops.attention import attention, attention_paged, attention_varlen
 
 _HEAD_SIZES = ("head_dim", "head_size", "qk_head_dim", "v_head_dim", "depth")
@@ -52,6 +52,8 @@ def attend(
 def attend_heads(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
     """(B, T, H, D) in and out."""
     if mask.pages is not None:
+        if "dropout" in options:
+            raise Obstacle("its step draws random numbers, in attention's dropout")
         return attention_paged(q, **mask.pages.seen(k, v, mask.window), **options)
     if (lengths := (q.shape[1], k.shape[1])) != mask.lengths:
         refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")

@@ -17,7 +17,9 @@ from mixkern.ops.route import route
 
 def rule_of(router: nn.Module) -> dict[str, Any] | None:
     """The arguments with which `route` computes what it does, if there are any."""
-    if "top_k" not in vars(router) or own_modules(router) or has_own_forward(router):
+    if "top_k" not in vars(router) or router.training:
+        return None
+    if own_modules(router) or has_own_forward(router):
         return None
     weights = {name: x for name, x in own_parameters(router).items() if x is not None}
     if weights.keys() - {"bias"} != {"weight"} or not all(map(is_plain, weights.values())):
@@ -52,7 +54,7 @@ def _rule(
 
     logits, weights, ids = run(torch.float32)
     # One that widens its logits would choose other experts than it does after rounding them.
-    if run(torch.bfloat16)[0].dtype != torch.bfloat16 or dict(settings)["training"]:
+    if run(torch.bfloat16)[0].dtype != torch.bfloat16:
         return None
     if not probing.agree(logits, F.linear(x, weight, bias), 1e-5):
         return None

@@ -24,7 +24,7 @@ class Engine:
         idle: dict[Any, Step] = {}
         self.idle = idle  # the longest unused comes first
         # A model that leaves the GPU takes its graphs along.
-        self.watch = weakref.ref(found.tensors[0].untyped_storage(), lambda _: idle.clear())
+        self.watch = weakref.ref(found.storages[0], lambda _: idle.clear())
 
     def learn(self, key: Any, finding: Any) -> None:
         if len(self.known) >= _MAX_KNOWN:
@@ -34,7 +34,7 @@ class Engine:
     def put_back(self, key: Any, step: Step, capturer: Capturer) -> None:
         self.idle[key], room = step, capturer.idle_bytes
         for count, (key, step) in enumerate(reversed(self.idle.copy().items())):
-            room -= step.cache.nbytes()
+            room -= step.nbytes()
             if room < 0 or count >= MAX_IDLE:
                 self.idle.pop(key, None)
 

@@ -27,64 +27,68 @@ _VALUES = frozenset({bool, int, float, str, type(None), torch.dtype, torch.devic
 _IGNORED = frozenset(vars(nn.Module())) - {"training"}
 # Only `generate` reads these, and each prompt or call may change them.
 _IGNORED |= {"generation_config", "rope_deltas", "_output_capturing_hooks_installed"}
+_IGNORED |= {"_mixkern_state"}  # it changes only with `patch`, which drops all graphs
 _INPUTS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 class Fingerprint(NamedTuple):
     facts: list[Any]
-    tensors: list[Tensor]
+    storages: list[torch.UntypedStorage]  # whoever holds these keeps the addresses valid
 
 
-def fingerprint(model: nn.Module, device: torch.device) -> Fingerprint:
+def check_model(model: nn.Module) -> None:
     """Raises `Obstacle` for a model that runs code which a graph might leave out."""
     if has_global_hooks():
         raise Obstacle("there are hooks on all modules")
     for name in _INPUTS:
-        if not getattr(model, name).__module__.startswith("transformers."):
+        if not _origin(getattr(model, name)).startswith("transformers."):
             raise Obstacle(f"the model has a {name} of its own")
-    found, seen, modules = Fingerprint([], []), set[int](), [model]
+    modules = _modules_of(model)
+    for kind in set(map(type, modules)):
+        forward = _forward_of(kind)
+        if not all(_origin(x).startswith(_TRUSTED) for x in (forward, inspect.unwrap(forward))):
+            raise Obstacle(f"{kind.__name__} runs code from outside transformers")
     for module in modules:
-        kind, state = type(module), vars(module)
-        if id(kind) not in seen:
-            seen.add(id(kind))
-            found.facts.append(_code_of(kind))
-        _check_plain(module)
-        children = own_modules(module)
-        modules += filter(_exists, children.values())
-        found.facts.append((kind, *children, *map(id, children.values())))
-        for weight in filter(_exists, own_parameters(module).values()):
-            if weight.device != device:
-                raise Obstacle("the model is not all on one GPU")
-        for holder in own_parameters(module), own_buffers(module):
-            for name, x in holder.items():
-                found.facts.append(name)
-                _note(x, found, seen)
-        for name in state.keys() - _IGNORED:
-            found.facts.append(name)
-            _note(state[name], found, seen)
+        own = vars(module).get("forward")
+        if own is not None and getattr(own, "__func__", None) is not type(module).forward:
+            raise Obstacle(f"a {type(module).__name__} has its own forward, as with offloading")
+        if not all(map(is_idle_hook, forward_hooks(module))):
+            raise Obstacle(f"a {type(module).__name__} has a hook")
+        if is_compiled(module) or is_sharded(module):
+            raise Obstacle(f"a {type(module).__name__} is compiled or sharded")
+
+
+def fingerprint(model: nn.Module) -> Fingerprint:
+    found, seen, modules = Fingerprint([], []), set[int](), _modules_of(model)
+    for kind in dict.fromkeys(map(type, modules)):
+        function = inspect.unwrap(forward := _forward_of(kind))
+        called = map(function.__globals__.get, function.__code__.co_names)
+        found.facts.append((forward, *filter(inspect.isfunction, called)))
+    for module in modules:
+        state, weights, buffers = vars(module), own_parameters(module), own_buffers(module)
+        names = [name for name in state if name not in _IGNORED]
+        found.facts.append(
+            (id(module), type(module), *own_modules(module), *weights, *buffers, *names)
+        )
+        for x in *weights.values(), *buffers.values(), *map(state.get, names):
+            _note(x, found, seen)
     return found
 
 
-def _exists(x: Any) -> bool:
-    return x is not None
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """Quicker than `modules`, which makes a name for each."""
+    modules = [model]
+    for module in modules:
+        modules += [x for x in own_modules(module).values() if x is not None]
+    return modules
 
 
-def _code_of(kind: Any) -> Any:
-    forward = getattr(kind, "_mixkern_stock", kind).forward
-    for function in forward, inspect.unwrap(forward):
-        if not function.__module__.startswith(_TRUSTED):
-            raise Obstacle(f"{kind.__name__} runs code from outside transformers")
-    return forward
+def _forward_of(kind: Any) -> Any:
+    return getattr(kind, "_mixkern_stock", kind).forward
 
 
-def _check_plain(module: nn.Module) -> None:
-    own = vars(module).get("forward")
-    if own is not None and getattr(own, "__func__", None) is not type(module).forward:
-        raise Obstacle(f"a {type(module).__name__} has a forward of its own, as with offloading")
-    if not all(map(is_idle_hook, forward_hooks(module))):
-        raise Obstacle(f"a {type(module).__name__} has a hook")
-    if is_compiled(module) or is_sharded(module):
-        raise Obstacle(f"a {type(module).__name__} is compiled or sharded")
+def _origin(function: Any) -> str:
+    return getattr(function, "__module__", None) or ""
 
 
 def _note(x: Any, found: Fingerprint, seen: set[int]) -> None:
@@ -92,10 +96,10 @@ def _note(x: Any, found: Fingerprint, seen: set[int]) -> None:
     if kind in _VALUES:
         found.facts.append(x)
     elif kind is nn.Parameter or kind is Tensor:
-        found.tensors.append(x)
+        found.storages.append(x.untyped_storage())
         # A kernel takes a number on the host as one of its arguments.
         place = x.item() if x.is_cpu and not x.ndim else x.data_ptr()
-        found.facts.append((place, x.shape, x.stride(), x.dtype))
+        found.facts.append((place, x.shape, x.stride(), x.dtype, x.get_device()))
     elif isinstance(x, Tensor):
         raise Obstacle(f"the model holds a {kind.__name__}")
     elif isinstance(x, (list, tuple, set, dict)):

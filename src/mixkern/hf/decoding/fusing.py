@@ -46,7 +46,7 @@ class Observer(DispatchMode):
         self.is_projecting = False
 
     def __call__(self, **inputs: Any) -> Any:
-        twin = _twin(self.model, self._member)
+        twin, self.rows = _twin(self.model, self._member), len(inputs["input_ids"])
         with self:
             return twin(**inputs)
 
@@ -60,11 +60,7 @@ class Observer(DispatchMode):
         plan, readers = Plan(), defaultdict(list)
         for kind, module, x, y in self.calls:
             uses = self.uses[id(y)]
-            if (
-                set(uses) == {"projection"}
-                if kind == "norm"
-                else uses == [torch.ops.aten.add.Tensor]
-            ):
+            if set(uses) == {"projection" if kind == "norm" else torch.ops.aten.add.Tensor}:
                 plan.waiting.add(id(module))
             if kind == "mlp":
                 plan.mlps.add(id(module))
@@ -88,7 +84,12 @@ class Observer(DispatchMode):
         return {"forward": functools.partial(self._call, kind, module)}
 
     def _call(self, kind: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not is_plain(args[0]):
+        if (
+            kwargs
+            or len(args) != 1
+            or not is_plain(args[0])
+            or args[0].shape[:-1].numel() != self.rows
+        ):
             return module(*args, **kwargs)
         self.is_projecting = kind != "norm"
         y = module(*args)
@@ -146,7 +147,6 @@ class Fused:
         if seen is x and then == writes:
             return y
         weights, biases = map(list, zip(*(self.operands[i] for i in group), strict=True))
-        # Unlike those of `split`, these views may be changed in place.
         joined, start = project(x, weights, biases), 0
         for i, weight in zip(group, weights, strict=True):
             self.shared[i] = x, writes, joined.narrow(-1, start, len(weight))

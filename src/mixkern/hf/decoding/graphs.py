@@ -5,7 +5,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,6 @@ from mixkern._core.backends import missing_kernels
 from mixkern._versions.torch import stop_allocating_to
 from mixkern.hf.refusals import Obstacle
 
-Replay = Callable[[], Any]
 
 # One capture runs at a time. Drawing tokens waits for it too, since it swaps the generator's state.
 CAPTURING = threading.RLock()
@@ -23,28 +22,38 @@ _capturers: weakref.WeakValueDictionary[Any, "Capturer"] = weakref.WeakValueDict
 _failed: list[torch.cuda.CUDAGraph] = []  # PyTorch's allocators may still point to these
 
 
+class Graph(NamedTuple):
+    replay: Callable[[], Any]
+    nbytes: int = 0  # of its scratch, unless that is small and shared
+
+
 class Capturer:
     """For the graphs that replay on one stream. They never overlap, so they share their scratch."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.idle_bytes = torch.cuda.get_device_properties(device).total_memory // _IDLE_SHARE
-        # Another thread's work on this stream would be captured, and few ask for this priority.
-        self.stream = torch.cuda.Stream(device, priority=-1)
-        self.latest: torch.cuda.CUDAGraph | None = None  # it keeps the pool for the next graph
+        self.was_large = False
+        self._renew()
 
-    def capture(self, run: Callable[[], None]) -> Replay:
+    def _renew(self) -> None:
+        """A new pool needs a new stream, since cuBLAS keeps each stream's workspace in the pool."""
+        # Another thread's work on this stream would be captured, and few ask for this priority.
+        self.stream = torch.cuda.Stream(self.device, priority=-1)
+        self.latest: torch.cuda.CUDAGraph | None = None  # it keeps the pool for the next graph
+        self.nbytes = 0
+
+    def capture(self, run: Callable[[], None]) -> Graph:
         """`run` has to leave its results in tensors that exist already. None of it runs now."""
         with CAPTURING, torch.cuda.device(self.device), _without_collection():
-            try:
-                return self._capture(run)
-            except torch.OutOfMemoryError:  # during a capture the allocator frees nothing
-                pass
-            torch.cuda.empty_cache()
+            if not self.was_large:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    return self._capture(run)
+            torch.cuda.empty_cache()  # during a capture the allocator frees nothing
             return self._capture(run)
 
-    def _capture(self, run: Callable[[], None]) -> Replay:
-        graph = torch.cuda.CUDAGraph()
+    def _capture(self, run: Callable[[], None]) -> Graph:
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         pool = torch.cuda.graph_pool_handle() if self.latest is None else self.latest.pool()
         # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
         with torch.cuda.stream(self.stream):
@@ -54,7 +63,11 @@ class Capturer:
                 run()
             finally:
                 self._end(graph, pool)
-        return graph.replay
+        nbytes = self.nbytes = self.nbytes + torch.cuda.memory_reserved(self.device) - before
+        self.was_large = nbytes > self.idle_bytes // 4
+        if self.was_large:  # such a pool is to go with its graphs
+            self._renew()
+        return Graph(graph.replay, nbytes * self.was_large)
 
     def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         try:
@@ -64,7 +77,7 @@ class Capturer:
             stop_allocating_to(self.device, pool)
             with contextlib.suppress(RuntimeError):  # CUDA may report the error once more
                 torch.zeros(1, device=self.device).add_(1)
-            self.stream, self.latest = torch.cuda.Stream(self.device, priority=-1), None
+            self._renew()
             raise
         self.latest = graph
 

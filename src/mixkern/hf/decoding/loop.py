@@ -33,6 +33,8 @@ def decode(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
     processors, criteria, config, streamer = (inputs.pop(name, None) for name in names)
     try:
         check_call(config, inputs)
+        if pad_token(config) is None and _has_end(criteria):
+            raise Obstacle("it has no token to pad with")
         inputs.pop("synced_gpus", None)
         passes = Passes(model, patched.options, inputs)
     except Obstacle as obstacle:
@@ -49,8 +51,7 @@ def _decode(
     scores: Any = () if in_full and config.output_scores else None
     raw: Any = () if in_full and config.output_logits else None
     keeps_cache = in_full or is_callers(cache_in(passes.kwargs))
-    has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    pad = pad_token(config).to(input_ids.device) if has_end else None
+    pad = pad_token(config).to(input_ids.device) if _has_end(criteria) else None
     choose = chooser(processors, config.do_sample, scores is not None)
     longest = criteria.max_length or sys.maxsize
     finished = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
@@ -79,13 +80,17 @@ def _decode(
             if not is_ahead:
                 logits = passes(input_ids, max(remaining, 1))
     finally:
-        passes.leave(keeps_cache)
+        passes.close(keeps_cache)
     if streamer is not None:
         streamer.end()
     if not in_full:
         return input_ids
     cache = {CACHE_FIELD: cache_in(passes.kwargs)}
     return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw, **cache)
+
+
+def _has_end(criteria: Any) -> bool:
+    return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
 
 
 def _send(*tensors: Tensor) -> Callable[[], list[Tensor]]:

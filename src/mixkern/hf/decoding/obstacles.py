@@ -65,7 +65,7 @@ class _Operations(DispatchMode):
         if any(isinstance(x, Tensor) and x.device != self.device for x in outputs):
             return True
         # A kernel takes a single number from the host among its arguments, unless it is a copy.
-        is_copy = _name(op) in ("_to_copy", "copy_")
+        is_copy = _name(op) in ("_to_copy", "copy_", "index_put", "index_put_", "where")
         return any(x.device != self.device and (x.ndim or is_copy) for x in inputs)
 
 

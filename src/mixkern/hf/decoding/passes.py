@@ -4,6 +4,7 @@ A graph serves them if it can. The call's cache can be moved out of the graph's 
 two steps, so the model's own code can always go on from there, to the same results.
 """
 
+import contextlib
 import logging
 import warnings
 from dataclasses import replace
@@ -12,21 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._versions.transformers import after_tokens
+from mixkern._versions.transformers import after_tokens, tuned_for_decoding
 from mixkern.hf.decoding import fusing, graphs
 from mixkern.hf.decoding.cache import Rows, bytes_per_slot, check_kind, layout_of, rows_of
 from mixkern.hf.decoding.engine import engine_for
-from mixkern.hf.decoding.fingerprint import fingerprint
+from mixkern.hf.decoding.fingerprint import check_model, fingerprint
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
 from mixkern.hf.inputs.pages import PAGE
 from mixkern.hf.options import Options
-from mixkern.hf.patching.decoder import cache_in
+from mixkern.hf.patching.decoder import cache_in, is_latent
 from mixkern.hf.refusals import Obstacle
 
 log = logging.getLogger("mixkern")
 
-# The cache grows by an eighth, or by this many bytes if that is more, within these many slots.
+# The cache grows by an eighth, rounded up to so many bytes, but to within so many slots.
 GROWTH_BYTES, FEWEST_SLOTS, MOST_SLOTS = 256 << 20, 2 * PAGE, 1024
 
 
@@ -41,7 +42,8 @@ class Passes:
             raise Obstacle("the model computes in float64, or trains in FP8")
         if (cache := cache_in(kwargs)) is not None:
             check_kind(cache)
-        self.found = fingerprint(model, self.device)
+        check_model(model)
+        self.context = contextlib.ExitStack()
         self.step: Step | None = None
         self.is_possible = True
         self.taken = 0  # the graph's steps, which `kwargs` does not show yet
@@ -56,28 +58,32 @@ class Passes:
     def can_run_ahead(self) -> bool:
         """Whether a step that proves needless would be quick, and within a table of positions."""
         limit = getattr(self.config, "max_position_embeddings", None) or torch.inf
-        return self.step is not None and self._slots() < min(self.step.capacity, limit)
+        return self.step is not None and self._slots() < min(self._capacity() or limit, limit)
 
     def __call__(self, input_ids: Tensor, remaining: int) -> Tensor:
         """The next logits, in a tensor that the next step may overwrite."""
         # Here some models run all tokens again, under other frequencies.
         if input_ids.shape[1] - 1 == getattr(self.config, "original_max_position_embeddings", -1):
-            self.leave(True)
+            self._leave(True)
         elif self.is_possible and (self.step is None or self._slots() == self._capacity()):
             self._prepare(input_ids, remaining)
-        if (step := self.step) is None:
+        if (step := self.step) is None or step.graph is None:
             return self.absorb(self.model(**self._inputs(input_ids), return_dict=True))
         step.inputs["input_ids"].copy_(input_ids[:, -1:])
-        step.replay()
+        step.graph.replay()
         self.taken += 1
         return step.logits
 
-    def leave(self, with_cache: bool) -> None:
-        """Stop using the graph. Without `with_cache`, the call's cache stays empty."""
+    def close(self, with_cache: bool) -> None:
+        """Without `with_cache`, the call's cache stays empty."""
+        with self.context:
+            self._leave(with_cache)
+
+    def _leave(self, with_cache: bool) -> None:
         step, self.step = self.step, None
         if step is None:
             return
-        keep = self.is_possible and step.cache.nbytes() <= self.capturer.idle_bytes
+        keep = self.is_possible and step.nbytes() <= self.capturer.idle_bytes
         if with_cache:
             rows = replace(self.rows, slots=self._slots())
             step.cache.give(cache_in(self.kwargs), rows, self.taken, keep)
@@ -104,6 +110,7 @@ class Passes:
                 if self.step is None:
                     self._enter(input_ids, remaining)
                 else:
+                    self.step.graph = None
                     self.step.cache.paginate(self._room(remaining), self.rows.holes)
                     self._capture(self.step)
         except Obstacle as obstacle:
@@ -114,11 +121,13 @@ class Passes:
         else:
             self.is_possible = True
             return
-        self.leave(True)
+        self._leave(True)
+        self.context.enter_context(tuned_for_decoding(self.model))
 
     def _enter(self, input_ids: Tensor, remaining: int) -> None:
         cache, inputs = cache_in(self.kwargs), self._inputs(input_ids)
-        inputs.pop("attention_mask", None)
+        for name in "attention_mask", "tokenizer":  # the second is for the stopping criteria
+            inputs.pop(name, None)
         if (types := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = types[..., -1:]  # transformers 5.17 passes them all
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
@@ -127,29 +136,37 @@ class Passes:
         self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"))
         self.slot_bytes = bytes_per_slot(cache)
         self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
-        # The prompt's pass may have moved a buffer, such as RoPE's frequencies.
-        self.found = fingerprint(self.model, self.device)
+        # Only now, since the prompt's pass may have moved a buffer, such as RoPE's frequencies.
+        self.found = fingerprint(self.model)
         self.engine = engine_for(self.model, self.found)
         if isinstance(known := self.engine.known.get(self.key), str):
             raise Obstacle(known)
 
         capacity, step = self._room(remaining), self.engine.idle.pop(self.key, None)
-        is_new = step is None or (step.capacity < capacity and bool(step.cache.keyed))
-        if step is None or is_new:
+        if step is None or not self._fits(step, capacity):
             step = Step(inputs, self.config, self.vocabulary, self.options.fp8_cache)
             step.cache.paginate(capacity, self.rows.holes)
         self.step = step
         step.load(inputs, cache, self.rows)
-        if is_new:
+        if step.graph is None:
             self._capture(step)
+
+    def _fits(self, step: Step, capacity: int) -> bool:
+        if is_latent(self.config):  # its rounding depends on the capacity, and a seed must repeat
+            return step.capacity == capacity or not step.cache.keyed
+        return step.capacity >= capacity or not step.cache.keyed
 
     def _capture(self, step: Step) -> None:
         try:
-            if (plan := self.engine.known.get(self.key)) is None:
+            plan = self.engine.known.get(self.key)
+            if not (is_known := isinstance(plan, (fusing.Plan, bool))):
                 plan = self._rehearse(step) or False
                 self.engine.learn(self.key, plan)
             model = fusing.Fused(self.model, plan) if plan else self.model
-            step.replay = self.capturer.capture(lambda: step.run(model))
+            if is_known and is_latent(self.config):  # another capacity may need other kernels
+                with step.undone():
+                    step.run(model)
+            step.graph = self.capturer.capture(lambda: step.run(model))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -180,7 +197,7 @@ class Passes:
         slots = self._slots()
         least = min(max(GROWTH_BYTES // max(self.slot_bytes, 1), FEWEST_SLOTS), MOST_SLOTS)
         least -= least % PAGE
-        wanted = slots + min(remaining, max(slots // 8, least))
+        wanted = slots + min(remaining, slots // 8 + 1)
         return wanted + -wanted % least
 
     def _modes(self) -> tuple[Any, ...]:

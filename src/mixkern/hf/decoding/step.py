@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from mixkern.hf.decoding.cache import Rows, StepCache
-from mixkern.hf.decoding.graphs import Replay
+from mixkern.hf.decoding.graphs import Graph
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.refusals import Obstacle
 
@@ -22,7 +22,7 @@ class Step:
     Of these, `generate` changes only the tokens, the positions and the cache from step to step.
     """
 
-    replay: Replay
+    graph: Graph | None = None
 
     def __init__(self, inputs: dict[str, Any], config: Any, vocabulary: int, fp8: bool) -> None:
         tokens, positions = inputs["input_ids"], inputs.get("position_ids")
@@ -44,6 +44,9 @@ class Step:
     @property
     def capacity(self) -> int:
         return self.cache.pages.capacity
+
+    def nbytes(self) -> int:
+        return self.cache.nbytes() + self.logits.nbytes + (self.graph.nbytes if self.graph else 0)
 
     def load(self, inputs: dict[str, Any], cache: Cache, rows: Rows) -> None:
         for name, x in inputs.items():

@@ -71,6 +71,11 @@ def cache_in(inputs: dict[str, Any]) -> Any:
     return next((inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None), None)
 
 
+def is_latent(config: Any) -> bool:
+    """Whether its layers compute from all of their cache, and do not just attend over it."""
+    return ARCHITECTURES[config.model_type].indexed or bool(getattr(config, "kv_lora_rank", 0))
+
+
 def takes_as_prepared(decoder: Any, inputs: dict[str, Any]) -> bool:
     row = ARCHITECTURES[decoder.config.model_type]
     return decoder._mixkern.alone and not row.classes and is_prepared(inputs.get("attention_mask"))

@@ -32,6 +32,7 @@ from mixkern.hf.patching.classes import (
     stock_class,
     stock_forward,
 )
+from mixkern.hf.patching.decoder import is_latent
 from mixkern.hf.patching.models import every_model, models_in, wrappers_in
 from mixkern.hf.patching.wrapper import WRAPPER
 from mixkern.patch_report import Left
@@ -161,9 +162,7 @@ def _model_refusal(model: nn.Module) -> str | None:
 
 
 def _cache_refusal(model: nn.Module, options: Options) -> str | None:
-    config = models_in(model)[-1].config
-    is_latent = ARCHITECTURES[config.model_type].indexed or getattr(config, "kv_lora_rank", None)
-    if options.fp8_cache and (is_latent or not options.graphs):
+    if options.fp8_cache and (is_latent(models_in(model)[-1].config) or not options.graphs):
         return "fp8_cache=True needs graphs=True, and attention that is neither latent nor sparse"
     return None
 
