@@ -55,6 +55,8 @@ def run(monkeypatch, tmp_path, caplog):
         code, names = samples(page), {}
         if "from peft " in code:
             pytest.importorskip("peft")
+        if "generate_batch(" in code:
+            pytest.importorskip("transformers", "5.27")
         write_stand_ins(code)
         with mock.patch.dict(os.environ):  # Trainer may leave its settings there
             exec(code, names)

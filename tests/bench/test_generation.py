@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -9,8 +11,13 @@ from tests.bench.test_cases import failing
 
 tiny = pytest.importorskip("tests.hf.tiny")
 needs_engine = pytest.importorskip("tests.hf.batching.support").needs_engine
-QUICK = ("generate-qwen3-8b-b32", "generate-qwen3-8b-top-p", "generate-gpt-oss-20b-mxfp4")
+QUICK = ("generate-qwen3-8b-top-p", "generate-gpt-oss-20b-mxfp4")
 META = CPU._replace(device=torch.device("meta"), dtype=torch.bfloat16, reduced=None)
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)  # each takes longer than a small case
 
 
 def case(name):
@@ -21,7 +28,7 @@ def case(name):
 
 
 def marked(name):
-    marks = [needs_engine] if "batch" in name else [] if name in QUICK else [pytest.mark.slow]
+    marks = [pytest.mark.slow] * (name not in QUICK) + [needs_engine] * ("batch" in name)
     return pytest.param(name, marks=marks)
 
 

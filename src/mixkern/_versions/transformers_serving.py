@@ -10,7 +10,8 @@ class LoaderWith(ModelLoader):
     """A stock loader's settings, with another `from_pretrained`."""
 
     def __init__(self, stock: ModelLoader, from_pretrained: Callable[..., Any]) -> None:
-        vars(self).update(vars(stock), from_pretrained=from_pretrained)
+        self.__dict__.update(vars(stock))
+        self.from_pretrained = from_pretrained
 
     def _load_model(self, model_id: str, **_: Any) -> Any:
         name, revision, gguf_file = parse_model_id(model_id)

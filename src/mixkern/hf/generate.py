@@ -17,7 +17,6 @@ from mixkern.hf.checkpoints import files, source
 from mixkern.hf.patching.models import models_in
 from mixkern.models import from_pretrained
 
-
 _COLDEST = 1e-5  # below this temperature a draw is the greedy token, and logits may overflow
 
 

@@ -1,15 +1,18 @@
 """What continuous batching refuses, and what it leaves of a model."""
 
 import copy
+import os
 
 import pytest
+import torch
 import transformers
-from transformers import ContinuousBatchingConfig
+from transformers import AutoTokenizer, ContinuousBatchingConfig
 
 import mixkern
 from mixkern.hf.batching import fit
 from tests.hf import survey, tiny
 from tests.hf.batching.support import SMALL, check, needs_engine, prompts, replies
+from tests.hf.test_generate_command import PROMPT, write
 
 DYNAMIC = dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)
 
@@ -112,3 +115,44 @@ def test_the_defaults_for_a_gpu_yield_to_the_callers(capturable, asked, graphs, 
 
     config = _with_defaults(ContinuousBatchingConfig(**asked), capturable)
     assert (config.use_cuda_graph, config.use_async_batching) == (graphs, overlaps)
+
+
+@needs_engine
+@pytest.mark.slow
+def test_grpo_samples_through_the_engine_and_trains(tmp_path, monkeypatch):
+    from tests.hf.test_trl import SETTINGS, datasets, trl
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves its settings there
+    write(tmp_path, "gemma2")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path, pad_token="w0", eos_token="w1")
+    model = mixkern.from_pretrained(tmp_path)
+    before, lengths = model.lm_head.weight.detach().clone(), []
+
+    def reward(completion_ids, **_):
+        lengths.extend(map(len, completion_ids))
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    config = trl.GRPOConfig(
+        tmp_path,
+        per_device_train_batch_size=4,
+        num_generations=2,
+        max_completion_length=5,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config=SMALL,
+        **SETTINGS,
+    )
+    data = datasets.Dataset.from_dict({"prompt": [PROMPT, "w7"]})
+    trl.GRPOTrainer(model, reward, config, data, processing_class=tokenizer).train()
+    assert len(lengths) == 8 and min(lengths) > 0
+    assert 0 < (model.lm_head.weight.cpu() - before).norm() < torch.inf
+
+
+@needs_engine
+@pytest.mark.parametrize(
+    ("name", "experts"), [("qwen3", True), ("gemma2", True), ("gpt_oss", True), ("gpt_oss", False)]
+)
+@torch.no_grad()
+def test_only_a_model_that_waits_for_the_device_is_denied_graphs(name, experts):
+    model = tiny.build(name)
+    mixkern.patch(model, experts=experts)
+    assert fit.waits(model) != experts

@@ -137,7 +137,7 @@ def requests(setup: Setup, layers: int, N: int, T: int, new: int, *, name: str) 
         return [worst, Error("unfinished requests", N - complete, 0)]
 
     # Stock's SDPA scores all of a step's queries against all of its keys, so small steps pay.
-    small = {"max_requests_per_batch": 64, "max_batch_tokens": 2048}
+    small: dict[str, Any] = {"max_requests_per_batch": 64, "max_batch_tokens": 2048}
     peers = [
         Peer("transformers", partial(batched, stock)),
         Peer("transformers, 64 at a time", partial(batched, stock, **small)),
@@ -157,7 +157,7 @@ def requests(setup: Setup, layers: int, N: int, T: int, new: int, *, name: str) 
 
 def _padded(model: Any, prompts: list[list[int]], new: int) -> list[list[int]]:
     """Without the engine: four batches, each of prompts of like length."""
-    replies = {}
+    replies: dict[int, list[int]] = {}
     for batch in torch.tensor([len(prompt) for prompt in prompts]).argsort().chunk(4):
         rows = [torch.tensor(prompts[i]) for i in batch]
         ids = pad_sequence(rows, True, -1, "left").to(model.device)

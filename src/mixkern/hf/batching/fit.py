@@ -1,15 +1,17 @@
 """Whether the engine can hold a model, and which of its fast paths the model can take."""
 
-import warnings
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import transformers
 from packaging.version import Version
 
+from mixkern._core.backends import LIMITS, missing_kernels
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.batching.probe import Probe
+from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.patching.models import models_in
+from mixkern.hf.refusals import Obstacle
 
 OLDEST = "5.27"  # of transformers, whose engine changes with every release
 
@@ -54,7 +56,7 @@ def fit(model: Any) -> Fit:
             raise
         _refuse(model, f"asks its cache for {error.name}, and the engine's has none")
     _check_layers(model, probe)
-    graphs = model.device.type == "cuda" and not _syncs(model)
+    graphs = _has_kernels(model, probe) and not waits(model)
     return Fit(all(use.direct for use in probe.uses), graphs)
 
 
@@ -81,17 +83,21 @@ def _check_layers(model: Any, probe: Probe) -> None:
             _refuse(model, "has keys and values of several sizes, and the engine's pages have one")
 
 
-def _syncs(model: Any) -> bool:
-    """Whether a pass waits for the GPU, as some stock experts do. No graph can hold that."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
+def _has_kernels(model: Any, probe: Probe) -> bool:
+    """The torch backend reads lengths on the host, which no graph can."""
+    widest = max(shape[-1] for use in probe.uses for shape in use.stored)
+    takes = model.dtype != torch.float64 and widest <= LIMITS["attention_paged"]["D"]
+    return takes and model.device.type == "cuda" and missing_kernels(model.device) is None
+
+
+def waits(model: Any) -> bool:
+    """Whether a pass makes the host wait for the device, as some stock experts do."""
+    try:
+        with watched(model.device):
             Probe().run(model)
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    except Obstacle:
+        return True
+    return False
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:

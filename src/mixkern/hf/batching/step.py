@@ -42,8 +42,11 @@ class Step:
         """(1, H, T, D) in, (1, T, H, D) out. `given` has what the cache's `update` added."""
         allocator = self.allocators[module.layer_idx]
         if not self.lengths:  # the engine has stored the new keys, and gathered the earlier ones
+            q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
             return attention_varlen(
-                *(x[0].transpose(0, 1) for x in (q, k, v)),
+                q,
+                k,
+                v,
                 given["cu_seq_lens_q"],
                 given["cu_seq_lens_k"],
                 max_seqlen_k=given["max_length_k"],
