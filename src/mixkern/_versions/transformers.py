@@ -105,6 +105,12 @@ def is_callers(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def runs_hub_kernel(module: nn.Module) -> bool:
+    """Whether its `forward` is one that `use_kernels` has bound to it, which keeps no state."""
+    own = vars(module).get("forward")
+    return "_kernel_repo" in vars(module) and getattr(own, "__self__", None) is module
+
+
 def is_idle_hook(hook: Any) -> bool:
     """Whether transformers has left it on a module, to do nothing in a step of decoding."""
     name = getattr(hook, "__name__", "")

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import mixkern
 from mixkern.hf.decoding import graphs
+from mixkern.ops.moe import api as moe_api
 from tests.hf import tiny
 from tests.support import DEVICE
 
@@ -45,6 +46,10 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.aten.promote_types.default:
             return op(*args)
+        if op is torch.ops.aten.lift_fresh.default:  # a number, which a kernel's launch would keep
+            self.calls.append((op, ([args[0].clone()], {}), [Made()]))
+            self.made[id(args[0])] = args[0], self.calls[-1][2][0]
+            return args[0]
         names = [x.name for x in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         for x in op._schema.arguments:
@@ -83,9 +88,12 @@ class Recorder:
     idle_bytes = 1 << 30
 
     def capture(self, run):
-        with Recording() as recording:
-            run()
-        recording.undo()
+        recording = Recording()
+        try:
+            with recording:
+                run()
+        finally:
+            recording.undo()  # a capture runs nothing
         return graphs.Graph(recording.replay)
 
 
@@ -93,6 +101,7 @@ def use_recordings(monkeypatch):
     if DEVICE == "cpu":
         recorder = Recorder()
         monkeypatch.setattr(graphs, "capturer_for", lambda _: recorder)
+        monkeypatch.setattr(moe_api, "_check_sizes", lambda *_: None)  # only the CPU reads them
 
 
 class Log(logging.Handler):

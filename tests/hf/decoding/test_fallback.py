@@ -1,8 +1,13 @@
 """What a graph cannot serve gets the same results without one."""
 
+import copy
+from types import MethodType
+
 import pytest
 import torch
+import torch.nn.functional as F
 
+import mixkern
 from mixkern.hf.decoding import cache, fusing, graphs
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step
@@ -59,6 +64,18 @@ def test_a_layer_with_code_of_its_own():
     check_unserved(model, stock, "Counting runs code from outside")
 
 
+def test_kernels_from_the_hub_and_transformers_own_hooks_are_no_obstacle():
+    stock = tiny.build("qwen3")
+    model = copy.deepcopy(stock)
+    norm = model.model.layers[0].input_layernorm
+    norm.forward = MethodType(lambda self, x: F.rms_norm(x, (64,), self.weight, 1e-6), norm)
+    norm._kernel_repo = object()
+    mixkern.patch(model)
+    model.enable_input_require_grads()
+    model(**prompt(), output_hidden_states=True)
+    check_served(model, stock, steps=3)
+
+
 def test_frequencies_that_follow_the_length():
     rope = dict(rope_type="dynamic", factor=2.0, rope_theta=100.0)
     models = pair("llama", rope_parameters=rope, max_position_embeddings=18)
@@ -69,7 +86,7 @@ def test_a_model_that_starts_again_under_other_frequencies():
     factors = dict(short_factor=[1.0] * 8, long_factor=[3.0] * 8)
     rope = dict(rope_type="longrope", rope_theta=100.0, **factors)
     settings = dict(original_max_position_embeddings=12, max_position_embeddings=48)
-    model, stock = pair("phi3", rope_parameters=rope, **settings)
+    model = pair("phi3", rope_parameters=rope, **settings)[0]
     inputs = prompt((9,)) | dict(max_new_tokens=8)
     plain = pair("phi3", dict(graphs=False), rope_parameters=rope, **settings)[0]
     assert_same(in_full(model, **inputs), in_full(plain, **inputs))

@@ -24,6 +24,8 @@ NAMES = [
 ]
 # Their experts read the routing on the host, or their chunks are no whole pages.
 UNSERVED = {"dbrx", "jetmoe", "llama4_text"}
+if tiny.CACHE != "cache":  # an old transformers
+    UNSERVED |= {"aria_text", "longcat_flash"}
 
 
 @pytest.mark.usefixtures("small_steps")

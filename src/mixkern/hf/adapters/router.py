@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mixkern._versions.torch import own_modules, own_parameters
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.plain import is_plain
-from mixkern.hf.patching.classes import has_own_forward, stock_forward
+from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.linear_step import linear_step
 from mixkern.ops.route import route
 
@@ -27,7 +27,7 @@ def rule_of(router: nn.Module) -> dict[str, Any] | None:
     # The layer's index would make each router a new case.
     settings = tuple(x for x in probing.settings_of(router) if x[0] != "layer_idx")
     shape = weights["weight"].shape
-    return _rule(type(router), stock_forward(router), settings, shape, "bias" in weights)
+    return _rule(stock_class(router), stock_forward(router), settings, shape, "bias" in weights)
 
 
 def choose(router: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:

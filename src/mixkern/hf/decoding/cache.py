@@ -296,11 +296,21 @@ def check_kind(cache: Any) -> None:
             raise Obstacle("its cache records its past")
 
 
-def rows_of(cache: Cache, mask: Tensor | None) -> Rows:
+def padding_of(mask: Any) -> list[bool]:
+    """Whether any token is masked, and whether any such follows a real one."""
+    if mask is None:
+        return [False, False]
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        raise Obstacle("its attention_mask is no padding mask")
+    real = mask.bool()
+    return torch.stack([~real.all(), (real[:, 1:] < real[:, :-1]).any()]).tolist()
+
+
+def rows_of(cache: Cache, mask: Tensor | None, masked: bool, holes: bool) -> Rows:
     """`mask` also covers the token that comes next."""
     layers: list[Any] = [layer for layer in cache.layers if _has_keys(layer)]
-    if not layers:  # states have taken in their mask already
-        return Rows(int(cache.layers[0].get_seq_length()) if _counts(cache) else 0, None, False)
+    if not layers:  # states have taken in their mask already, and count no slots
+        return Rows(0, None, False)
     slots = layers[0].get_seq_length()
     for layer in layers:
         kept = min(slots, layer.sliding_window - 1) if layer.is_sliding else slots
@@ -310,20 +320,14 @@ def rows_of(cache: Cache, mask: Tensor | None) -> Rows:
         return Rows(slots, None, False)
     if mask.shape != (len(layers[0].keys), slots + 1):
         raise Obstacle("its attention_mask does not end with its tokens")
-    real = mask.to(layers[0].keys.device).bool()
-    masked, holes = torch.stack([~real.all(), (real[:, 1:] < real[:, :-1]).any()]).tolist()
     if holes and any(layer.is_sliding for layer in layers):
         raise Obstacle("a window would have to count masked tokens between real ones")
-    return Rows(slots, real[:, :slots] if masked else None, holes)
+    return Rows(slots, mask[:, :slots].to(layers[0].keys.device).bool() if masked else None, holes)
 
 
 def bytes_per_slot(cache: Cache) -> int:
     layers: list[Any] = [layer for layer in cache.layers if _has_keys(layer)]
     return sum(x.nbytes // x.shape[2] for layer in layers for x in (layer.keys, layer.values))
-
-
-def _counts(cache: Cache) -> bool:
-    return hasattr(cache.layers[0], "increase_count")
 
 
 def _has_keys(layer: Any) -> bool:

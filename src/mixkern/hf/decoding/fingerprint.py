@@ -19,7 +19,7 @@ from mixkern._versions.torch import (
     own_modules,
     own_parameters,
 )
-from mixkern._versions.transformers import is_idle_hook
+from mixkern._versions.transformers import is_idle_hook, runs_hub_kernel
 from mixkern.hf.refusals import Obstacle
 
 _TRUSTED = ("transformers.", "torch.nn.", "peft.", "mixkern.")
@@ -50,7 +50,8 @@ def check_model(model: nn.Module) -> None:
             raise Obstacle(f"{kind.__name__} runs code from outside transformers")
     for module in modules:
         own = vars(module).get("forward")
-        if own is not None and getattr(own, "__func__", None) is not type(module).forward:
+        is_usual = own is None or getattr(own, "__func__", None) is type(module).forward
+        if not (is_usual or runs_hub_kernel(module)):
             raise Obstacle(f"a {type(module).__name__} has its own forward, as with offloading")
         if not all(map(is_idle_hook, forward_hooks(module))):
             raise Obstacle(f"a {type(module).__name__} has a hook")
@@ -103,7 +104,7 @@ def _note(x: Any, found: Fingerprint, seen: set[int]) -> None:
     elif isinstance(x, Tensor):
         raise Obstacle(f"the model holds a {kind.__name__}")
     elif isinstance(x, (list, tuple, set, dict)):
-        if kind is dict and _VALUES.issuperset(map(type, x.values())):
+        if type(x) is dict and _VALUES.issuperset(map(type, x.values())):
             found.facts.append(x.copy())
             return
         found.facts.append(len(x))

@@ -130,8 +130,8 @@ class Fused:
         elif router.rule_of(module):
             forward = router.choose
         elif recurrence.has_rates(module):
-            self.mixers.append((module, shared := {}))
-            return {recurrence.SHARED: shared}
+            self.mixers.append((module, {}))
+            return {recurrence.SHARED: self.mixers[-1][1]}
         else:
             return None
         return {"forward": functools.partial(forward, module)}

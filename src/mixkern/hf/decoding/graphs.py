@@ -13,10 +13,10 @@ from mixkern._core.backends import missing_kernels
 from mixkern._versions.torch import stop_allocating_to
 from mixkern.hf.refusals import Obstacle
 
-
 # One capture runs at a time. Drawing tokens waits for it too, since it swaps the generator's state.
 CAPTURING = threading.RLock()
 _IDLE_SHARE = 64  # between calls, a model's graphs keep at most this part of the GPU's memory
+_SMALL_SCRATCH = 256 << 20
 
 _capturers: weakref.WeakValueDictionary[Any, "Capturer"] = weakref.WeakValueDictionary()
 _failed: list[torch.cuda.CUDAGraph] = []  # PyTorch's allocators may still point to these
@@ -64,7 +64,7 @@ class Capturer:
             finally:
                 self._end(graph, pool)
         nbytes = self.nbytes = self.nbytes + torch.cuda.memory_reserved(self.device) - before
-        self.was_large = nbytes > self.idle_bytes // 4
+        self.was_large = nbytes > _SMALL_SCRATCH
         if self.was_large:  # such a pool is to go with its graphs
             self._renew()
         return Graph(graph.replay, nbytes * self.was_large)

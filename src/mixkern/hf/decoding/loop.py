@@ -68,8 +68,10 @@ def _decode(
             finished = finished | criteria(input_ids, scores).bool()
             wait = _send(finished, *[tokens] * (streamer is not None))
             remaining = longest - input_ids.shape[1]
+            # A graph is made while the GPU runs the prompt, unless that would hold up a streamer.
+            is_due = remaining > 0 and (streamer is None or passes.step is not None)
             # A state cannot be taken back, so a cache that the caller will see gets no extra step.
-            is_ahead = remaining > 0 and not keeps_cache and passes.can_run_ahead()
+            is_ahead = is_due and passes.is_ready(input_ids, remaining) and not keeps_cache
             if is_ahead:
                 logits = passes(input_ids, remaining)
             ended, *news = wait()

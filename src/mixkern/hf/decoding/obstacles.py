@@ -57,7 +57,9 @@ class _Operations(DispatchMode):
         inputs = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         outputs = leaves_of(results)
         here = [x.device == self.device for x in (*inputs, *outputs) if isinstance(x, Tensor)]
-        if any(here) and (_reads_values(op, args) or self._crosses(op, inputs, outputs)):
+        if not any(here) or _only_fills(op, args):
+            return results
+        if _reads_values(op, args) or self._crosses(op, inputs, outputs):
             raise Obstacle(_WAITS.format(op))
         return results
 
@@ -67,6 +69,18 @@ class _Operations(DispatchMode):
         # A kernel takes a single number from the host among its arguments, unless it is a copy.
         is_copy = _name(op) in ("_to_copy", "copy_", "index_put", "index_put_", "where")
         return any(x.device != self.device and (x.ndim or is_copy) for x in inputs)
+
+
+def _only_fills(op: Any, args: Any) -> bool:
+    """Whether it is a part of `x[mask] = number`, which PyTorch turns into `masked_fill_`."""
+    if _name(op) == "index_put_":
+        is_masked = [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
+        return is_masked and _is_number(args[2]) and not any(args[3:])
+    return _name(op) == "lift_fresh" and _is_number(args[0])
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.is_cpu and not x.ndim
 
 
 def _reads_values(op: Any, args: Any) -> bool:

@@ -15,11 +15,19 @@ from torch import Tensor
 
 from mixkern._versions.transformers import after_tokens, tuned_for_decoding
 from mixkern.hf.decoding import fusing, graphs
-from mixkern.hf.decoding.cache import Rows, bytes_per_slot, check_kind, layout_of, rows_of
+from mixkern.hf.decoding.cache import (
+    Rows,
+    bytes_per_slot,
+    check_kind,
+    layout_of,
+    padding_of,
+    rows_of,
+)
 from mixkern.hf.decoding.engine import engine_for
 from mixkern.hf.decoding.fingerprint import check_model, fingerprint
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
+from mixkern.hf.inputs.batch import cached_slots
 from mixkern.hf.inputs.pages import PAGE
 from mixkern.hf.options import Options
 from mixkern.hf.patching.decoder import cache_in, is_latent
@@ -43,6 +51,8 @@ class Passes:
         if (cache := cache_in(kwargs)) is not None:
             check_kind(cache)
         check_model(model)
+        # Now, so that the host need not wait for the prompt's pass.
+        self.padding = padding_of(kwargs.get("attention_mask"))
         self.context = contextlib.ExitStack()
         self.step: Step | None = None
         self.is_possible = True
@@ -55,18 +65,18 @@ class Passes:
         self.vocabulary = outputs.logits.shape[-1]
         return outputs.logits[:, -1]
 
-    def can_run_ahead(self) -> bool:
-        """Whether a step that proves needless would be quick, and within a table of positions."""
+    def is_ready(self, input_ids: Tensor, remaining: int) -> bool:
+        """Prepare a graph for the next step, which may prove needless. False if there is none."""
+        slots = self._slots() if self.step else cached_slots(cache_in(self.kwargs))
         limit = getattr(self.config, "max_position_embeddings", None) or torch.inf
-        return self.step is not None and self._slots() < min(self._capacity() or limit, limit)
+        if isinstance(slots, int) and slots >= limit:  # a table of positions may end here
+            return False
+        self._prepare(input_ids, remaining)
+        return self.step is not None
 
     def __call__(self, input_ids: Tensor, remaining: int) -> Tensor:
         """The next logits, in a tensor that the next step may overwrite."""
-        # Here some models run all tokens again, under other frequencies.
-        if input_ids.shape[1] - 1 == getattr(self.config, "original_max_position_embeddings", -1):
-            self._leave(True)
-        elif self.is_possible and (self.step is None or self._slots() == self._capacity()):
-            self._prepare(input_ids, remaining)
+        self._prepare(input_ids, remaining)
         if (step := self.step) is None or step.graph is None:
             return self.absorb(self.model(**self._inputs(input_ids), return_dict=True))
         step.inputs["input_ids"].copy_(input_ids[:, -1:])
@@ -96,14 +106,21 @@ class Passes:
     def _slots(self) -> int:
         return self.rows.slots + self.taken
 
-    def _capacity(self) -> int | None:
-        return self.step.capacity if self.step and self.step.cache.keyed else None
+    def _is_full(self, step: Step) -> bool:
+        return bool(step.cache.keyed) and self._slots() == step.capacity
 
     def _inputs(self, input_ids: Tensor) -> dict[str, Any]:
         prepare = self.model.prepare_inputs_for_generation
         return prepare(input_ids, next_sequence_length=1, **self.kwargs)
 
     def _prepare(self, input_ids: Tensor, remaining: int) -> None:
+        # Here some models run all tokens again, under other frequencies.
+        if input_ids.shape[1] - 1 == getattr(self.config, "original_max_position_embeddings", -1):
+            self._leave(True)
+        elif self.is_possible and (self.step is None or self._is_full(self.step)):
+            self._make_room(input_ids, remaining)
+
+    def _make_room(self, input_ids: Tensor, remaining: int) -> None:
         self.is_possible = False  # until this succeeds, so that no half-made step is kept
         try:
             with outliving(self.device):
@@ -133,7 +150,7 @@ class Passes:
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
             raise Obstacle("the model does not go on from its cache")
         layout = layout_of(cache)
-        self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"))
+        self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"), *self.padding)
         self.slot_bytes = bytes_per_slot(cache)
         self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
         # Only now, since the prompt's pass may have moved a buffer, such as RoPE's frequencies.
@@ -158,7 +175,7 @@ class Passes:
 
     def _capture(self, step: Step) -> None:
         try:
-            plan = self.engine.known.get(self.key)
+            plan: Any = self.engine.known.get(self.key)
             if not (is_known := isinstance(plan, (fusing.Plan, bool))):
                 plan = self._rehearse(step) or False
                 self.engine.learn(self.key, plan)
