@@ -56,7 +56,16 @@ def activated(rows, activation, w_format=None):
     return f"{activation} of {rows} rows times {w_format or torch.bfloat16}", call
 
 
+def one_token():
+    shapes = [(2 * WIDTH, WIDTH)] * E
+    w_up = GroupedTensor.make_grouped_tensor_with_shapes(E, shapes, FORMATS["mxfp4"]())
+    hidden, b_down = torch.empty(1, WIDTH, dtype=torch.bfloat16), torch.empty(E, WIDTH)
+    routing = torch.zeros(1, 3, dtype=torch.int64), torch.empty(1, 3)
+    moe_experts(hidden, *routing, w_up, weights("mxfp4", None), b_down=b_down, backend="triton")
+
+
 def once():
+    yield "one token", one_token
     yield "training", training
     yield product(4, "mxfp4", backward=True)
     yield product(4, x_format="block-2d", backward=True)

@@ -89,6 +89,10 @@ def _experts(
     call: Experts, backend: str, expert_ids: Tensor, b_up: Tensor | None, keep: bool
 ) -> list[Tensor]:
     steps = _steps("moe_experts", backend, call.hidden, call.up.data.shape[0])
+    if not keep and call.up.recipe is not None and steps is not portable:
+        out = steps.for_few_tokens(call, expert_ids, b_up)
+        if out is not None:
+            return [out]
     return list(layer.forward(call, backend, steps, expert_ids, b_up, keep))
 
 

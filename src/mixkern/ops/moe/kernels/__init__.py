@@ -1,6 +1,7 @@
 """The steps of `portable`, as kernels. Nothing here reads a size on the host."""
 
 from mixkern.ops.moe.kernels.activations import activation_gradient
+from mixkern.ops.moe.kernels.few_tokens import for_few_tokens
 from mixkern.ops.moe.kernels.gradients import bias_gradient, input_gradient, weight_gradient
 from mixkern.ops.moe.kernels.product import activated_matmul, matmul
 from mixkern.ops.moe.kernels.routing import combine, route
@@ -12,6 +13,7 @@ __all__ = [
     "bias_gradient",
     "combine",
     "decode_rows",
+    "for_few_tokens",
     "input_gradient",
     "matmul",
     "route",
