@@ -35,7 +35,10 @@ def test_padded_rows_decode_while_the_cache_grows_and_windows_go_around(name):
     assert log.captured == ([16] if name == "mamba2" else [16, 32])
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "falcon_h1", "qwen3_5_text", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpt_oss", "falcon_h1", "qwen3_5_text", pytest.param("deepseek_v4", marks=pytest.mark.slow)],
+)
 def test_a_returned_cache_is_that_of_the_loop_without_graphs(name):
     model, plain = pair(name)[0], pair(name, dict(graphs=False))[0]
     inputs = prompt((19, 19)) | dict(max_new_tokens=5)
@@ -129,6 +132,10 @@ def test_multimodal_models(name):
         media.check_generation(tiny.patched(stock), stock)
     is_served = stock.config.get_text_config().model_type not in UNSERVED
     assert (bool(log.served), bool(log.reasons)) == (is_served, not is_served), log.reasons
+
+
+def test_a_config_that_asks_for_the_routers_loss():
+    check_served(*pair("gpt_oss", output_router_logits=True), lengths=(9, 9), steps=3)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe"])

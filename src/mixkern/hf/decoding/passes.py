@@ -145,6 +145,8 @@ class Passes:
         cache, inputs = cache_in(self.kwargs), self._inputs(input_ids)
         for name in "attention_mask", "tokenizer":  # the second is for the stopping criteria
             inputs.pop(name, None)
+        if getattr(self.config, "output_router_logits", False):  # left on from training
+            inputs["output_router_logits"] = False
         if (types := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = types[..., -1:]  # transformers 5.17 passes them all
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
