@@ -8,3 +8,7 @@ HOOKED_FORWARD = "_old_forward"
 
 def is_offloaded(module: nn.Module) -> bool:
     return getattr(getattr(module, "_hf_hook", None), "offload", False)
+
+
+# Its wrapper of a prepared model's `forward`: its module, its name, and its name for what it calls.
+FLOAT32_WRAPPER = "accelerate.utils.operations", "forward", "model_forward"

@@ -21,6 +21,8 @@ HAS_BLOCKWISE_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >
 DispatchMode = _python_dispatch.TorchDispatchMode
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map
 has_global_hooks = _has_any_global_hook
+# What `autocast` makes of a function: its module, its name, and its name for what it calls.
+AUTOCAST_WRAPPER = "torch.amp.autocast_mode", "decorate_autocast", "func"
 _PLAIN = Tensor, nn.Parameter
 _keys = cast(Any, torch._C.DispatchKey)
 _UNUSUAL_KEYS = ~torch._C.DispatchKeySet(_keys.BackendSelect).add(_keys.ADInplaceOrView).raw_repr()
@@ -116,6 +118,14 @@ def is_sharded(module: nn.Module) -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def autocast_in(closure: Any, kind: str, outside: torch.dtype | None) -> torch.dtype | None:
+    """Autocast's dtype for this kind of device, inside the `AUTOCAST_WRAPPER` with this closure."""
+    context = closure["autocast_instance"]
+    if context.device != kind:
+        return outside
+    return context.fast_dtype if context._enabled else None
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

@@ -1,7 +1,9 @@
 """What a graph cannot serve gets the same results without one."""
 
 import copy
+import functools
 from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
@@ -49,6 +51,13 @@ def test_a_hook_that_comes_after_a_graph_sees_every_step():
         check_unserved(model, stock, "has a hook")
     assert len(calls) == 4
     assert not check_served(model, stock, steps=2).captured
+
+
+def test_a_wrapper_of_the_models_forward_sees_every_step():
+    model, stock = pair("qwen3")
+    model.forward = functools.wraps(model.forward)(mock.Mock(side_effect=model.forward))
+    check_unserved(model, stock, "a forward of its own")
+    assert model.forward.call_count == 4
 
 
 def test_a_layer_with_code_of_its_own():

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from types import MethodType
 
 import pytest
 import torch
@@ -75,6 +76,19 @@ def test_autocast_keeps_no_copy_of_the_weights():
         bound = 2 * relative_error(theirs, expected)
         assert relative_error(torch.cat(out.logits), expected) <= bound
         train(model), train(stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_in_training_that_accelerate_has_wrapped(dtype):
+    operations = pytest.importorskip("accelerate.utils.operations")
+    model, stock = pair("qwen3")
+    casting = torch.autocast(DEVICE, torch.bfloat16)(type(model).forward)
+    model.forward = MethodType(operations.convert_outputs_to_fp32(casting), model.to(dtype).train())
+    out = served(in_full, model, **prompt((6,)), max_new_tokens=4)
+    assert idle_steps(model)[0].cache.layers[0].pools[0].dtype == torch.bfloat16
+    expected = stock(out.sequences[:, :-1]).logits[0, -4:]
+    theirs = stock.bfloat16()(out.sequences[:, :-1]).logits[0, -4:]
+    assert relative_error(torch.cat(out.logits), expected) <= 2 * relative_error(theirs, expected)
 
 
 def test_adapters_that_are_switched_disabled_and_merged():

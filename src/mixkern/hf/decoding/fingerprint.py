@@ -51,7 +51,7 @@ def check_model(model: nn.Module) -> None:
     for module in modules:
         own = vars(module).get("forward")
         is_usual = own is None or getattr(own, "__func__", None) is type(module).forward
-        if not (is_usual or runs_hub_kernel(module)):
+        if not (is_usual or runs_hub_kernel(module) or module is model):  # see `autocast_of`
             raise Obstacle(f"a {type(module).__name__} has its own forward, as with offloading")
         if not all(map(is_idle_hook, forward_hooks(module))):
             raise Obstacle(f"a {type(module).__name__} has a hook")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mixkern._core.checks import autocast
 from mixkern._versions.torch import DispatchMode, leaves_of, own_modules, write_count
 from mixkern.hf.adapters import mlp, norm, recurrence, rotation, router
 from mixkern.hf.adapters.adapter import Forward
@@ -48,7 +49,7 @@ class Observer(DispatchMode):
     def __call__(self, **inputs: Any) -> Any:
         twin, self.rows = _twin(self.model, self._member), len(inputs["input_ids"])
         with self:
-            return twin(**inputs)
+            return bare(twin)(**inputs)
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         for x in leaves_of((args, kwargs)):
@@ -91,6 +92,8 @@ class Observer(DispatchMode):
             or args[0].shape[:-1].numel() != self.rows
         ):
             return module(*args, **kwargs)
+        if autocast(args[0]) is not args[0]:  # a kernel that took it in would narrow it too early
+            return module(*args)
         self.is_projecting = kind != "norm"
         y = module(*args)
         self.is_projecting = False
@@ -113,7 +116,7 @@ class Fused:
         recurrence.share_rates(self.mixers)
         token = rotation.postponer.set(postpone)
         try:
-            return twin(**inputs)
+            return bare(twin)(**inputs)
         finally:
             rotation.postponer.reset(token)
             self.shared.clear()
@@ -157,6 +160,11 @@ class Fused:
         weights, biases, activation, down = mlp.operands(module)  # type: ignore[misc]
         hidden = project(x, weights, biases, activation=activation)
         return (Product if id(module) in self.plan.waiting else linear_step)(hidden, *down)
+
+
+def bare(model: nn.Module) -> Forward:
+    """Its class's `forward`, without a trainer's wrappers."""
+    return functools.partial(type(model).forward, model)
 
 
 def _norm(module: nn.Module, x: Any) -> Any:

@@ -27,6 +27,7 @@ from mixkern.hf.decoding.engine import engine_for
 from mixkern.hf.decoding.fingerprint import check_model, fingerprint
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
+from mixkern.hf.decoding.trainers import autocast_of
 from mixkern.hf.inputs.batch import cached_slots
 from mixkern.hf.inputs.pages import PAGE
 from mixkern.hf.options import Options
@@ -51,6 +52,7 @@ class Passes:
         if (cache := cache_in(kwargs)) is not None:
             check_kind(cache)
         check_model(model)
+        self.autocast = autocast_of(model)
         # Now, so that the host need not wait for the prompt's pass.
         self.padding = padding_of(kwargs.get("attention_mask"))
         self.context = contextlib.ExitStack()
@@ -123,7 +125,7 @@ class Passes:
     def _make_room(self, input_ids: Tensor, remaining: int) -> None:
         self.is_possible = False  # until this succeeds, so that no half-made step is kept
         try:
-            with outliving(self.device):
+            with outliving(self.device, self.autocast):
                 if self.step is None:
                     self._enter(input_ids, remaining)
                 else:
@@ -181,7 +183,7 @@ class Passes:
             if not (is_known := isinstance(plan, (fusing.Plan, bool))):
                 plan = self._rehearse(step) or False
                 self.engine.learn(self.key, plan)
-            model = fusing.Fused(self.model, plan) if plan else self.model
+            model = fusing.Fused(self.model, plan) if plan else fusing.bare(self.model)
             if is_known and is_latent(self.config):  # another capacity may need other kernels
                 with step.undone():
                     step.run(model)
@@ -198,8 +200,6 @@ class Passes:
         observer = fusing.Observer(self.model)
         with step.undone(), watched(self.device):
             step.run(observer)
-        if torch.is_autocast_enabled(self.device.type):
-            return None
         plan = observer.plan()
         try:
             with step.undone():
@@ -221,9 +221,9 @@ class Passes:
 
     def _modes(self) -> tuple[Any, ...]:
         """PyTorch's switches that choose among kernels."""
-        kind, matmul = self.device.type, torch.backends.cuda.matmul
+        matmul = torch.backends.cuda.matmul
         return (
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            self.autocast,
             torch.are_deterministic_algorithms_enabled(),
             matmul.fp32_precision,
             matmul.allow_bf16_reduced_precision_reduction,

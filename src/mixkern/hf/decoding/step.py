@@ -94,12 +94,11 @@ def signature_of(inputs: dict[str, Any]) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def outliving(device: torch.device) -> Iterator[None]:
+def outliving(device: torch.device, autocast: torch.dtype | None) -> Iterator[None]:
     """A context for making and capturing what later calls use, in inference mode or not.
 
     Autocast's copies of the weights would go stale, so a graph makes its own at each step.
     """
-    kind = device.type
-    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, dtype, enabled, False):
+    casting = torch.autocast(device.type, autocast, autocast is not None, cache_enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), casting:
         yield
