@@ -7,12 +7,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mixkern._core.checks import autocasting
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import gated_norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
-from mixkern.hf.adapters.plain import has_settings, is_bare, is_plain, keeping_dtype, sole_input
+from mixkern.hf.adapters.plain import (
+    has_settings,
+    is_bare,
+    is_cpu_step,
+    is_plain,
+    keeping_dtype,
+    sole_input,
+)
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.norm import rms_norm
@@ -73,9 +82,18 @@ def normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def apply(gain: Gain, x: Tensor) -> Tensor:
+    if is_cpu_step(x) and not autocasting(x):
+        return _apply_directly(gain, x)
     with keeping_dtype(x):
         y = rms_norm(x, gain.weight, eps=gain.eps, offset=gain.offset)
     return y if (dtype := gain.dtype(x)) == y.dtype else y.to(dtype)
+
+
+def _apply_directly(gain: Gain, x: Tensor) -> Tensor:
+    if not gain.offset and (gain.weight is None or gain.weight.dtype == x.dtype):
+        return F.rms_norm(x, x.shape[-1:], gain.weight, gain.eps)
+    weight = None if gain.weight is None else gain.weight.float() + gain.offset
+    return F.rms_norm(x.float(), x.shape[-1:], weight, gain.eps).to(gain.dtype(x))
 
 
 def absorbable(norm: Any) -> Gain | None:

@@ -1,6 +1,8 @@
 """The checks that an adapter makes at each call, since wrappers and hooks may follow `patch`."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ _TYPES = (Tensor, nn.Parameter)
 # Stock layers round float64 to float32 here and there, and no kernel computes in it.
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 _UNCHANGED = nullcontext()
+
+# Set in a graph's step. It may take `turn_heads`'s arguments, and give stand-ins for q and k.
+postponer: ContextVar[Callable[..., Any] | None] = ContextVar("postponer", default=None)
 
 
 def is_plain(x: Any) -> bool:
@@ -29,6 +34,13 @@ def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     if torch.compiler.is_compiling() or kwargs or len(args) != 1:
         return None
     return args[0] if is_plain(args[0]) else None
+
+
+def is_cpu_step(x: Any) -> bool:
+    """Whether x is one token's, on the CPU, where an operation's checks outlast its work."""
+    if type(x) is not Tensor or not x.is_cpu or torch.is_grad_enabled():
+        return False
+    return 1 in x.shape[1:-1] and not torch.compiler.is_compiling() and postponer.get() is None
 
 
 def is_bare(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import attention, norm, probing, rotation, self_attention
 from mixkern.hf.adapters.adapter import Adapter, Forward, Layer
-from mixkern.hf.adapters.plain import has_settings, with_parts
+from mixkern.hf.adapters.plain import has_settings, is_cpu_step, with_parts
 from mixkern.hf.adapters.rotation import Unnormalized
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
@@ -49,7 +49,7 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
 
 def rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     stock = stock_forward(layer)
-    if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
+    if _stays_stock(kwargs) or (forward := _on_mixkern(stock)) is None:
         return stock(layer, *args, **kwargs)
     if not args and (out := _as_a_whole(layer, stock, None, kwargs)) is not None:
         return out, None
@@ -58,7 +58,7 @@ def rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
     stock = stock_forward(layer)
-    if torch.compiler.is_compiling() or (forward := _on_mixkern(stock)) is None:
+    if _stays_stock(kwargs) or (forward := _on_mixkern(stock)) is None:
         return stock(layer, *args, **kwargs)
     q_norm, k_norm = member(layer, "q_norm"), member(layer, "k_norm")
     q, k = norm.absorbable(q_norm), norm.absorbable(k_norm)
@@ -73,6 +73,10 @@ def normalize_and_rotate(layer: Any, *args: Any, **kwargs: Any) -> Any:
             k_norm=functools.partial(Unnormalized, k_norm, k),
         )
     return forward(layer, *args, **kwargs)
+
+
+def _stays_stock(inputs: dict[str, Any]) -> bool:
+    return torch.compiler.is_compiling() or is_cpu_step(inputs.get("hidden_states"))
 
 
 def _as_a_whole(layer: Any, stock: Forward, gains: Any, inputs: dict[str, Any]) -> Tensor | None:

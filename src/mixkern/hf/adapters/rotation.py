@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.norm import Gain
-from mixkern.hf.adapters.plain import is_plain, keeping_dtype
+from mixkern.hf.adapters.plain import is_plain, keeping_dtype, postponer
 from mixkern.ops.rotary import rotary
 
 # How cos and sin hold each pair's angle: in both halves, twice in a row, or once.
@@ -21,9 +20,6 @@ _ANGLES: dict[str, Callable[[Tensor], Tensor]] = {
     "pairs": lambda x: x[..., ::2],
     "once": lambda x: x,
 }
-
-# In a decoding step, it may take `turn_heads`'s arguments and give stand-ins for q and k.
-postponer: ContextVar[Callable[..., Any] | None] = ContextVar("postponer", default=None)
 
 
 class Form(NamedTuple):

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from mixkern._core.checks import autocast
 from mixkern._versions.torch import DispatchMode, leaves_of, own_modules, write_count
-from mixkern.hf.adapters import mlp, norm, recurrence, rotation, router
+from mixkern.hf.adapters import mlp, norm, recurrence, router
 from mixkern.hf.adapters.adapter import Forward
-from mixkern.hf.adapters.plain import is_plain, plain_operands
+from mixkern.hf.adapters.plain import is_plain, plain_operands, postponer
 from mixkern.hf.adapters.probing import is_from_transformers
 from mixkern.hf.decoding.pending import Normed, Product, postpone, project, value_of
 from mixkern.ops.linear_step import linear_step
@@ -114,11 +114,11 @@ class Fused:
     def __call__(self, **inputs: Any) -> Any:
         twin = _twin(self.model, self._member)
         recurrence.share_rates(self.mixers)
-        token = rotation.postponer.set(postpone)
+        token = postponer.set(postpone)
         try:
             return bare(twin)(**inputs)
         finally:
-            rotation.postponer.reset(token)
+            postponer.reset(token)
             self.shared.clear()
             self.mixers.clear()
 

@@ -7,7 +7,7 @@ same angles, so they are prepared once.
 import torch
 from torch import Tensor
 
-from mixkern.hf.adapters.plain import keeping_dtype, sole_input
+from mixkern.hf.adapters.plain import is_cpu_step, keeping_dtype, sole_input
 from mixkern.ops.rotary import rotary
 
 
@@ -17,7 +17,7 @@ class Rotation:
         sin = sin[..., ::2]
         # In a step of decoding only the number of launches counts, and the kernel takes one.
         self.is_step = cos.shape[1] == 1 and not torch.is_grad_enabled()
-        self.is_step = self.is_step and sole_input((cos,), {}) is not None
+        self.is_step = self.is_step and sole_input((cos,), {}) is not None and not is_cpu_step(cos)
         if self.is_step:
             self.cos, self.sin = cos[..., ::2], sin
             return
