@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.norm import Gain
-from mixkern.hf.adapters.plain import is_plain, keeping_dtype
+from mixkern.hf.adapters.plain import is_plain, keeping_dtype, postponer
 from mixkern.ops.rotary import rotary
 
 # How cos and sin hold each pair's angle: in both halves, twice in a row, or once.
@@ -71,7 +71,10 @@ def _turn_both(stock: Any, form: Form, *args: Any, **kwargs: Any) -> tuple[Tenso
         if type(q) is Unnormalized:
             gains, q, k = (q.gain, k.gain), q.x, k.x
         if _takes(form, q, cos, sin, 2) and is_plain(k) and k.dtype == q.dtype:
-            q, k = turn_heads(form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains)
+            call = form, q.transpose(1, 2), k.transpose(1, 2), cos, sin, gains
+            if (postpone := postponer.get()) and (waiting := postpone(*call)):
+                return waiting
+            q, k = turn_heads(*call)
             return q.transpose(1, 2), k.transpose(1, 2)
     return stock(*(x.norm(x.x) if type(x) is Unnormalized else x for x in args), **kwargs)
 
@@ -108,18 +111,27 @@ def turn_heads(
     sin: Tensor,
     gains: tuple[Gain, Gain] | None = None,
 ) -> tuple[Tensor, Tensor]:
+    q_dtype = k_dtype = q.dtype
+    if gains is not None:
+        q_dtype, k_dtype = gains[0].dtype(q), gains[1].dtype(k)
+    arguments = arguments_of(form, cos, sin, gains)
+    with keeping_dtype(q):
+        q, k = rotary(q, k, **arguments)
+    return _finish(form, q, q_dtype, cos.dtype), _finish(form, k, k_dtype, cos.dtype)
+
+
+def arguments_of(
+    form: Form, cos: Tensor, sin: Tensor, gains: tuple[Gain, Gain] | None
+) -> dict[str, Any]:
+    """Those of `rotary` that follow q and k."""
     angles = _ANGLES[form.angles]
     cos, sin = angles(cos), angles(-sin if form.backwards else sin)
-    q_dtype = k_dtype = q.dtype
-    norms: dict[str, Any] = {}
+    found: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": form.interleaved}
     if gains is not None:
         first, second = gains
-        norms = {"q_weight": first.weight, "k_weight": second.weight}
-        norms |= {"eps": first.eps, "offset": first.offset}
-        q_dtype, k_dtype = first.dtype(q), second.dtype(k)
-    with keeping_dtype(q):
-        q, k = rotary(q, k, cos, sin, interleaved=form.interleaved, **norms)
-    return _finish(form, q, q_dtype, cos.dtype), _finish(form, k, k_dtype, cos.dtype)
+        found |= {"q_weight": first.weight, "k_weight": second.weight}
+        found |= {"eps": first.eps, "offset": first.offset}
+    return found
 
 
 def _finish(form: Form, x: Tensor, dtype: torch.dtype, angles: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -17,6 +17,7 @@ from mixkern._versions.transformers import (
 from mixkern.hf import packed_weights
 from mixkern.hf.adapters import experts
 from mixkern.hf.adapters.adapter import NAME
+from mixkern.hf.decoding import engine
 from mixkern.hf.inputs.batch import read_for_generate
 from mixkern.hf.options import Options
 from mixkern.hf.patching import surroundings
@@ -30,18 +31,10 @@ from mixkern.hf.patching.classes import (
 from mixkern.hf.patching.decoder import Patched, decode
 from mixkern.hf.patching.models import every_model, holders, models_in
 from mixkern.hf.patching.plan import Plan, forwards, plan
-from mixkern.hf.refusals import refuse
-
-
-def _refuse_batching(*_: Any, **__: Any) -> NoReturn:
-    refuse("continuous batching (generate_batch); call generate on a left-padded batch")
-
 
 # Plain functions on the instance, so that a model's head keeps its class.
 _OVERRIDES = {
     "create_masks_for_generate": read_for_generate,
-    "generate_batch": _refuse_batching,
-    "init_continuous_batching": _refuse_batching,
 }
 
 
@@ -64,6 +57,7 @@ def options_of(model: nn.Module) -> Options:
 
 def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
     """For a model whose config names our attention. `attention` is the one that it named before."""
+    engine.forget(model)
     models = models_in(model)
     layers = chosen.layers + chosen.wrappers
     wanted = {module: forward for x in layers for _, module, forward in forwards(x)}
@@ -91,6 +85,7 @@ def unpatch(model: nn.Module) -> None:
     decoders = [part for part in every_model(model) if "_mixkern" in vars(part)]
     if not decoders:
         return
+    engine.forget(model)
     if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
         for module in packed:
             packed_weights.expand(module, decoders[-1].dtype)

@@ -32,6 +32,7 @@ from mixkern.hf.patching.classes import (
     stock_class,
     stock_forward,
 )
+from mixkern.hf.patching.decoder import is_latent
 from mixkern.hf.patching.models import every_model, models_in, wrappers_in
 from mixkern.hf.patching.wrapper import WRAPPER
 from mixkern.patch_report import Left
@@ -71,7 +72,7 @@ class Plan:
 
 def plan(model: nn.Module, options: Options) -> Plan:
     """Raises ValueError if the model cannot be patched whole."""
-    if not (reason := _model_refusal(model)):
+    if not (reason := _model_refusal(model) or _cache_refusal(model, options)):
         row = ARCHITECTURES[models_in(model)[-1].config.model_type]
         prefix, text = _text_part(model)
         mixing = [
@@ -157,6 +158,12 @@ def _model_refusal(model: nn.Module) -> str | None:
         if not stock_forward(part).__module__.startswith("transformers."):
             name = "decoder" if part is decoder else "model"
             return f"its {part.config.model_type} {name} runs code from outside transformers"
+    return None
+
+
+def _cache_refusal(model: nn.Module, options: Options) -> str | None:
+    if options.fp8_cache and (is_latent(models_in(model)[-1].config) or not options.graphs):
+        return "fp8_cache=True needs graphs=True, and attention that is neither latent nor sparse"
     return None
 
 
