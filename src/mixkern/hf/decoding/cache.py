@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
-from mixkern._core.checks import FP8
+from mixkern._core.checks import FP8, autocast
 from mixkern.hf.inputs.pages import PAGE, Pages, in_pages, width_for
 from mixkern.hf.refusals import Obstacle
 from mixkern.ops.attention import append_paged
@@ -83,8 +83,8 @@ class KeysLayer(CacheLayerMixin):
     def take_keys(self, source: Any, rows: Rows, counts: Tensor) -> None:
         given = [x.transpose(1, 2) for x in (source.keys, source.values)]
         if not self.pools:
-            # Under autocast a rotation may have widened the keys, and attention narrows them.
-            dtype = FP8 if self.fp8 else given[1].dtype
+            # Under autocast a rotation may have widened them, and attention would narrow them.
+            dtype = FP8 if self.fp8 else autocast(given[1][:0]).dtype
             width = width_for(self.window, self.pages.capacity)
             self.pools = [x.new_zeros(len(x), width, *x.shape[2:], dtype=dtype) for x in given]
             self.scales = [x.new_ones(x.shape[2], dtype=torch.float32) for x in given * self.fp8]
