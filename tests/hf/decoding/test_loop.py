@@ -119,6 +119,22 @@ def test_an_error_in_a_processor_leaves_the_callers_cache_whole(models):
     tiny.assert_close(*(torch.stack([x.keys for x in cache.layers]) for cache in caches))
 
 
+@pytest.mark.parametrize(
+    ("name", "hidden"), [("qwen3", slice(3)), ("qwen3", slice(3, 6)), ("gemma2", slice(14))]
+)
+@torch.no_grad()
+def test_the_callers_cache_keeps_the_tokens_that_a_call_masks(name, hidden):
+    inputs, found = prompt((20, 20)), []
+    inputs["attention_mask"][0, hidden] = 0
+    with logged() as log:
+        for model in pair(name):
+            cache = model(inputs["input_ids"][:, :18], use_cache=True)[tiny.CACHE]
+            model.generate(**inputs, **{tiny.CACHE: cache}, max_new_tokens=3)
+            found.append(torch.cat([y for x in cache.layers for y in (x.keys, x.values)], 2))
+    assert log.served == 2
+    tiny.assert_close(*found)
+
+
 def test_no_step_runs_ahead_of_a_table_of_positions():
     model, stock = pair("gpt2", n_positions=8)
     stop = [lambda ids, *_, **__: ids.new_full((1,), ids.shape[1]) > 8]

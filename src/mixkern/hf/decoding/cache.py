@@ -40,6 +40,8 @@ class Rows:
     slots: int
     real: Tensor | None  # (B, ≤ slots) bool if any is masked; later ones are real
     holes: bool
+    # Whether the masked tokens' keys must come back: a cache's owner may unmask them later.
+    lent: bool = False
 
     def mask(self) -> Tensor:
         assert self.real is not None
@@ -60,6 +62,7 @@ class KeysLayer(CacheLayerMixin):
         self.pools: list[Tensor] = []
         self.scales: list[Tensor] = []
         self.dtypes: list[torch.dtype] = []
+        self.masked: list[Tensor] = []  # the rows, slots, keys and values that the pools leave out
         self.fp8, self.is_initialized = fp8, True
 
     def update(self, k: Any, v: Any, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -93,6 +96,10 @@ class KeysLayer(CacheLayerMixin):
             peak = torch.linalg.vector_norm(x, torch.inf, (0, 1, 3)).float().nan_to_num(1.0, 1.0)
             # A power of two, so that taking the same keys in again does not round them again.
             scale.copy_((peak.where(peak > 0, 1.0) / _FP8_PEAK).log2().ceil().exp2())
+        if rows.lent and rows.real is not None:
+            first = rows.slots - given[0].shape[1]
+            row, slot = (~rows.real[:, first:]).nonzero().unbind(1)
+            self.masked = [row, slot + first, *(x[row, slot] for x in given)]
         if rows.holes:  # the masked tokens move to the front, where the append drops them
             order = rows.mask().byte().argsort(dim=1, stable=True)[..., None, None]
             given = [x.take_along_dim(order, 1) for x in given]
@@ -117,6 +124,11 @@ class KeysLayer(CacheLayerMixin):
             if self.fp8:
                 x = x.view(FP8).float() * self.scales[i][:, None]
             found.append(x.to(self.dtypes[i]).transpose(1, 2).contiguous())
+        if self.masked:
+            (row, slot, *masked), self.masked = self.masked, []
+            slot = slot - (rows.slots - kept)
+            for x, own in zip(found, masked, strict=True):
+                x[row[slot >= 0], :, slot[slot >= 0]] = own[slot >= 0]
         target.keys, target.values = found
         if self.is_sliding:
             target.cumulative_length = rows.slots
@@ -296,17 +308,18 @@ def check_kind(cache: Any) -> None:
             raise Obstacle("its cache records its past")
 
 
-def padding_of(mask: Any) -> list[bool]:
+def padding_of(mask: Any) -> tuple[bool, bool]:
     """Whether any token is masked, and whether any such follows a real one."""
     if mask is None:
-        return [False, False]
+        return False, False
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         raise Obstacle("its attention_mask is no padding mask")
     real = mask.bool()
-    return torch.stack([~real.all(), (real[:, 1:] < real[:, :-1]).any()]).tolist()
+    masked, holes = torch.stack([~real.all(), (real[:, 1:] < real[:, :-1]).any()]).tolist()
+    return masked, holes
 
 
-def rows_of(cache: Cache, mask: Tensor | None, masked: bool, holes: bool) -> Rows:
+def rows_of(cache: Cache, mask: Tensor | None, masked: bool, holes: bool, lent: bool) -> Rows:
     """`mask` also covers the token that comes next."""
     layers: list[Any] = [layer for layer in cache.layers if _has_keys(layer)]
     if not layers:  # states have taken in their mask already, and count no slots
@@ -322,7 +335,12 @@ def rows_of(cache: Cache, mask: Tensor | None, masked: bool, holes: bool) -> Row
         raise Obstacle("its attention_mask does not end with its tokens")
     if holes and any(layer.is_sliding for layer in layers):
         raise Obstacle("a window would have to count masked tokens between real ones")
-    return Rows(slots, mask[:, :slots].to(layers[0].keys.device).bool() if masked else None, holes)
+    real = mask[:, :slots].to(layers[0].keys.device).bool() if masked else None
+    return Rows(slots, real, holes, lent)
+
+
+def holds_keys(cache: Cache | None) -> bool:
+    return cache is not None and any(map(_has_keys, cache.layers))
 
 
 def bytes_per_slot(cache: Cache) -> int:

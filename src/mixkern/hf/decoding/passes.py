@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._versions.transformers import after_tokens, tuned_for_decoding
+from mixkern._versions.transformers import after_tokens, is_callers, tuned_for_decoding
 from mixkern.hf.decoding import fusing, graphs
 from mixkern.hf.decoding.cache import (
     Rows,
     bytes_per_slot,
     check_kind,
+    holds_keys,
     layout_of,
     padding_of,
     rows_of,
@@ -55,6 +56,7 @@ class Passes:
         self.autocast = autocast_of(model)
         # Now, so that the host need not wait for the prompt's pass.
         self.padding = padding_of(kwargs.get("attention_mask"))
+        self.is_lent = is_callers(cache) and holds_keys(cache)
         self.context = contextlib.ExitStack()
         self.step: Step | None = None
         self.is_possible = True
@@ -154,7 +156,8 @@ class Passes:
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
             raise Obstacle("the model does not go on from its cache")
         layout = layout_of(cache)
-        self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"), *self.padding)
+        mask = self.kwargs.get("attention_mask")
+        self.rows: Rows = rows_of(cache, mask, *self.padding, self.is_lent)
         self.slot_bytes = bytes_per_slot(cache)
         self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
         # Only now, since the prompt's pass may have moved a buffer, such as RoPE's frequencies.
