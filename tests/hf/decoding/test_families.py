@@ -134,8 +134,9 @@ def test_multimodal_models(name):
     assert (bool(log.served), bool(log.reasons)) == (is_served, not is_served), log.reasons
 
 
-def test_a_config_that_asks_for_the_routers_loss():
+def test_a_config_or_a_call_that_asks_for_the_routers_loss():
     check_served(*pair("gpt_oss", output_router_logits=True), lengths=(9, 9), steps=3)
+    check_served(*pair("gpt_oss"), lengths=(9, 9), steps=3, output_router_logits=True)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe"])

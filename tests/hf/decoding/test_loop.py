@@ -135,10 +135,12 @@ def test_the_callers_cache_keeps_the_tokens_that_a_call_masks(name, hidden):
     tiny.assert_close(*found)
 
 
-def test_no_step_runs_ahead_of_a_table_of_positions():
-    model, stock = pair("gpt2", n_positions=8)
+@pytest.mark.parametrize("first", [0, 3])
+def test_no_step_runs_ahead_of_a_table_of_positions(first):
+    model, stock = pair("gpt2", n_positions=8 + first)
     stop = [lambda ids, *_, **__: ids.new_full((1,), ids.shape[1]) > 8]
     inputs = prompt((5,)) | dict(max_new_tokens=20, stopping_criteria=stop)
+    inputs["position_ids"] = first + tiny.positions(inputs["attention_mask"])
     assert torch.equal(served(model.generate, **inputs), stock.generate(**inputs))
 
 

@@ -56,6 +56,8 @@ class Passes:
         self.autocast = autocast_of(model)
         # Now, so that the host need not wait for the prompt's pass.
         self.padding = padding_of(kwargs.get("attention_mask"))
+        positions = kwargs.get("position_ids")
+        self.position = 0 if positions is None else int(positions[..., -1].max())  # the latest
         self.is_lent = is_callers(cache) and holds_keys(cache)
         self.context = contextlib.ExitStack()
         self.step: Step | None = None
@@ -73,7 +75,8 @@ class Passes:
         """Prepare a graph for the next step, which may prove needless. False if there is none."""
         slots = self._slots() if self.step else cached_slots(cache_in(self.kwargs))
         limit = getattr(self.config, "max_position_embeddings", None) or torch.inf
-        if isinstance(slots, int) and slots >= limit:  # a table of positions may end here
+        # A table of positions may end here.
+        if self.position + 1 >= limit or (isinstance(slots, int) and slots >= limit):
             return False
         self._prepare(input_ids, remaining)
         return self.step is not None
@@ -81,6 +84,7 @@ class Passes:
     def __call__(self, input_ids: Tensor, remaining: int) -> Tensor:
         """The next logits, in a tensor that the next step may overwrite."""
         self._prepare(input_ids, remaining)
+        self.position += 1
         if (step := self.step) is None or step.graph is None:
             return self.absorb(self.model(**self._inputs(input_ids), return_dict=True))
         step.inputs["input_ids"].copy_(input_ids[:, -1:])
@@ -149,8 +153,8 @@ class Passes:
         cache, inputs = cache_in(self.kwargs), self._inputs(input_ids)
         for name in "attention_mask", "tokenizer":  # the second is for the stopping criteria
             inputs.pop(name, None)
-        if getattr(self.config, "output_router_logits", False):  # left on from training
-            inputs["output_router_logits"] = False
+        if inputs.get(name := "output_router_logits") or getattr(self.config, name, False):
+            inputs[name] = False  # only a loss reads them
         if (types := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = types[..., -1:]  # transformers 5.17 passes them all
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
