@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.qwen3 import modeling_qwen3
 
 import mixkern
 from mixkern.hf.decoding import cache, fusing, graphs
@@ -60,6 +61,16 @@ def test_a_wrapper_of_the_models_forward_sees_every_step():
     assert model.forward.call_count == 4
 
 
+def test_a_wrapper_from_before_patch_sees_every_step():
+    model, stock = tiny.build("qwen3"), tiny.build("qwen3")
+    decoder = model.model
+    wrapper = mock.Mock(side_effect=decoder.forward)
+    decoder.forward = functools.wraps(decoder.forward)(wrapper)
+    mixkern.patch(model)
+    check_unserved(model, stock, "its own forward")
+    assert wrapper.call_count == 4
+
+
 def test_a_layer_with_code_of_its_own():
     class Counting(torch.nn.Identity):
         calls = 0
@@ -71,6 +82,20 @@ def test_a_layer_with_code_of_its_own():
     model, stock = pair("qwen3")
     model.model.norm, stock.model.norm = Counting(), Counting()
     check_unserved(model, stock, "Counting runs code from outside")
+
+
+@pytest.mark.parametrize("place", ["class", "module", "instance"])
+def test_a_function_that_stands_in_for_one_of_transformers(place, monkeypatch):
+    model, stock = pair("qwen3", hidden_act="gelu")
+    owner, name = {
+        "class": (modeling_qwen3.Qwen3DecoderLayer, "forward"),
+        "module": (modeling_qwen3, "create_causal_mask"),
+        "instance": (model.model.layers[0].mlp.act_fn, "act"),
+    }[place]
+    works = getattr(owner, name)
+    check_served(model, stock, steps=2)
+    monkeypatch.setattr(owner, name, functools.wraps(works)(lambda *x, **y: works(*x, **y)))
+    check_unserved(model, stock, "runs code from outside")
 
 
 def test_kernels_from_the_hub_and_transformers_own_hooks_are_no_obstacle():

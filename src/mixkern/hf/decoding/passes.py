@@ -24,8 +24,9 @@ from mixkern.hf.decoding.cache import (
     padding_of,
     rows_of,
 )
+from mixkern.hf.decoding.code import check_model
 from mixkern.hf.decoding.engine import engine_for
-from mixkern.hf.decoding.fingerprint import check_model, fingerprint
+from mixkern.hf.decoding.fingerprint import fingerprint
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
 from mixkern.hf.decoding.trainers import autocast_of
