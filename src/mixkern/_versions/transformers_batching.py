@@ -33,6 +33,17 @@ class TabledManager(ContinuousBatchingManager):
     def before_step(self) -> None:
         """Runs in the engine's thread. An error here fails the requests."""
 
+    def renew_graphs(self, allowed: bool) -> None:
+        """Drop the captured steps. If `allowed`, later steps are captured as the config says."""
+        if self.batch_processor is None:
+            self.batch_processor = self._get_batch_processor()
+        buffers, runner = self.batch_processor.inputs_and_outputs, self.batch_processor.model_runner
+        if buffers.compute_stream is not None:
+            buffers.compute_stream.synchronize()
+        buffers.clear_graphs()
+        wanted = self.continuous_batching_config.cuda_graph_booleans
+        runner.use_cuda_graph_varlen, runner.use_cuda_graph_decode = (x and allowed for x in wanted)
+
     def _generation_step(self) -> None:
         self.before_step()
         super()._generation_step()

@@ -13,6 +13,7 @@ from mixkern.hf.batching import fit
 from tests.hf import survey, tiny
 from tests.hf.batching.support import SMALL, check, needs_engine, prompts, replies
 from tests.hf.test_generate_command import PROMPT, write
+from tests.support import DEVICE
 
 DYNAMIC = dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)
 
@@ -86,6 +87,37 @@ def test_a_kept_manager_lasts_until_the_model_is_patched_or_unpatched():
         managers.append(model._cached_continuous_batching_manager)
     assert managers[1] is managers[2] and len(set(map(id, managers))) == 4
     assert type(managers[-1]) is type(managers[0]) is transformers.ContinuousBatchingManager
+
+
+@needs_engine
+def test_a_kept_managers_graphs_follow_the_model(monkeypatch):
+    from mixkern.hf.batching import manager
+
+    if DEVICE == "cpu":  # the engine captures nothing here, so only the decisions show
+        monkeypatch.setattr(fit, "_has_kernels", lambda *_: True)
+        monkeypatch.setattr(manager, "_with_defaults", lambda config, _: config)
+    stock, renewals, renew = tiny.build("qwen3"), [], manager.Manager.renew_graphs
+    model, calls = tiny.patched(stock), []
+
+    def noting(self, allowed):
+        renewals.append(allowed)
+        renew(self, allowed)
+
+    def run():
+        renewals.clear()
+        check(replies(model, prompts((9,)), steps=4, persistent=True), stock)
+        return renewals
+
+    monkeypatch.setattr(manager.Manager, "renew_graphs", noting)
+    assert run() == [] and run() == []
+    for part in model, stock:
+        part.model.layers[1].self_attn.scaling = 0.9
+    assert run() == [True]
+    with model.lm_head.register_forward_hook(lambda *_: calls.append(1)):
+        assert run() == [False] and len(calls) >= 4
+        with torch.no_grad():
+            assert not fit.fit(model).graphs
+    assert run() == [True]
 
 
 @needs_engine

@@ -9,7 +9,10 @@ from packaging.version import Version
 from mixkern._core.backends import LIMITS, missing_kernels
 from mixkern.hf.architectures import ARCHITECTURES
 from mixkern.hf.batching.probe import Probe
+from mixkern.hf.decoding.code import check_model
+from mixkern.hf.decoding.fingerprint import fingerprint
 from mixkern.hf.decoding.obstacles import watched
+from mixkern.hf.decoding.trainers import autocast_of
 from mixkern.hf.patching.models import models_in
 from mixkern.hf.refusals import Obstacle
 
@@ -56,7 +59,7 @@ def fit(model: Any) -> Fit:
             raise
         _refuse(model, f"asks its cache for {error.name}, and the engine's has none")
     _check_layers(model, probe)
-    graphs = _has_kernels(model, probe) and not waits(model)
+    graphs = _has_kernels(model, probe) and facts_of(model) is not None and not waits(model)
     return Fit(all(use.direct for use in probe.uses), graphs)
 
 
@@ -88,6 +91,15 @@ def _has_kernels(model: Any, probe: Probe) -> bool:
     widest = max(shape[-1] for use in probe.uses for shape in use.stored)
     takes = model.dtype != torch.float64 and widest <= LIMITS["attention_paged"]["D"]
     return takes and model.device.type == "cuda" and missing_kernels(model.device) is None
+
+
+def facts_of(model: Any) -> list[Any] | None:
+    """What a graph takes for granted about the model. None if a replay would leave code out."""
+    try:
+        check_model(model)
+        return [autocast_of(model), *fingerprint(model).facts]
+    except Obstacle:
+        return None
 
 
 def waits(model: Any) -> bool:

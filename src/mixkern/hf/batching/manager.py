@@ -10,7 +10,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from mixkern._versions.transformers import kept_manager
 from mixkern._versions.transformers_batching import TabledManager, table_width
-from mixkern.hf.batching.fit import fit
+from mixkern.hf.batching.fit import facts_of, fit
 from mixkern.hf.patching.models import models_in
 
 
@@ -40,9 +40,10 @@ class Manager(TabledManager):
         self.patched = self.decoder._mixkern
         self.in_training: list[torch.nn.Module] = []
         with self._evaluating(model):
-            paged, graphs = fit(model)
+            paged, self.has_graphs = fit(model)
             self.width = table_width(config, hints) if paged else 0
-            super().__init__(model, generation, _with_defaults(config, graphs), hints)
+            super().__init__(model, generation, _with_defaults(config, self.has_graphs), hints)
+            self.facts, self.may_have_changed = facts_of(model), False
 
     def is_current(self) -> bool:
         return vars(self.decoder).get("_mixkern") is self.patched
@@ -54,9 +55,22 @@ class Manager(TabledManager):
         # Stock attention would get no masks, and a graph might read weights that are gone.
         if not self.is_current():
             raise RuntimeError("the model was patched or unpatched while its manager was in use")
+        if self.may_have_changed:
+            self._follow_model()
+
+    def add_request(self, *args: Any, **kwargs: Any) -> Any:
+        self.may_have_changed = True  # looking at every step would take longer than a replay
+        return super().add_request(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def pause(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with super().pause(*args, **kwargs) as released:
+            self.may_have_changed = True
+            yield released
 
     def warmup(self) -> None:
         with self._evaluating(self.model):
+            self._follow_model()
             super().warmup()
 
     def start(self) -> None:
@@ -70,6 +84,13 @@ class Manager(TabledManager):
     def join(self, *args: Any, **kwargs: Any) -> None:
         super().join(*args, **kwargs)
         self._restore_modes()
+
+    def _follow_model(self) -> None:
+        self.may_have_changed = False
+        # While there is an obstacle, a new processor may have turned the graphs on again.
+        if self.has_graphs and ((facts := facts_of(self.model)) is None or facts != self.facts):
+            self.facts = facts
+            self.renew_graphs(allowed=facts is not None)
 
     @contextlib.contextmanager
     def _evaluating(self, model: Any) -> Iterator[None]:

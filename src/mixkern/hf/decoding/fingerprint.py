@@ -17,6 +17,7 @@ _VALUES = frozenset({bool, int, float, str, type(None), torch.dtype, torch.devic
 _IGNORED = frozenset(vars(nn.Module())) - {"training"}
 # Only `generate` reads these, and each prompt or call may change them.
 _IGNORED |= {"generation_config", "rope_deltas", "_output_capturing_hooks_installed"}
+_IGNORED |= {"_cached_continuous_batching_manager"}
 _IGNORED |= {"_mixkern_state"}  # it changes only with `patch`, which drops all graphs
 
 
