@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import mixkern
+from mixkern.hf.adapters.plain import postponer
 from mixkern.hf.decoding import graphs
+from mixkern.hf.decoding.step import Step
 from mixkern.ops.moe import api as moe_api
 from tests.hf import tiny
 from tests.support import DEVICE
@@ -102,6 +104,20 @@ def use_recordings(monkeypatch):
         recorder = Recorder()
         monkeypatch.setattr(graphs, "capturer_for", lambda _: recorder)
         monkeypatch.setattr(moe_api, "_check_sizes", lambda *_: None)  # only the CPU reads them
+        monkeypatch.setattr(Step, "run", _as_on_a_gpu(Step.run))
+
+
+def _as_on_a_gpu(run):
+    """The adapters' shortcuts for the CPU are off where there is a postponer, even an idle one."""
+
+    def wrapped(step, model):
+        token = postponer.set(lambda *_: None)
+        try:
+            run(step, model)
+        finally:
+            postponer.reset(token)
+
+    return wrapped
 
 
 class Log(logging.Handler):
