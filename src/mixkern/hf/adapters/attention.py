@@ -4,12 +4,12 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.adapters.cpu_attention import attend_last
 from mixkern.hf.adapters.plain import is_cpu_step
 from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.masks import Mask
@@ -45,9 +45,11 @@ def attend(
         return step.attend(module, query, key, value, attention_mask, given, **options), None
     if not isinstance(mask := attention_mask, Mask):
         refuse_unread()
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout
+    if is_cpu_step(query) and (out := attend_last(query, key, value, mask, options)) is not None:
+        return out, None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return attend_heads(q, k, v, mask, options), None
 
 
@@ -60,8 +62,6 @@ def attend_heads(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str,
     if (lengths := (q.shape[1], k.shape[1])) != mask.lengths:
         refuse(f"{lengths} queries and keys under a mask that was made for {mask.lengths}")
     if mask.segments is None and mask.images is None:
-        if is_cpu_step(q) and (out := _attend_directly(q, k, v, mask, options)) is not None:
-            return out
         return attention(q, k, v, **options, **mask.arguments(k.device)).contiguous()
     if dropped := mask.dropped:
         q = F.pad(q, (0, 0, 0, 0, dropped, 0))
@@ -71,28 +71,6 @@ def attend_heads(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str,
     else:
         out = _attend_with_images(q, k, v, mask, mask.images, **options)
     return out.unflatten(0, q.shape[:2])[:, dropped:].contiguous()
-
-
-def _attend_directly(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]
-) -> Tensor | None:
-    """PyTorch's attention, for one query that sees all keys but the padding. Otherwise None."""
-    (B, T, _, D), (keys, heads) = q.shape, k.shape[1:3]
-    is_last = T == 1 and isinstance(mask.q_offset, int) and mask.q_offset == keys - 1
-    if not is_last or (mask.window or keys) < keys or mask.bias is not None:
-        return None
-    if any(x is not None for name, x in options.items() if name != "scale") or v.shape[3] != D:
-        return None
-    seen = None
-    if mask.kv_start is not None and mask.kv_end is not None:
-        slots = torch.arange(keys, device=q.device)
-        seen = ((slots >= mask.kv_start[:, None]) & (slots < mask.kv_end[:, None]))[:, None, None]
-    elif mask.kv_start is not None or mask.kv_end is not None:
-        return None
-    # The heads of a group stand as the queries of one head, which reads its keys once.
-    heads_first = q.reshape(B, heads, -1, D), k.transpose(1, 2), v.transpose(1, 2)
-    out = F.scaled_dot_product_attention(*heads_first, seen, scale=options.get("scale"))
-    return out.reshape(q.shape).contiguous()
 
 
 def _attend_flat(q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Any:

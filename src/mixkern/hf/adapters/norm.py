@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mixkern._core.checks import autocasting
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import gated_norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
@@ -82,7 +80,7 @@ def normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def apply(gain: Gain, x: Tensor) -> Tensor:
-    if is_cpu_step(x) and not autocasting(x):
+    if is_cpu_step(x) and not torch.is_autocast_enabled("cpu"):
         return _apply_directly(gain, x)
     with keeping_dtype(x):
         y = rms_norm(x, gain.weight, eps=gain.eps, offset=gain.offset)
@@ -91,9 +89,9 @@ def apply(gain: Gain, x: Tensor) -> Tensor:
 
 def _apply_directly(gain: Gain, x: Tensor) -> Tensor:
     if not gain.offset and (gain.weight is None or gain.weight.dtype == x.dtype):
-        return F.rms_norm(x, x.shape[-1:], gain.weight, gain.eps)
+        return torch.rms_norm(x, x.shape[-1:], gain.weight, gain.eps)
     weight = None if gain.weight is None else gain.weight.float() + gain.offset
-    return F.rms_norm(x.float(), x.shape[-1:], weight, gain.eps).to(gain.dtype(x))
+    return torch.rms_norm(x.float(), x.shape[-1:], weight, gain.eps).to(gain.dtype(x))
 
 
 def absorbable(norm: Any) -> Gain | None:

@@ -1,5 +1,6 @@
 """A mask as a few numbers for each sequence, in place of a tokens × tokens tensor."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -57,6 +58,25 @@ class Mask:
         lengths, offset = (queries - dropped, keys), self.q_offset + dropped
         dropped += self.dropped
         return replace(self, lengths=lengths, q_offset=offset, bias=bias, dropped=dropped)
+
+    @functools.cached_property
+    def hides_only_padding(self) -> bool:
+        """Whether it is for one query, which comes last and whose window holds all the keys."""
+        queries, keys = self.lengths
+        is_last = queries == 1 and isinstance(self.q_offset, int) and self.q_offset == keys - 1
+        others = self.bias, self.segments, self.images, self.pages
+        is_bounded = (self.kv_start is None) == (self.kv_end is None)
+        is_plain = is_bounded and all(x is None for x in others)
+        return is_last and is_plain and (self.window or keys) >= keys
+
+    @functools.cached_property
+    def real_keys(self) -> Tensor | None:
+        """(B, 1, 1, Tk) bool on the CPU, made once for all layers. None if there is no padding."""
+        if self.kv_start is None or self.kv_end is None:
+            return None
+        start, end = (x.cpu()[:, None, None, None] for x in (self.kv_start, self.kv_end))
+        slots = torch.arange(self.lengths[1], device="cpu")
+        return (slots >= start) & (slots < end)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """For one layer. A model may be spread over several devices."""
