@@ -15,7 +15,8 @@ from torch import Tensor
 
 from mixkern._versions.transformers import after_tokens, is_callers, tuned_for_decoding
 from mixkern.hf.decoding import fusing, graphs
-from mixkern.hf.decoding.cache import (
+from mixkern.hf.decoding.code import check_model
+from mixkern.hf.decoding.contents import (
     Rows,
     bytes_per_slot,
     check_kind,
@@ -24,7 +25,6 @@ from mixkern.hf.decoding.cache import (
     padding_of,
     rows_of,
 )
-from mixkern.hf.decoding.code import check_model
 from mixkern.hf.decoding.engine import engine_for
 from mixkern.hf.decoding.fingerprint import fingerprint
 from mixkern.hf.decoding.obstacles import watched

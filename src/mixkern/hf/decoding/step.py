@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from mixkern.hf.decoding.cache import Rows, StepCache
+from mixkern.hf.decoding.cache import StepCache
+from mixkern.hf.decoding.contents import Rows
 from mixkern.hf.decoding.graphs import Graph
 from mixkern.hf.inputs.batch import Batch
 from mixkern.hf.refusals import Obstacle
