@@ -29,6 +29,7 @@ class TabledManager(ContinuousBatchingManager):
     """Decodes through block tables, which stock keeps for FlashAttention with no window."""
 
     width: int  # of the tables; 0 turns them off
+    batch_processor: Any
 
     def before_step(self) -> None:
         """Runs in the engine's thread. An error here fails the requests."""

@@ -1,5 +1,6 @@
 """`generate`'s arguments mean what they mean to the stock loop."""
 
+import copy
 import threading
 
 import pytest
@@ -133,6 +134,24 @@ def test_the_callers_cache_keeps_the_tokens_that_a_call_masks(name, hidden):
             found.append(torch.cat([y for x in cache.layers for y in (x.keys, x.values)], 2))
     assert log.served == 2
     tiny.assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "granitemoehybrid"])
+@pytest.mark.parametrize("read", [lambda cache: cache, copy.deepcopy])
+def test_a_criterion_may_read_the_callers_cache(name, read):
+    inputs, results = prompt() | dict(max_new_tokens=9), []
+
+    def is_full(input_ids, *_, **__):
+        is_over = input_ids.shape[1] > 19 and read(cache).get_seq_length() == 21
+        return input_ids.new_full((3,), is_over, dtype=torch.bool)
+
+    with logged() as log:
+        for model in pair(name, dict(graphs=False))[0], pair(name)[0]:
+            cache = DynamicCache(config=model.config)
+            options = {tiny.CACHE: cache, "stopping_criteria": [is_full]}
+            results.append(in_full(model, **inputs, **options))
+    assert_same(*results)
+    assert (log.served, len(results[1].logits), type(cache.layers)) == (2, 5, list)
 
 
 @pytest.mark.parametrize("first", [0, 3])

@@ -27,6 +27,7 @@ from mixkern.hf.decoding.contents import (
 )
 from mixkern.hf.decoding.engine import engine_for
 from mixkern.hf.decoding.fingerprint import fingerprint
+from mixkern.hf.decoding.loan import Loan
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
 from mixkern.hf.decoding.trainers import autocast_of
@@ -62,6 +63,7 @@ class Passes:
         self.is_lent = is_callers(cache) and holds_keys(cache)
         self.context = contextlib.ExitStack()
         self.step: Step | None = None
+        self.loan: Loan | None = None
         self.is_possible = True
         self.taken = 0  # the graph's steps, which `kwargs` does not show yet
         self.vocabulary = 0
@@ -100,6 +102,9 @@ class Passes:
 
     def _leave(self, with_cache: bool) -> None:
         step, self.step = self.step, None
+        if self.loan is not None:
+            self.loan.end()
+            self.loan = None
         if step is None:
             return
         keep = self.is_possible and step.nbytes() <= self.capturer.idle_bytes
@@ -111,6 +116,11 @@ class Passes:
             self.engine.put_back(self.key, step, self.capturer)
         log.debug("generate: a graph served %d steps", self.taken)
         self.taken = 0
+
+    def _recall(self) -> None:
+        log.debug("generate runs without a graph: %s", "other code reads its cache")
+        self._leave(True)
+        self.is_possible = False
 
     def _slots(self) -> int:
         return self.rows.slots + self.taken
@@ -179,6 +189,8 @@ class Passes:
         step.load(inputs, cache, self.rows)
         if step.graph is None:
             self._capture(step)
+        if is_callers(cache):
+            self.loan = Loan(cache, self._recall)
 
     def _fits(self, step: Step, capacity: int) -> bool:
         if is_latent(self.config):  # its rounding depends on the capacity, and a seed must repeat
