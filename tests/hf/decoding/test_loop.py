@@ -1,5 +1,6 @@
 """`generate`'s arguments mean what they mean to the stock loop."""
 
+import copy
 import threading
 
 import pytest
@@ -119,10 +120,46 @@ def test_an_error_in_a_processor_leaves_the_callers_cache_whole(models):
     tiny.assert_close(*(torch.stack([x.keys for x in cache.layers]) for cache in caches))
 
 
-def test_no_step_runs_ahead_of_a_table_of_positions():
-    model, stock = pair("gpt2", n_positions=8)
+@pytest.mark.parametrize(
+    ("name", "hidden"), [("qwen3", slice(3)), ("qwen3", slice(3, 6)), ("gemma2", slice(14))]
+)
+@torch.no_grad()
+def test_the_callers_cache_keeps_the_tokens_that_a_call_masks(name, hidden):
+    inputs, found = prompt((20, 20)), []
+    inputs["attention_mask"][0, hidden] = 0
+    with logged() as log:
+        for model in pair(name):
+            cache = model(inputs["input_ids"][:, :18], use_cache=True)[tiny.CACHE]
+            model.generate(**inputs, **{tiny.CACHE: cache}, max_new_tokens=3)
+            found.append(torch.cat([y for x in cache.layers for y in (x.keys, x.values)], 2))
+    assert log.served == 2
+    tiny.assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "granitemoehybrid"])
+@pytest.mark.parametrize("read", [lambda cache: cache, copy.deepcopy])
+def test_a_criterion_may_read_the_callers_cache(name, read):
+    inputs, results = prompt() | dict(max_new_tokens=9), []
+
+    def is_full(input_ids, *_, **__):
+        is_over = input_ids.shape[1] > 19 and read(cache).get_seq_length() == 21
+        return input_ids.new_full((3,), is_over, dtype=torch.bool)
+
+    with logged() as log:
+        for model in pair(name, dict(graphs=False))[0], pair(name)[0]:
+            cache = DynamicCache(config=model.config)
+            options = {tiny.CACHE: cache, "stopping_criteria": [is_full]}
+            results.append(in_full(model, **inputs, **options))
+    assert_same(*results)
+    assert (log.served, len(results[1].logits), type(cache.layers)) == (2, 5, list)
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_no_step_runs_ahead_of_a_table_of_positions(first):
+    model, stock = pair("gpt2", n_positions=8 + first)
     stop = [lambda ids, *_, **__: ids.new_full((1,), ids.shape[1]) > 8]
     inputs = prompt((5,)) | dict(max_new_tokens=20, stopping_criteria=stop)
+    inputs["position_ids"] = first + tiny.positions(inputs["attention_mask"])
     assert torch.equal(served(model.generate, **inputs), stock.generate(**inputs))
 
 

@@ -13,18 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixkern._versions.transformers import after_tokens, tuned_for_decoding
+from mixkern._versions.transformers import after_tokens, is_callers, tuned_for_decoding
 from mixkern.hf.decoding import fusing, graphs
-from mixkern.hf.decoding.cache import (
+from mixkern.hf.decoding.code import check_model
+from mixkern.hf.decoding.contents import (
     Rows,
     bytes_per_slot,
     check_kind,
+    holds_keys,
     layout_of,
     padding_of,
     rows_of,
 )
 from mixkern.hf.decoding.engine import engine_for
-from mixkern.hf.decoding.fingerprint import check_model, fingerprint
+from mixkern.hf.decoding.fingerprint import fingerprint
+from mixkern.hf.decoding.loan import Loan
 from mixkern.hf.decoding.obstacles import watched
 from mixkern.hf.decoding.step import Step, outliving, signature_of
 from mixkern.hf.decoding.trainers import autocast_of
@@ -55,8 +58,12 @@ class Passes:
         self.autocast = autocast_of(model)
         # Now, so that the host need not wait for the prompt's pass.
         self.padding = padding_of(kwargs.get("attention_mask"))
+        positions = kwargs.get("position_ids")
+        self.position = 0 if positions is None else int(positions[..., -1].max())  # the latest
+        self.is_lent = is_callers(cache) and holds_keys(cache)
         self.context = contextlib.ExitStack()
         self.step: Step | None = None
+        self.loan: Loan | None = None
         self.is_possible = True
         self.taken = 0  # the graph's steps, which `kwargs` does not show yet
         self.vocabulary = 0
@@ -71,7 +78,8 @@ class Passes:
         """Prepare a graph for the next step, which may prove needless. False if there is none."""
         slots = self._slots() if self.step else cached_slots(cache_in(self.kwargs))
         limit = getattr(self.config, "max_position_embeddings", None) or torch.inf
-        if isinstance(slots, int) and slots >= limit:  # a table of positions may end here
+        # A table of positions may end here.
+        if self.position + 1 >= limit or (isinstance(slots, int) and slots >= limit):
             return False
         self._prepare(input_ids, remaining)
         return self.step is not None
@@ -79,6 +87,7 @@ class Passes:
     def __call__(self, input_ids: Tensor, remaining: int) -> Tensor:
         """The next logits, in a tensor that the next step may overwrite."""
         self._prepare(input_ids, remaining)
+        self.position += 1
         if (step := self.step) is None or step.graph is None:
             return self.absorb(self.model(**self._inputs(input_ids), return_dict=True))
         step.inputs["input_ids"].copy_(input_ids[:, -1:])
@@ -93,6 +102,9 @@ class Passes:
 
     def _leave(self, with_cache: bool) -> None:
         step, self.step = self.step, None
+        if self.loan is not None:
+            self.loan.end()
+            self.loan = None
         if step is None:
             return
         keep = self.is_possible and step.nbytes() <= self.capturer.idle_bytes
@@ -104,6 +116,11 @@ class Passes:
             self.engine.put_back(self.key, step, self.capturer)
         log.debug("generate: a graph served %d steps", self.taken)
         self.taken = 0
+
+    def _recall(self) -> None:
+        log.debug("generate runs without a graph: %s", "other code reads its cache")
+        self._leave(True)
+        self.is_possible = False
 
     def _slots(self) -> int:
         return self.rows.slots + self.taken
@@ -147,14 +164,15 @@ class Passes:
         cache, inputs = cache_in(self.kwargs), self._inputs(input_ids)
         for name in "attention_mask", "tokenizer":  # the second is for the stopping criteria
             inputs.pop(name, None)
-        if getattr(self.config, "output_router_logits", False):  # left on from training
-            inputs["output_router_logits"] = False
+        if inputs.get(name := "output_router_logits") or getattr(self.config, name, False):
+            inputs[name] = False  # only a loss reads them
         if (types := inputs.get("mm_token_type_ids")) is not None:
             inputs["mm_token_type_ids"] = types[..., -1:]  # transformers 5.17 passes them all
         if cache_in(inputs) is not cache or inputs["input_ids"].shape[1] != 1:
             raise Obstacle("the model does not go on from its cache")
         layout = layout_of(cache)
-        self.rows: Rows = rows_of(cache, self.kwargs.get("attention_mask"), *self.padding)
+        mask = self.kwargs.get("attention_mask")
+        self.rows: Rows = rows_of(cache, mask, *self.padding, self.is_lent)
         self.slot_bytes = bytes_per_slot(cache)
         self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
         # Only now, since the prompt's pass may have moved a buffer, such as RoPE's frequencies.
@@ -171,6 +189,8 @@ class Passes:
         step.load(inputs, cache, self.rows)
         if step.graph is None:
             self._capture(step)
+        if is_callers(cache):
+            self.loan = Loan(cache, self._recall)
 
     def _fits(self, step: Step, capacity: int) -> bool:
         if is_latent(self.config):  # its rounding depends on the capacity, and a seed must repeat
