@@ -10,7 +10,7 @@ shared memory and another warp's write to it.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -18,7 +18,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from mixkern._device.recording import Shifted
 from mixkern._versions.triton import sync_partition, tma_load, unchecked_descriptor
 
 
@@ -34,34 +33,6 @@ def describe(
     """
     layout = _swizzled(block[-1], x.element_size(), len(block))
     return unchecked_descriptor(x, shape or x.shape, strides or x.stride(), list(block), layout)
-
-
-def describe_ragged(x: Tensor, tokens: int, columns: int, width: int | None = None) -> Any:
-    """A descriptor of x, (b, T, H, width), whose blocks may stop at any token: see `ragged`.
-
-    A copy clips only at the end of an axis. So the tokens get two axes with one stride: a long one
-    says where the block stops, and one as long as the block does the clipping.
-    """
-    (b, T, H, P), (row, token, head, _) = x.shape, x.stride()
-    base, block = Shifted(x, -tokens * token * x.element_size()), [1, 1, 1, tokens, columns]
-    shape, strides = (b, H, T + 1, tokens, width or P), (row, head, token, token, 1)
-    return unchecked_descriptor(
-        base, shape, strides, block, _swizzled(columns, x.element_size(), 5)
-    )
-
-
-@gluon.jit
-def ragged(
-    row: gl.tensor,
-    head: gl.tensor,
-    start: gl.tensor,
-    stop: gl.tensor,
-    column: gl.tensor,
-    TOKENS: gl.constexpr,
-) -> gl.tuple:
-    """The place of the block at `start`. From `stop` on, loads give 0 and stores do nothing."""
-    end = gl.minimum(start + TOKENS, stop)
-    return row, head, end, start + TOKENS - end, column
 
 
 @functools.cache

@@ -20,16 +20,6 @@ MAX_SCRATCH = 64 << 20
 ALIGNMENT = 512
 
 
-class Shifted:
-    """The base of a descriptor that starts so many bytes from a tensor's first element."""
-
-    def __init__(self, tensor: Tensor, shift: int) -> None:
-        self.tensor, self.shift, self.dtype = tensor, shift, tensor.dtype
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() + self.shift
-
-
 class Recording:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.device = tensors[0].get_device()
@@ -110,8 +100,6 @@ class Recording:
             return f"buffer{buffer} + {arg.storage_offset() * arg.element_size()}"
         if isinstance(arg, tuple):
             return f"({self._arguments(arg)})"
-        if isinstance(arg, Shifted):
-            return f"{self._argument(arg.tensor)} + {arg.shift}"
         if isinstance(arg, DESCRIPTORS):
             return f"{self._constant(movable(arg))}({self._argument(arg.base)})"
         self.possible &= not hasattr(arg, "data_ptr")  # a wrapper would keep this call's address

@@ -105,3 +105,25 @@ def test_nearly_parallel_keys_in_a_long_sequence(scan):
 def test_heads_that_do_not_fill_their_tiles(scan, K):
     inputs = stateless(rule_inputs(2, 200, 1, 3, K, 136, **scan))
     check(inputs, "triton", seq_idx=run_ids([70, 1, 129], [200]))
+
+
+@pytest.mark.gpu
+def test_rows_with_a_gap_between_them():
+    inputs = rule_inputs(2, 100, 2, 4, 128, 128, dtype=BF16)
+    inputs["v"] = randn(2, 107, 4, 128, dtype=BF16)[:, 7:]
+    check(inputs, "triton", **EVERY_OPTION)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("at_start", [True, False])
+def test_clipped_blocks_of_inputs_beside_unmapped_memory(scan, at_start):
+    inputs = stateless(rule_inputs(2, 200, 1, 3, 96, 136, **scan))
+    torch.cuda.empty_cache()
+    # The allocator maps each of these by itself, and unmaps those that are dropped.
+    rooms = [torch.empty(32 << 20, dtype=BF16, device=DEVICE) for _ in range(7)][1::2]
+    torch.cuda.empty_cache()
+    for name, room in zip("qkv", rooms, strict=True):
+        x = inputs[name]
+        edge = room[: x.numel()] if at_start else room[-x.numel() :]
+        inputs[name] = edge.view_as(x).copy_(x)
+    check(inputs, "triton", seq_idx=run_ids([70, 1, 129], [200]))

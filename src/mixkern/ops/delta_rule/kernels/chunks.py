@@ -50,8 +50,8 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 def by_token(like: Tensor, heads: int, columns: int, dtype: torch.dtype) -> Any:
     """Scratch in which a head's chunk is contiguous."""
     b, T = like.shape[:2]
-    rows = allocate(like, b, heads, T, cdiv(columns, 16) * 16, dtype=dtype)
-    return strided(rows.transpose(1, 2))
+    rows = allocate(like, heads, b, T, cdiv(columns, 16) * 16, dtype=dtype)
+    return strided(rows.permute(1, 2, 0, 3))
 
 
 def by_plane(like: Tensor, heads: int, planes: int) -> Any:

@@ -52,13 +52,18 @@ class Pipelined(NamedTuple):
     value_slots: int  # and of v
     lanes: int
     chunk: int = 64
-    early: bool = True
 
 
 def problem_of(call: Rule, sequences: int, *more: Tensor) -> Problem:
     (Hk, K), (Hv, V) = call.k.shape[-2:], call.v.shape[-2:]
-    ready = K % 8 == V % 8 == 0 and all(map(tma_ready, (call.q, call.k, call.v, *more)))
+    ready = K % 8 == V % 8 == 0 and all(map(_is_addressable, (call.q, call.k, call.v, *more)))
     return Problem(sequences, Hv, Hv // Hk, K, V, call.v.dtype, call.g.ndim == call.v.ndim, ready)
+
+
+def _is_addressable(x: Tensor) -> bool:
+    """Hopper's descriptors have one axis for the rows and the tokens."""
+    b, T = x.shape[:2]
+    return tma_ready(x) and (1 in (b, T) or x.stride(0) == T * x.stride(1)) and b * T < 2**31 - 1
 
 
 @overload

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
 from mixkern._device.addressing import read, strided, write
-from mixkern._device.hopper import describe_ragged, make_barriers, ragged
+from mixkern._device.hopper import make_barriers
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
 from mixkern._versions.triton import keep_alive, tma_load
@@ -29,8 +29,8 @@ from mixkern.ops.delta_rule.kernels.chunks import (
 from mixkern.ops.delta_rule.kernels.cuts import SINCE_START, UNTIL_END
 from mixkern.ops.delta_rule.kernels.decays import halvings, logs_of
 from mixkern.ops.delta_rule.kernels.hopper_cuts import crossing_at, gates_at, tokens_at
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged, ragged
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
-    SIDE,
     SWIZZLED,
     await_slot,
     begin,
@@ -229,13 +229,13 @@ def hopper_by_channel_kernel(
         piece = piece_at(sequences, index, SIDE)
         if piece.start < piece.stop:
             publish()
-            shared = ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE)
+            shared = ragged(sequences, piece, piece.start, key_head, 0)
             mbarrier.expect(loaded, 2 * q.block_type.nbytes + key_pairs.block_type.nbytes)
             tma_load(q, shared, loaded, inputs.index(0))
             tma_load(k, shared, loaded, inputs.index(1))
             tma_load(
                 key_pairs,
-                ragged(piece.row, head, piece.start, piece.stop, 0, SIDE),
+                ragged(sequences, piece, piece.start, head, 0),
                 loaded,
                 KK.index(0),
             )
@@ -327,8 +327,8 @@ def fill_shares(
     launch(
         hopper_by_channel_kernel,
         (H, batch.programs(side)),
-        *(describe_ragged(x, side, keys) for x in (call.q, call.k)),
-        describe_ragged(key_pairs.pointer, side, side),
+        *(describe_ragged(x, keys) for x in (call.q, call.k)),
+        describe_ragged(key_pairs.pointer, side),
         *(*describe_parts(call, do, (forward, back), keys), strided(call.g), *targets),
         *(chunks.norms, chunks.gates, (forward, back), batch.sequences, H // Hk, call.scale, K, V),
         num_warps=8,

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from mixkern._device.addressing import strided
 from mixkern._device.gpu import gpu_of
-from mixkern._device.hopper import describe_ragged, make_barriers, mma_layout, ragged
+from mixkern._device.hopper import make_barriers, mma_layout
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
 from mixkern._versions.triton import sync_partition, tma_load, tma_store
@@ -32,10 +32,10 @@ from mixkern.ops.delta_rule.kernels.chunks import (
     TO_END,
     write_plane,
 )
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged, ragged
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     BETA,
     DOWN,
-    SIDE,
     SQUARE,
     VECTORS,
     along,
@@ -148,7 +148,7 @@ def _load_tiles(
             slot = await_slot(keys.drained, chunk_step, True)
             filled, place = (
                 keys.filled.index(slot),
-                ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE),
+                ragged(job.sequences, piece, piece.start, key_head, 0),
             )
             mbarrier.expect(filled, 2 * inputs[0].block_type.nbytes)
             tma_load(inputs[0], place, filled, keys.q.index(slot))
@@ -335,7 +335,7 @@ def _queries(
                 _write_term(terms, piece, head, TO_QUERY, ends * top)
                 _release(heads.drained, own)
             place, dQ = (
-                ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE),
+                ragged(job.sequences, piece, piece.start, key_head, 0),
                 times_rows(dQ, unit),
             )
             _write_gradient(dq, place, keys.q, opaque(slot), dQ, norms, exchange, NORMALIZE)
@@ -435,7 +435,7 @@ def _keys(
                 dK, unit = warpgroup_mma_wait(0, deps=(total,)), top * (1 / SHRINK)
                 _release(exchange.drained, 0)
             place, dK = (
-                ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE),
+                ragged(job.sequences, piece, piece.start, key_head, 0),
                 times_rows(dK, unit),
             )
             _write_gradient(dk, place, keys.k, opaque(slot), dK, norms, exchange, NORMALIZE)
@@ -499,7 +499,7 @@ def fill_gradients(
     launch(
         hopper_by_head_kernel,
         (min(Hk * batch.programs(side), gpu_of(do).multiprocessors),),
-        *(describe_ragged(x, side, keys) for x in (call.q, call.k, dq, dk)),
+        *(describe_ragged(x, keys) for x in (call.q, call.k, dq, dk)),
         *describe_parts(call, do, trails, keys),
         *(strided(call.g), strided(call.beta), terms, trails, batch.sequences),
         *(Hk, H // Hk, call.scale, V, call.normalize),

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mixkern.ops.delta_rule.kernels.cuts import SINCE_START
-from mixkern.ops.delta_rule.kernels.hopper_tiles import SIDE, halves
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE
+from mixkern.ops.delta_rule.kernels.hopper_tiles import halves
 
 
 @gluon.jit

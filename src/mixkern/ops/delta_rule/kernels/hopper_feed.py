@@ -7,15 +7,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from mixkern._device.addressing import at
-from mixkern._device.hopper import fill, make_barriers, ragged
+from mixkern._device.hopper import fill, make_barriers
 from mixkern._device.slots import slot_at
 from mixkern._versions.triton import copy_to_shared, sync_partition, tma_load
 from mixkern.ops.delta_rule.kernels.chunks import ERASE, FROM_START, Q_FACTOR, RATE, TO_END, WRITE
 from mixkern.ops.delta_rule.kernels.hopper_pairs import invert, pairs_by_head
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, ragged
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     BETA,
     READ,
-    SIDE,
     VECTORS,
     await_slot,
     block_of,
@@ -112,7 +112,7 @@ def load_keys(inputs: gl.tuple, job: gl.tuple, keys: gl.tuple) -> None:
             put_vectors(keys.vectors, slot * VECTORS + FROM_START, gates)
             sync_partition()
             filled = keys.filled.index(slot)
-            place = ragged(piece.row, job.key_head, start, piece.stop, 0, SIDE)
+            place = ragged(job.schedule.sequences, piece, start, job.key_head, 0)
             mbarrier.expect(filled, 2 * q.block_type.nbytes)
             tma_load(k, place, filled, keys.k.index(slot))
             tma_load(q, place, filled, keys.q.index(slot))
@@ -167,9 +167,9 @@ def load_prepared(
                 _copy_plane(keys.vectors.index(first + FROM_START), gates, where, FROM_START, None)
             async_copy.mbarrier_arrive(filled, increment_count=False)
 
-            place = ragged(piece.row, job.head, start, piece.stop, 0, SIDE)
+            place = ragged(job.schedule.sequences, piece, start, job.head, 0)
             rows = ragged(
-                piece.row, job.head if BY_CHANNEL else job.key_head, start, piece.stop, 0, SIDE
+                job.schedule.sequences, piece, start, job.head if BY_CHANNEL else job.key_head, 0
             )
             SIZE: gl.constexpr = (1 + BY_CHANNEL) * k.block_type.nbytes + 2 * P.block_type.nbytes
             if job.back | (not TRAILS):
@@ -195,7 +195,7 @@ def load_values(
         piece = whole_at(job.schedule, rank)
         for i in range(chunk_count(piece)):
             start = chunk_start(piece, i, job.back)
-            place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
+            place = ragged(job.schedule.sequences, piece, start, job.head, job.channel)
             if job.back:
                 fill(ring, step, do, place)
             else:
@@ -228,16 +228,9 @@ def scale_keys(keys: gl.tuple, step: gl.tensor, NORMALIZE: gl.constexpr) -> None
 
 @gluon.jit
 def prepare(
-    job: gl.tuple,
-    keys: gl.tuple,
-    pairs: gl.tuple,
-    scratch: gl.shared_memory_descriptor,
-    NORMALIZE: gl.constexpr,
-    EARLY: gl.constexpr,
+    job: gl.tuple, keys: gl.tuple, pairs: gl.tuple, scratch: gl.shared_memory_descriptor
 ) -> None:
     for step in range(step_count(job)):
-        if not EARLY:
-            scale_keys(keys, step, NORMALIZE)
         slot = await_slot(keys.scaled, step, False)
         first, Q, K = slot * VECTORS, scaled_of(keys.q, slot), scaled_of(keys.k, slot)
         P, N = pairs_by_head(Q, K, keys.vectors, first, down(keys.vectors, first + RATE))

@@ -6,8 +6,8 @@ from triton.experimental.gluon.language.nvidia import ampere, hopper
 
 from mixkern._versions.triton import sync_partition
 from mixkern.ops.delta_rule.kernels.decays import across
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
-    SIDE,
     SQUARE,
     begin,
     decays_of,

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.addressing import read, strided, write
-from mixkern._device.hopper import describe_ragged, make_barriers, ragged
+from mixkern._device.hopper import make_barriers
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
 from mixkern._device.slots import Saved, slot_at
@@ -33,9 +33,9 @@ from mixkern.ops.delta_rule.kernels.cuts import SINCE_START, UNTIL_END
 from mixkern.ops.delta_rule.kernels.decays import halvings, logs_of
 from mixkern.ops.delta_rule.kernels.hopper_cuts import crossing_at, gates_at
 from mixkern.ops.delta_rule.kernels.hopper_pairs import invert, pairs_by_head
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged, ragged
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     DOWN,
-    SIDE,
     SQUARE,
     SWIZZLED,
     VECTORS,
@@ -169,7 +169,7 @@ def hopper_prepare_kernel(
         piece = piece_at(sequences, index, SIDE)
         if piece.start < piece.stop:
             publish()
-            shared = ragged(piece.row, key_head, piece.start, piece.stop, 0, SIDE)
+            shared = ragged(sequences, piece, piece.start, key_head, 0)
             mbarrier.expect(loaded, 2 * q.block_type.nbytes)
             tma_load(q, shared, loaded, inputs.index(0))
             tma_load(k, shared, loaded, inputs.index(1))
@@ -215,7 +215,7 @@ def hopper_prepare_kernel(
 
             squares, place = (
                 make_squares(3),
-                ragged(piece.row, head, piece.start, piece.stop, 0, SIDE),
+                ragged(sequences, piece, piece.start, head, 0),
             )
             A, low, high = squares.index(0), squares.index(1), squares.index(2)
             low.store(halves(invert(N, A, low, high, step)))
@@ -234,9 +234,7 @@ def hopper_prepare_kernel(
 def describe_chunks(chunks: Chunks, keys: int) -> tuple[Any, ...]:
     """`chunks`, with descriptors for its tiles."""
     widths = (keys,) * 3 + (SIDE.value,) * 3
-    tiles = (
-        describe_ragged(x.pointer, SIDE.value, n) for x, n in zip(chunks, widths, strict=False)
-    )
+    tiles = (describe_ragged(x.pointer, n) for x, n in zip(chunks, widths, strict=False))
     return *tiles, chunks.norms, chunks.gates
 
 
@@ -251,7 +249,7 @@ def prepare(
     launch(
         hopper_prepare_kernel,
         (H, batch.programs(config.chunk)),
-        *(describe_ragged(x, config.chunk, config.keys) for x in (call.q, call.k)),
+        *(describe_ragged(x, config.keys) for x in (call.q, call.k)),
         *(*describe_chunks(chunks, config.keys), strided(call.g), strided(call.beta), key_pairs),
         *(decay, batch.sequences, H // Hk, K, call.normalize),
         num_warps=4,

@@ -14,13 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from mixkern._device.addressing import read, strided, write
 from mixkern._device.gpu import cdiv
-from mixkern._device.hopper import (
-    acquire,
-    describe_ragged,
-    make_ring,
-    ragged,
-    release,
-)
+from mixkern._device.hopper import acquire, make_ring, release
 from mixkern._device.plans import launch
 from mixkern._device.slots import Saved, slot_at
 from mixkern._versions.triton import sync_partition
@@ -47,9 +41,9 @@ from mixkern.ops.delta_rule.kernels.hopper_feed import (
     step_count,
 )
 from mixkern.ops.delta_rule.kernels.hopper_prepare import describe_chunks
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged, ragged
 from mixkern.ops.delta_rule.kernels.hopper_tiles import (
     READ,
-    SIDE,
     SWIZZLED,
     VECTORS,
     along,
@@ -158,10 +152,10 @@ def _leave(
 
 @gluon.jit
 def _scale_ahead(
-    keys: gl.tuple, step: gl.tensor, steps: gl.tensor, NORMALIZE: gl.constexpr, EARLY: gl.constexpr
+    keys: gl.tuple, step: gl.tensor, steps: gl.tensor, NORMALIZE: gl.constexpr, FUSED: gl.constexpr
 ) -> None:
     """Preparing takes longer than carrying the state, so the carrier does its first part."""
-    if EARLY:
+    if FUSED:
         if step < steps:
             scale_keys(keys, step, NORMALIZE)
 
@@ -185,7 +179,7 @@ def _advance(
     K: gl.constexpr,
     V: gl.constexpr,
     NORMALIZE: gl.constexpr,
-    EARLY: gl.constexpr,
+    FUSED: gl.constexpr,
 ) -> None:
     """`targets` are for o, or else for the trail's tokens and states."""
     g, initial, final = edges
@@ -194,7 +188,7 @@ def _advance(
     KEYS: gl.constexpr = keys.k.shape[5]
     step, steps = 0, step_count(job)
     for first_steps in range(LEAD):
-        _scale_ahead(keys, first_steps, steps, NORMALIZE, EARLY)
+        _scale_ahead(keys, first_steps, steps, NORMALIZE, FUSED)
     for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
         piece = whole_at(job.schedule, rank)
         state, unit = _nothing(ring, keys)
@@ -204,7 +198,7 @@ def _advance(
         for start in range(piece.start, piece.stop, SIDE):
             own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
             first = slot * VECTORS
-            place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
+            place = ragged(job.schedule.sequences, piece, start, job.head, job.channel)
             ratio, unit, values = _take(state, unit, ring, step, along(keys.vectors, first + WRITE))
             rounded = halves(times_rows(state, ratio))
             if trail is not None:
@@ -246,7 +240,7 @@ def _advance(
                 _leave(trail, job, piece, start, unit, V)
             state, leaving = warpgroup_mma_wait(0, deps=(added, leaving))
             _finish(keys, slot, pairs, own)
-            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, EARLY)
+            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, FUSED)
             step += 1
         if final is not None:
             where, mask = _edge(job, piece.final, state, K, V)
@@ -266,7 +260,7 @@ def _retreat(
     K: gl.constexpr,
     V: gl.constexpr,
     NORMALIZE: gl.constexpr,
-    EARLY: gl.constexpr,
+    FUSED: gl.constexpr,
 ) -> None:
     """`targets` are for the trail's tokens and states, and for dv."""
     g, dinitial, dfinal = edges
@@ -275,7 +269,7 @@ def _retreat(
     KEYS: gl.constexpr = keys.k.shape[5]
     step, steps = 0, step_count(job)
     for first_steps in range(LEAD):
-        _scale_ahead(keys, first_steps, steps, NORMALIZE, EARLY)
+        _scale_ahead(keys, first_steps, steps, NORMALIZE, FUSED)
     for rank in range(gl.program_id(1), whole_count(job.schedule), gl.num_programs(1)):
         piece = whole_at(job.schedule, rank)
         state, unit = _nothing(ring, keys)
@@ -285,7 +279,7 @@ def _retreat(
             start = chunk_start(piece, i, True)
             own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
             first = slot * VECTORS
-            place = ragged(piece.row, job.head, start, piece.stop, job.channel, SIDE)
+            place = ragged(job.schedule.sequences, piece, start, job.head, job.channel)
             ratio, unit, G = _take(
                 state, unit, ring, step, along(keys.vectors, first + READ) * scale
             )
@@ -322,7 +316,7 @@ def _retreat(
             _finish(keys, slot, pairs, own)
             send(targets[2], place, staging[0], dv, True, 0)
             _leave(trail, job, piece, start, unit, V)
-            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, EARLY)
+            _scale_ahead(keys, step + LEAD, steps, NORMALIZE, FUSED)
             step += 1
         if dinitial is not None:
             where, mask = _edge(job, piece.initial, state, K, V)
@@ -342,15 +336,15 @@ def _carry(
     K: gl.constexpr,
     V: gl.constexpr,
     NORMALIZE: gl.constexpr,
-    EARLY: gl.constexpr,
+    FUSED: gl.constexpr,
 ) -> None:
     if back[2] is None:
-        _advance(forward[0], forward[1], staging, None, job, buffers, scale, K, V, NORMALIZE, EARLY)
+        _advance(forward[0], forward[1], staging, None, job, buffers, scale, K, V, NORMALIZE, FUSED)
     elif job.back:
-        _retreat(back[0], back[1], staging, back[2], job, buffers, scale, K, V, NORMALIZE, EARLY)
+        _retreat(back[0], back[1], staging, back[2], job, buffers, scale, K, V, NORMALIZE, FUSED)
     else:
         _advance(
-            forward[0], forward[1], staging, forward[2], job, buffers, scale, K, V, NORMALIZE, EARLY
+            forward[0], forward[1], staging, forward[2], job, buffers, scale, K, V, NORMALIZE, FUSED
         )
 
 
@@ -376,7 +370,6 @@ def hopper_scan_kernel(
     V: gl.constexpr,
     NORMALIZE: gl.constexpr,
     FUSED: gl.constexpr,
-    EARLY: gl.constexpr,
     KEY_SLOTS: gl.constexpr,
     VALUE_SLOTS: gl.constexpr,
     out: tma.tensor_descriptor,
@@ -418,7 +411,7 @@ def hopper_scan_kernel(
         sources = (q, k, leaving, inverse, remainder, P, norms, gates)
         gl.warp_specialize(
             [
-                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, EARLY)),
+                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, FUSED)),
                 (load_prepared, (sources, decay, job, keys, pairs, K, TRAILS)),
                 (load_values, (v, second, job, ring)),
             ],
@@ -428,13 +421,13 @@ def hopper_scan_kernel(
     else:
         gl.warp_specialize(
             [
-                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, EARLY)),
-                (prepare, (job, keys, pairs, make_squares(1).index(0), NORMALIZE, EARLY)),
+                (_carry, (ahead, behind, staging, job, buffers, scale, K, V, NORMALIZE, FUSED)),
+                (prepare, (job, keys, pairs, make_squares(1).index(0))),
                 (load_keys, ((q, k, g, beta), job, keys)),
                 (load_values, (v, second, job, ring)),
             ],
             [4, 1, 1],
-            [112 if EARLY else 128, 32, 32],
+            [112, 32, 32],
         )
 
 
@@ -446,18 +439,18 @@ def _launch(
     schedule: Schedule,
     config: Pipelined,
 ) -> None:
-    (Hk, K), (H, V), side = call.k.shape[2:], call.v.shape[2:], config.chunk
+    (Hk, K), (H, V) = call.k.shape[2:], call.v.shape[2:]
     if prepared is None:
-        chunks = *(describe_ragged(x, side, config.keys) for x in (call.q, call.k)), *[None] * 7
+        chunks = *(describe_ragged(x, config.keys) for x in (call.q, call.k)), *[None] * 7
     else:
         chunks = *describe_chunks(prepared[0], config.keys), prepared[1]
     launch(
         hopper_scan_kernel,
         (ways * H * cdiv(V, config.values), config.lanes),
-        *(*chunks, describe_ragged(call.v, side, config.values)),
+        *(*chunks, describe_ragged(call.v, config.values)),
         *map(strided, (call.g, call.beta, call.initial)),
         *(schedule, H // Hk, call.scale, K, V, call.normalize),
-        *(config.fused, config.fused and config.early, config.key_slots, config.value_slots, *own),
+        *(config.fused, config.key_slots, config.value_slots, *own),
         num_warps=config.values // 16,
         maxnreg=128 if config.fused else 160,
     )
@@ -471,7 +464,7 @@ def fill_outputs(
     schedule: Schedule,
     config: Pipelined,
 ) -> None:
-    own = describe_ragged(o, config.chunk, config.values), strided(final), *[None] * 9
+    own = describe_ragged(o, config.values), strided(final), *[None] * 9
     _launch(call, 1, own, prepared, schedule, config)
 
 
@@ -486,6 +479,6 @@ def fill_trails(
     """`tensors` are do, dv, dinitial and dfinal, of which it fills the middle two."""
     (do, dv, dinitial, dfinal), K, V = tensors, call.k.shape[3], call.v.shape[3]
     (W, S), (Z, dS) = (describe_trail(x, K, V, config.keys, config.values) for x in trails)
-    flows = (describe_ragged(x, config.chunk, config.values) for x in (do, dv))
+    flows = (describe_ragged(x, config.values) for x in (do, dv))
     own = W, None, S, Z, dS, *flows, strided(dinitial), strided(dfinal), *trails
     _launch(call, 2, own, prepared, schedule, config)

@@ -8,14 +8,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from mixkern._device.addressing import read
-from mixkern._device.hopper import describe, describe_ragged, mma_layout, stacked
+from mixkern._device.hopper import describe, mma_layout, stacked
 from mixkern._versions.triton import reinterpret, sync_partition, tma_store
 from mixkern.ops.delta_rule.kernels.chunks import FROM_START
 from mixkern.ops.delta_rule.kernels.decays import logs_of
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged
 from mixkern.ops.delta_rule.kernels.scaling import split_norms
 from mixkern.ops.delta_rule.kernels.trails import Trail
 
-SIDE = gl.constexpr(64)  # a chunk's tokens: one warpgroup's MMA height
 SQUARE = gl.constexpr(mma_layout(64))
 DOWN = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
 ACROSS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
@@ -29,7 +29,7 @@ def describe_trail(trail: Trail, K: int, V: int, keys: int, values: int) -> tupl
     """Descriptors of its tokens and of its states."""
     states = trail.saved.states.pointer
     return (
-        describe_ragged(trail.tokens.pointer, SIDE.value, values, V),
+        describe_ragged(trail.tokens.pointer, values, V),
         describe(states, (1, 1, values, keys), (*states.shape[:3], K)),
     )
 

@@ -8,11 +8,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mixkern._device.addressing import load
-from mixkern._device.hopper import describe_ragged, ragged
 from mixkern._device.slots import slot_at
 from mixkern._versions.triton import reinterpret, tma_load
 from mixkern.ops.delta_rule.inputs import Rule
-from mixkern.ops.delta_rule.kernels.hopper_tiles import SIDE, describe_trail, make_tiles, state_at
+from mixkern.ops.delta_rule.kernels.hopper_ragged import SIDE, describe_ragged, ragged
+from mixkern.ops.delta_rule.kernels.hopper_tiles import describe_trail, make_tiles, state_at
 from mixkern.ops.delta_rule.kernels.scaling import power_from, reciprocal, unit_of
 from mixkern.ops.delta_rule.kernels.trails import Trail
 
@@ -38,7 +38,7 @@ class Parts(NamedTuple):
 
 def describe_parts(call: Rule, do: Tensor, trails: tuple[Trail, Trail], keys: int) -> list[Any]:
     side, K, V = SIDE.value, call.k.shape[3], call.v.shape[3]
-    found = [describe_ragged(x, side, side) for x in (call.v, do)]
+    found = [describe_ragged(x, side) for x in (call.v, do)]
     return found + [x for trail in trails for x in describe_trail(trail, K, V, keys, side)]
 
 
@@ -70,7 +70,7 @@ def fetch_part(
     v, do, W, S, Z, dS = sources
     entering = slot_at(trails[0].saved, sequences, piece, piece.start, piece.initial, SIDE)
     leaving = slot_at(trails[1].saved, sequences, piece, piece.stop, piece.final, SIDE)
-    done, rows = filled.index(slot), ragged(piece.row, head, piece.start, piece.stop, channel, SIDE)
+    done, rows = filled.index(slot), ragged(sequences, piece, piece.start, head, channel)
     mbarrier.expect(done, 4 * v.block_type.nbytes + 2 * S.block_type.nbytes)
     tma_load(S, state_at(entering, head, channel), done, parts.S.index(slot))
     tma_load(dS, state_at(leaving, head, channel), done, parts.dS.index(slot))
