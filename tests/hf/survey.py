@@ -101,7 +101,7 @@ SPECIAL = {
     "dbrx": dict(
         d_model=64,
         attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
-        ffn_config=dict(ffn_hidden_size=64),
+        ffn_config=dict(ffn_hidden_size=64, moe_top_k=2),  # one expert would leave its router idle
     ),
     "dots1": dict(n_shared_experts=1),
     "gemma3n_text": dict(num_kv_shared_layers=2),

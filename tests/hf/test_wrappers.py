@@ -310,7 +310,9 @@ def test_images_and_chunks_on_the_kernels(name, fixed_sizes, monkeypatch):
 @pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "llama4"])
-def test_images_and_documents_compile_as_one_graph(name):
+def test_images_and_documents_compile_as_one_graph(name, monkeypatch):
+    # PyTorch 2.11 cannot trace the stock wrappers' count of their placeholders.
+    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
     model, stock = pair(name)
     documents = media.draw(stock)
     given = media.packed(stock, documents, "attention_mask")
