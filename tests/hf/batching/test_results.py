@@ -127,7 +127,7 @@ def test_the_kernels_take_the_engines_pages(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_compiled_steps():
-    stock, compiled = tiny.build("gemma2"), CompileConfig(backend="aot_eager", mode=None)
+    stock, compiled = tiny.build("gemma2"), CompileConfig(backend="aot_eager", mode="default")
     check(replies(tiny.patched(stock), prompts((13, 5)), decode_compile_config=compiled), stock)
 
 
