@@ -56,6 +56,27 @@ def test_the_check_catches_a_wrong_layer_and_a_wrong_token(dtype):
     assert "logits" in failing(work.check(work.call))
 
 
+@pytest.mark.slow
+def test_gpt_oss_is_steady_enough_in_bfloat16_to_show_wrong_attention_or_experts(monkeypatch):
+    narrow = {"hidden_size": 192, "intermediate_size": 192, "vocab_size": 2048}
+    narrow |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+    narrow["initializer_range"] = 0.02 * (2880 / 192) ** 0.5  # each layer keeps its full gain
+    monkeypatch.setitem(published.MODELS, "narrow", published.MODELS["gpt-oss-20b"] | narrow)
+    setup = CPU._replace(dtype=torch.bfloat16, reduced=None)
+    work = generation.step(setup, 8, 1, 64, 16, name="narrow")
+    assert all(x.value <= x.bound < 0.05 for x in work.check(work.call))
+    layers = work.call.args[0].model.layers
+    for layer in layers:
+        layer.self_attn.scaling *= 1.5
+    assert "logits" in failing(work.check(work.call))
+    for layer in layers:
+        layer.self_attn.scaling /= 1.5
+        weight = layer.mlp.experts.down_proj.detach().clone()  # stock shares the original
+        weight[::4] = 0
+        layer.mlp.experts.down_proj = torch.nn.Parameter(weight)
+    assert "logits" in failing(work.check(work.call))
+
+
 def test_a_long_row_is_checked_against_the_patched_models_own_pass(monkeypatch):
     monkeypatch.setattr(replies, "LONGEST", 20)
     work = case("generate-qwen3-8b").prepare(CPU)

@@ -34,7 +34,8 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}
     | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64},
     "mamba2-2.7b": {"model_type": "mamba2", "vocab_size": 50288, "tie_word_embeddings": True}
-    | {"hidden_size": 2560, "num_heads": 80, "head_dim": 64, "state_size": 128, "n_groups": 1},
+    | {"hidden_size": 2560, "num_heads": 80, "head_dim": 64, "state_size": 128, "n_groups": 1}
+    | {"initializer_range": 0.02},  # at the default of 0.1, its layers magnify rounding
     # Four layers from its middle. A token reads 6 experts, whether there are 32 or all 256.
     "deepseek-v4": {"model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096}
     | {"num_attention_heads": 64, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_topk": 512}
@@ -70,7 +71,20 @@ def build(name: str, layers: int, setup: Setup, training: bool = True) -> Any:
         )
     if training and setup.gpu and settings["model_type"] == "gpt_oss":  # SDPA has no sinks
         model.set_attn_implementation("flex_attention")
+    if settings["model_type"] in ("gpt_oss", "deepseek_v4"):
+        _steady(model)
     return model.train(training)
+
+
+def _steady(model: Any) -> None:
+    """Enlarge the embeddings, so that the layers add to them and do not drown them.
+
+    Otherwise each layer magnifies the last one's rounding, by its sharp attention and its choice
+    of experts or keys, until bfloat16 is as far from float32 as a wrong result would be.
+    """
+    config = model.config
+    added = config.initializer_range**2 * config.hidden_size * config.num_hidden_layers**0.5
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=2 * added)
 
 
 @torch.no_grad()
@@ -85,8 +99,8 @@ def pack_experts(model: Any, stock: Any) -> None:
             weight = getattr(twin.mlp.experts, name)
             E, K, N = weight.shape
             draw = functools.partial(torch.randint, dtype=torch.uint8, device=weight.device)
-            # Scales near 2^-7 give the spread of transformers' own random weights.
-            blocks, scales = draw(256, (E, N, K // 32, 16)), draw(119, 122, (E, N, K // 32))
+            # Scales of 2^-8 and 2^-7 give the spread of transformers' own random weights.
+            blocks, scales = draw(256, (E, N, K // 32, 16)), draw(119, 121, (E, N, K // 32))
             values = mixkern.GroupedTensor.from_mxfp4(blocks, scales).dequantize(weight.dtype)
             weight.copy_(torch.stack(list(values)).mT)
             projections[name] = {f"{name}_blocks": blocks, f"{name}_scales": scales}
