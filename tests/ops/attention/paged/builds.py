@@ -25,7 +25,13 @@ def append():
     append_paged(k, k, *cache(64, FP8), **scales, cu_seqlens_q=offsets, backend="triton")
 
 
+def single():
+    q = torch.empty(1, 1, 16, 128, dtype=BF16)
+    attention_paged(q, *cache(128, BF16), sinks=torch.empty(16), backend="triton")
+
+
 def once():
+    yield "paged, in one launch", single
     yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(4))
     yield "append", append
 

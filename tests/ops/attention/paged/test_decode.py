@@ -21,7 +21,7 @@ MOST = 2**31 - 1
 
 
 def in_parts(count):
-    return mock.patch.object(decode_configs, "parts", return_value=count)
+    return mock.patch.multiple(decode_configs, parts=lambda *_: count, short_tiles=lambda *_: None)
 
 
 @pytest.mark.parametrize(("parts", "window"), [(0, 16), (8, 16), (8, None)])

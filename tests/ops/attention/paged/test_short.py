@@ -5,7 +5,6 @@ import torch
 
 from mixkern import attention_paged
 from mixkern._device.gpu import Gpu
-from mixkern.ops.attention.paged import op
 from tests.ops.attention.paged.cases import FP8, check, paged
 from tests.support import needs_triton, randn, replayed
 
@@ -15,11 +14,10 @@ pytestmark = needs_triton
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     """Every call here has to run on that kernel."""
-    from mixkern.ops.attention.paged.kernels import short
+    from mixkern.ops.attention.paged.kernels import decode, short
 
-    monkeypatch.setattr(op, "_kernels", lambda _: short)
-    monkeypatch.setattr(short, "gpu_of", lambda _: Gpu(90, 32, 101376))
-    monkeypatch.setattr(short, "general", None)
+    monkeypatch.setattr(decode, "gpu_of", lambda _: Gpu(90, 32, 101376))
+    monkeypatch.setattr(decode, "decode_kernel", None)
     return short
 
 
@@ -48,6 +46,17 @@ def test_the_counters_may_start_as_anything_and_end_wiped(monkeypatch, short, ju
     monkeypatch.setattr(short, "allocate", allocate)
     check(paged([577, 0, 1, 64], D=128), "triton")
     assert not buffers[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("B", "Hkv", "keys", "taken"),
+    [(1, 8, 2**17, True), (1, 1, 2**17, False), (4, 8, 2048, True), (4, 8, 2**17, False)],
+)
+def test_a_long_sequence_is_not_left_to_a_few_programs(B, Hkv, keys, taken):
+    from mixkern.ops.attention.paged.kernels.configs import Problem, ShortTiles, choose
+
+    problem = Problem(B, 1, False, keys, Hkv, 4, 128, 128, 2, True, True)
+    assert isinstance(choose(problem, Gpu(90, 132, 232448)), ShortTiles) == taken
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Tile sizes for the decode kernel, and how many programs share a call's keys."""
+"""Choosing a decoding kernel, its tiles, and how many programs share a call's keys."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ FEW_ROWS = 16
 MIN_KEYS = 256  # a part with fewer keys costs more to merge than it saves
 # With this many tiles per resident program, even ragged lengths keep the chip full unsplit.
 AMPLE_WAVES = 8
+SHORT_KEYS = 512  # a program reads this many in about the time that a second launch adds
 
 
 class Tiles(NamedTuple):
@@ -26,6 +27,18 @@ class Tiles(NamedTuple):
         return min(2**16 // (self.resident * self.warps * 32) // 8 * 8, 255)
 
 
+class ShortTiles(NamedTuple):
+    """For the kernel that needs only one launch."""
+
+    splits: int
+    keys: int
+    warps: int
+    stages: int
+    group: int
+    dim: int
+    v_dim: int
+
+
 class Problem(NamedTuple):
     sequences: int
     queries: int  # of each sequence or, if they are packed, of all
@@ -37,6 +50,7 @@ class Problem(NamedTuple):
     v_dim: int
     element_bytes: int  # the larger of the queries' and the cache's
     direct: bool  # whether tiles can be copied from the cache to the MMA as they are
+    paged: bool
 
 
 class Choice(NamedTuple):
@@ -48,7 +62,9 @@ class Choice(NamedTuple):
 
 
 @chooser
-def choose(problem: Problem, gpu: Gpu) -> Choice:
+def choose(problem: Problem, gpu: Gpu) -> Choice | ShortTiles:
+    if short := short_tiles(problem, gpu):
+        return short
     B, Tq, packed, keys, Hkv, group, dim, v_dim = problem[:8]
     # In a packed call, one sequence may have all the tokens that are left once each has one.
     rows = group * (max(Tq - B + 1, 1) if packed else Tq)
@@ -62,6 +78,25 @@ def choose(problem: Problem, gpu: Gpu) -> Choice:
     count = 0 if ample else parts(tiles, Hkv, keys, gpu)
     merge = (8192 // max(tiles.v_dim, 64), 8) if count >= 9 * B else (8, 1)
     return Choice(tiles, tile_count, count, *merge)
+
+
+def short_tiles(problem: Problem, gpu: Gpu) -> ShortTiles | None:
+    """None unless a few paged sequences have one 16-bit query each."""
+    B, Tq, packed, keys, Hkv, group, dim, v_dim = problem[:8]
+    if not problem.paged or packed or Tq != 1 or problem.element_bytes != 2 or group > FEW_ROWS:
+        return None
+    padded = power_of_2(group), power_of_2(dim, 16), power_of_2(v_dim, 16)
+    widest = max(*padded[1:], 128)
+    # The merge holds all the partial results in registers.
+    most = min(gpu.multiprocessors // (B * Hkv), 2**14 // (padded[0] * padded[2]), 16)
+    if widest > 256 or most < 2:
+        return None
+    splits = power_of_2(most + 1) // 2
+    # Every sequence gets as many programs, so a long one must not be left with a few of them.
+    fills_chip = B == 1 and 4 * Hkv * splits >= 3 * gpu.multiprocessors
+    if keys > splits * SHORT_KEYS and not fills_chip:
+        return None
+    return ShortTiles(splits, 8192 // widest, 4, 3 if gpu.roomy else 2, *padded)
 
 
 def _shape(problem: Problem, rows: int, gpu: Gpu) -> tuple[int, int, int, int, int, int]:

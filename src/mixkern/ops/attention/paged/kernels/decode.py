@@ -13,7 +13,6 @@ from torch import Tensor
 
 from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
-from mixkern._device.codes import as_bits, as_float, decode_fp8
 from mixkern._device.gpu import gpu_of
 from mixkern._device.plans import allocate, launch, planned
 from mixkern._device.softmax import LOWEST, finish, tanh
@@ -21,7 +20,7 @@ from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.kernels.forward import row_starts
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.paged.inputs import Cache
-from mixkern.ops.attention.paged.kernels import configs
+from mixkern.ops.attention.paged.kernels import configs, short
 from mixkern.ops.attention.paged.kernels.jobs import Job, find_job, read_sequence
 from mixkern.ops.attention.paged.kernels.merge import (
     NOTE,
@@ -30,47 +29,14 @@ from mixkern.ops.attention.paged.kernels.merge import (
     merge_kernel,
     workspace_floats,
 )
+from mixkern.ops.attention.paged.kernels.operands import (
+    as_float16,
+    as_operand,
+    column,
+    load_rows,
+    page_ids,
+)
 from mixkern.ops.attention.paged.kernels.stored import Stored, scale_of, stored
-
-
-@triton.jit
-def _column(x: tl.tensor) -> tl.tensor:
-    return tl.expand_dims(x, -1)
-
-
-@triton.jit
-def _load_rows(
-    Rows: tl.tensor, stride: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
-) -> tl.tensor:
-    columns = tl.arange(0, PADDED)
-    at = _column(Rows) + columns.to(tl.int64) * stride
-    return tl.load(at, _column(present) & (columns < SIZE), 0.0)
-
-
-@triton.jit
-def _as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if x.dtype == dtype:
-        return x
-    elif x.dtype == tl.uint8:  # FP8, on a GPU that has no such type
-        return narrow(decode_fp8(x, "e4m3"), dtype)
-    elif x.dtype.is_fp8():
-        return x.to(dtype)
-    else:
-        return narrow(x.to(tl.float32), dtype)
-
-
-@triton.jit
-def _as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row over a power of two that brings it into float16's range, and those powers."""
-    wide = q.to(tl.float32)
-    exponent = as_bits(tl.max(tl.abs(wide), -1, keep_dims=True)) >> 23 & 255
-    power = tl.maximum(exponent - 14, 1)
-    return (wide * as_float(254 - power << 23)).to(tl.float16), as_float(power << 23)
-
-
-@triton.jit
-def _page_ids(Table: tl.tensor, keys: tl.tensor, stop: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    return tl.load(Table + keys.to(tl.uint32) // PAGE, keys < stop, -1)
 
 
 @triton.jit(
@@ -142,20 +108,20 @@ def decode_kernel(
     sequence, head = job.sequence.to(tl.int64), kv_head.to(tl.int64)
     batch = sequence if Offsets is None else 0
     tokens, heads = (first_token + queries).to(tl.int64), head * GROUP + (first_row + rows) % GROUP
-    q = _load_rows(row_starts(Q, batch, tokens, heads), Q.strides[3], real, D, PADDED_D)
+    q = load_rows(row_starts(Q, batch, tokens, heads), Q.strides[3], real, D, PADDED_D)
     KHead, VHead = K.pointer + head * K.strides[2], V.pointer + head * V.strides[2]
-    gain *= scale_of(K.scale, head if HEADS == 1 else _column(head))
+    gain *= scale_of(K.scale, head if HEADS == 1 else column(head))
     if q.dtype == tl.bfloat16 and KHead.dtype.element_ty.primitive_bitwidth == 8:
-        q, size = _as_float16(q)  # FP8 becomes float16 in a quarter of the instructions
+        q, size = as_float16(q)  # FP8 becomes float16 in a quarter of the instructions
         gain *= size
     firsts, stops = first_key(view, queries), tl.minimum(key_stop(view, queries), top)
     all_from, all_to = first_key(view, last), tl.minimum(key_stop(view, first), top)
 
     peak, total = tl.full(heads.shape, LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
-    acc = _column(total) + tl.zeros([PADDED_DV], tl.float32)
+    acc = column(total) + tl.zeros([PADDED_DV], tl.float32)
     if Table is not None:
         Table += sequence * table_stride
-        ahead = _page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
+        ahead = page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
     for start in range(bottom, top, KEYS):
         keys = start + tl.arange(0, KEYS)
         if Table is None:
@@ -164,10 +130,10 @@ def decode_kernel(
             # Read a step early, the ids leave all of the pipeline's stages to the keys and values.
             page, slots = ahead.to(tl.int64), (keys.to(tl.uint32) % PAGE).to(tl.int64)
             present = (ahead >= 0) & (ahead < pages)
-            ahead = _page_ids(Table, keys + KEYS, top, PAGE)
+            ahead = page_ids(Table, keys + KEYS, top, PAGE)
         Keys = KHead + page * K.strides[0] + slots * K.strides[1]
         Values = VHead + page * V.strides[0] + slots * V.strides[1]
-        k = _as_operand(_load_rows(Keys, K.strides[3], present, D, PADDED_D), q.dtype)
+        k = as_operand(load_rows(Keys, K.strides[3], present, D, PADDED_D), q.dtype)
         logits = dot(q, k.T if HEADS == 1 else k.permute(0, 2, 1)) * gain  # in base 2
         if softcap is not None:
             logits = tanh(logits, q.dtype == tl.float32) * (softcap * LOG2E)
@@ -175,25 +141,25 @@ def decode_kernel(
             visible = (keys[None, :] >= firsts[:, None]) & (keys[None, :] < stops[:, None])
             logits = tl.where(visible, logits, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(logits, -1))
-        weights, decay = tl.exp2(logits - _column(new_peak)), tl.exp2(peak - new_peak)
-        v = _as_operand(_load_rows(Values, V.strides[3], present, DV, PADDED_DV), q.dtype)
-        acc = dot(narrow(weights, q.dtype), v, acc * _column(decay))
+        weights, decay = tl.exp2(logits - column(new_peak)), tl.exp2(peak - new_peak)
+        v = as_operand(load_rows(Values, V.strides[3], present, DV, PADDED_DV), q.dtype)
+        acc = dot(narrow(weights, q.dtype), v, acc * column(decay))
         peak, total = new_peak, total * decay + tl.sum(weights, -1)
 
     sink = tl.full(heads.shape, -float("inf"), tl.float32)
     if Sinks is not None:
         sink = tl.where(job.splits == 1, tl.load(Sinks + heads).to(tl.float32), sink)
     factor, lse = finish(peak * LN2, total, sink)
-    acc *= _column(factor * scale_of(V.scale, head))
+    acc *= column(factor * scale_of(V.scale, head))
     columns, Hq = tl.arange(0, PADDED_DV), Hkv * GROUP
     if job.splits == 1:
         tl.store(Lse + (batch * Hq + heads) * Tq + tokens, lse, real)
-        Rows = Out + _column((batch * Tq + tokens) * Hq + heads) * DV
+        Rows = Out + column((batch * Tq + tokens) * Hq + heads) * DV
         tl.store(Rows + columns, narrow(acc, Out.dtype.element_ty), real[:, None] & (columns < DV))
     elif Space is not None:
         at = ((job.first_part + job.split) * Hkv + kv_head) * ROWS + rows
         tl.store(space.lses + at, lse, real)
-        tl.store(space.outs + _column(at) * PADDED_DV + columns, acc, real[:, None])
+        tl.store(space.outs + column(at) * PADDED_DV + columns, acc, real[:, None])
         if (job.split == 0) & (lane == 0):
             note = job.first_part, job.splits, batch, first_token * GROUP + first_row, height
             for i in tl.static_range(NOTE):
@@ -219,9 +185,14 @@ def attend(
         *(B, Tq, offsets is not None, min(Tk, rule.left + rule.right + 1), Hkv, group, D, Dv),
         max(q.element_size(), k.element_size()),
         k.dtype == q.dtype and _aligned(k) and _aligned(v),
+        table is not None,
     )
-    tiles, tile_count, parts, merge_block, merge_warps = configs.choose(problem, gpu_of(q))
+    choice = configs.choose(problem, gpu_of(q))
+    if isinstance(choice, configs.ShortTiles):
+        short.attend(q, cache, sinks, rule, out, lse, choice)
+        return
 
+    tiles, tile_count, parts, merge_block, merge_warps = choice
     space = allocate(lse, workspace_floats(parts, Hkv, tiles.rows, tiles.v_dim)) if parts else None
     launch(
         decode_kernel,

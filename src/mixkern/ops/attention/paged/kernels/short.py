@@ -4,8 +4,6 @@ A KV head's keys are split among programs, and whichever of them finishes last m
 results. Such a call is over in microseconds, so what counts is how many loads wait for each other.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,46 +11,18 @@ from torch import Tensor
 
 from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
-from mixkern._device.gpu import Gpu, chooser, gpu_of, power_of_2
-from mixkern._device.plans import allocate, launch, planned
+from mixkern._device.plans import allocate, launch
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.paged.inputs import Cache
-from mixkern.ops.attention.paged.kernels.decode import (
-    _as_float16,
-    _as_operand,
-    _load_rows,
-    _page_ids,
-)
-from mixkern.ops.attention.paged.kernels.decode import decode as general
+from mixkern.ops.attention.paged.kernels.configs import FEW_ROWS, ShortTiles
+from mixkern.ops.attention.paged.kernels.operands import as_float16, as_operand, load_rows, page_ids
 from mixkern.ops.attention.paged.kernels.stored import Stored, scale_of, stored
 
-ROWS = tl.constexpr(16)
+ROWS = tl.constexpr(FEW_ROWS)
 # Zeroing the counters would take a launch, so a counter in use has these high bits, and the last
 # program wipes them. Anything else counts as 0. As float32 and bfloat16, they are rare NaNs.
 IN_USE = tl.constexpr(0x7FA5C3E1FF96D200)
-
-
-class Tiles(NamedTuple):
-    splits: int
-    keys: int
-    warps: int
-    stages: int
-    group: int
-    dim: int
-    v_dim: int
-
-
-@chooser
-def choose(heads: int, group: int, dim: int, v_dim: int, gpu: Gpu) -> Tiles | None:
-    """For 16-bit queries, and `heads` KV heads in all. None if this kernel does not suit them."""
-    padded = power_of_2(group), power_of_2(dim, 16), power_of_2(v_dim, 16)
-    widest = max(*padded[1:], 128)
-    # The merge holds all the partial results in registers.
-    most = min(gpu.multiprocessors // heads, 2**14 // (padded[0] * padded[2]), 16)
-    if group > ROWS.value or widest > 256 or most < 2:
-        return None
-    return Tiles(power_of_2(most + 1) // 2, 8192 // widest, 4, 3 if gpu.roomy else 2, *padded)
 
 
 @triton.jit
@@ -117,7 +87,7 @@ def short_kernel(
     top = tl.minimum(tl.maximum(tl.load(Lengths + sequence), 0), capacity).to(tl.int32)
     count = tl.load(Counters + unit)
     Queries = Q.pointer + sequence * Q.strides[0] + (head * GROUP + rows) * Q.strides[2]
-    q = _load_rows(Queries, Q.strides[3], rows < GROUP, D, TILES.dim)
+    q = load_rows(Queries, Q.strides[3], rows < GROUP, D, TILES.dim)
     bottom = tl.maximum(top - 1 - left, 0).to(tl.int32)
     steps = tl.maximum(tl.cdiv(top - bottom, KEYS), 1)
     reach = tl.cdiv(steps, SPLITS)
@@ -127,14 +97,14 @@ def short_kernel(
     bottom += split * reach * KEYS
     top = tl.minimum(top, bottom + reach * KEYS)
     Table += sequence * table_stride
-    ahead = _page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
+    ahead = page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
     zero = tl.full([], IN_USE, tl.int64)
     tl.atomic_cas(Counters + unit, tl.where(count & -256 == zero, zero, count), zero, "relaxed")
 
     KHead, VHead = K.pointer + head * K.strides[2], V.pointer + head * V.strides[2]
     gain *= scale_of(K.scale, head)
     if q.dtype == tl.bfloat16 and KHead.dtype.element_ty.primitive_bitwidth == 8:
-        q, size = _as_float16(q)
+        q, size = as_float16(q)
         gain *= size
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
@@ -142,11 +112,11 @@ def short_kernel(
         keys = start + tl.arange(0, KEYS)
         page, slots = ahead.to(tl.int64), (keys.to(tl.uint32) % PAGE).to(tl.int64)
         present = (ahead >= 0) & (ahead < pages)
-        ahead = _page_ids(Table, keys + KEYS, top, PAGE)
+        ahead = page_ids(Table, keys + KEYS, top, PAGE)
         Keys = KHead + page * K.strides[0] + slots * K.strides[1]
         Values = VHead + page * V.strides[0] + slots * V.strides[1]
-        k = _as_operand(_load_rows(Keys, K.strides[3], present, D, TILES.dim), q.dtype)
-        v = _as_operand(_load_rows(Values, V.strides[3], present, DV, PADDED_DV), q.dtype)
+        k = as_operand(load_rows(Keys, K.strides[3], present, D, TILES.dim), q.dtype)
+        v = as_operand(load_rows(Values, V.strides[3], present, DV, PADDED_DV), q.dtype)
         logits = dot(q, k.T) * gain  # in base 2
         if softcap is not None:
             logits = tanh(logits, False) * (softcap * LOG2E)
@@ -174,7 +144,6 @@ def short_kernel(
         tl.store(Counters + unit, 0)
 
 
-@planned
 def attend(
     q: Tensor,
     cache: Cache,
@@ -182,7 +151,7 @@ def attend(
     rule: Rule,
     out: Tensor,
     lse: Tensor,
-    tiles: Tiles,
+    tiles: ShortTiles,
 ) -> None:
     """Fill `out` and `lse`, for q of (B, 1, Hq, D)."""
     k, v, table, _, k_scale, v_scale = cache
@@ -201,16 +170,3 @@ def attend(
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-
-
-def decode(
-    q: Tensor, cache: Cache, sinks: Tensor | None, rule: Rule, out: Tensor, lse: Tensor
-) -> None:
-    """`decode.decode`, on this kernel where it suits the call."""
-    (B, Tq, Hq, D), (Hkv, Dv) = q.shape, cache.v.shape[2:]
-    single = Tq == 1 and cache.offsets is None and q.element_size() == 2 >= cache.k.element_size()
-    tiles = choose(B * Hkv, Hq // Hkv, D, Dv, gpu_of(q)) if single else None
-    if tiles is None:
-        general(q, cache, sinks, rule, out, lse)
-    else:
-        attend(q, cache, sinks, rule, out, lse, tiles)
