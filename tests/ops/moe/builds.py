@@ -57,11 +57,13 @@ def activated(rows, activation, w_format=None):
 
 
 def one_token():
-    shapes = [(2 * WIDTH, WIDTH)] * E
-    w_up = GroupedTensor.make_grouped_tensor_with_shapes(E, shapes, FORMATS["mxfp4"]())
-    hidden, b_down = torch.empty(1, WIDTH, dtype=torch.bfloat16), torch.empty(E, WIDTH)
+    w_up, w_down = (
+        GroupedTensor.make_grouped_tensor_with_shapes(6, [(N, WIDTH)] * 6, FORMATS["mxfp4"]())
+        for N in (2 * WIDTH, WIDTH)
+    )
+    hidden, b_down = torch.empty(1, WIDTH, dtype=torch.bfloat16), torch.empty(6, WIDTH)
     routing = torch.zeros(1, 3, dtype=torch.int64), torch.empty(1, 3)
-    moe_experts(hidden, *routing, w_up, weights("mxfp4", None), b_down=b_down, backend="triton")
+    moe_experts(hidden, *routing, w_up, w_down, b_down=b_down, backend="triton")
 
 
 def once():

@@ -1,4 +1,4 @@
-"""The expert layer's kernel for a token or two on MXFP4 weights."""
+"""The expert layer's kernel for a few tokens on MXFP4 weights."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ def _never_sorted(monkeypatch):
 
 
 def tokens(*ids, D=32, inner=32, dtype=torch.bfloat16):
-    call = layer(len(ids), len(ids[0]), D=D, inner=inner, dtype=dtype)
+    call = layer(len(ids), len(ids[0]), E=2 * len(ids) * len(ids[0]), D=D, inner=inner, dtype=dtype)
     for name in "w_up", "w_down":
         call[name] = uneven(*call[name].shape) / call[name].shape[2] ** 0.5
     return call | {"expert_ids": torch.tensor(ids, device=DEVICE)}
@@ -33,12 +33,12 @@ def test_gpt_oss():
 @pytest.mark.parametrize(("D", "inner"), [(1056, 32), (32, 1056)])
 @pytest.mark.slow
 def test_rows_of_more_than_one_step(D, inner):
-    call = tokens([2], D=D, inner=inner, dtype=torch.float16)
+    call = tokens([1], D=D, inner=inner, dtype=torch.float16)
     check(call | {"b_up": None, "b_down": None}, activation="gelu")
 
 
-def test_two_tokens_with_skipped_slots_and_any_strides():
-    call = tokens([2, -1, 2], [4, 2**32, -7], D=64, dtype=torch.float32)
+def test_three_tokens_with_skipped_slots_and_any_strides():
+    call = tokens([2, -1, 2], [18, 2**32, -7], [17, 2, 5], D=64, dtype=torch.float32)
     call["expert_weights"][:, 1] = torch.nan
     call |= {name: transposed(call[name]) for name in ("expert_ids", "expert_weights", "b_up")}
     assert not check(call | {"hidden": misaligned(call["hidden"])})[1].any()

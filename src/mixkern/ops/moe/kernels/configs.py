@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
 
 
 class Choice(NamedTuple):
-    kernel: Literal["triton", "hopper", "hopper_fp4"]
+    kernel: Literal["triton", "hopper", "hopper_fp4", "few_tokens", "sorted"]
     tiles: Tiles
 
 
@@ -52,13 +52,20 @@ _HOPPER = Choice("hopper", HOPPER_TILES)
 _HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
 _GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))
 _GRADIENT_FLOAT32 = Choice("triton", Tiles(32, 32, 32, 4, 2))
+# These are the up projection's. A program of the down projection has half as many columns.
+_FEW_TOKENS = Choice("few_tokens", Tiles(1, 8, 1024, 1, 1, 80))
+_SORTED = Choice("sorted", Tiles(0, 0, 0, 0, 0))  # each of its products then has its own choice
 
 
 @chooser
 def choose(
-    pass_: Literal["forward", "input_gradient", "weight_gradient"], problem: Problem, gpu: Gpu
+    pass_: Literal["forward", "input_gradient", "weight_gradient", "mxfp4_layer"],
+    problem: Problem,
+    gpu: Gpu,
 ) -> Choice:
     """The input's gradient has a kernel only for quantized weights: else it is a forward pass."""
+    if pass_ == "mxfp4_layer":  # sorting pays once slots often share an expert's weights
+        return _FEW_TOKENS if 2 * problem.rows <= problem.groups else _SORTED
     element_bytes = problem.row_element_bytes
     if pass_ != "input_gradient" and gpu.hopper and _suits_hopper(problem):
         return _HOPPER_FP8 if element_bytes == 1 else _HOPPER

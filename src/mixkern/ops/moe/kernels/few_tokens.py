@@ -1,10 +1,10 @@
-"""The expert layer on MXFP4 weights for a token or two, in two launches and with no sorting.
+"""The expert layer on MXFP4 weights for a few tokens, in two launches and with no sorting.
 
 Each slot reads its expert's weights for itself, without the tensor cores. In the down projection
 a program has a warp for each of a token's slots, and so also forms their weighted sum.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,28 +12,18 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import as_float, decode_e8m0
-from mixkern._device.gpu import chooser, power_of_2, tma_ready
+from mixkern._device.gpu import gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Activation, Experts, Operand
 from mixkern.ops.moe.kernels.activations import gated, in_halves, limit_of
+from mixkern.ops.moe.kernels.configs import Problem, Tiles, choose
 from mixkern.ops.moe.kernels.values import format_of
 
 # A code's bits, put in place, read as its value times 2^-126. Half of that is undone on x and half
 # on the products, so that x may lie anywhere from 2^-62 to 2^64.
 HALF_SHIFT = tl.constexpr(2.0**63)
 CODE_BITS = tl.constexpr(0x81C00000 - 2**32)
-
-
-class Tiles(NamedTuple):
-    up_rows: int  # of weights, which share a thread's values of x
-    down_rows: int
-    registers: int
-
-
-@chooser
-def choose(tokens: int, k: int) -> Tiles | None:
-    """None if sorting the slots pays, since tokens then share the work of decoding."""
-    return Tiles(8, 4, 80) if tokens <= 2 and k <= 16 else None
+MOST_SLOTS = 16  # of a token, since each takes a warp
 
 
 @triton.jit
@@ -147,8 +137,10 @@ def for_few_tokens(call: Experts, expert_ids: Tensor, b_up: Tensor | None) -> Te
     hidden, expert_weights, up, down, b_down, activation = call[:6]
     if not (_suits(up) and _suits(down) and activation.gated and expert_ids.numel()):
         return None
-    tiles = choose(*expert_ids.shape)
-    if tiles is None:
+    size = hidden.element_size()
+    problem = Problem(expert_ids.numel(), len(up.data), 2 * down.columns, up.columns, size, size)
+    kernel, tiles = choose("mxfp4_layer", problem, gpu_of(hidden))
+    if kernel != "few_tokens" or expert_ids.shape[1] > MOST_SLOTS:
         return None
     small = hidden, expert_ids, expert_weights, b_up, b_down
     dense = tuple(None if x is None else x.contiguous() for x in small)
@@ -171,17 +163,17 @@ def _layer(
     inner, out = allocate(hidden, T * k, width), allocate(hidden, T, D)
     launch(
         few_tokens_kernel,
-        (2 * width // tiles.up_rows, T * k),
+        (2 * width // tiles.columns, T * k),
         *(hidden, ids, None, up.data, up.scales, b_up, inner, E, limit_of(activation)),
-        *(2 * width, D, k, activation.name, tiles.up_rows, 1),
+        *(2 * width, D, k, activation.name, tiles.columns, 1),
         num_warps=1,
         maxnreg=tiles.registers,
     )
     launch(
         few_tokens_kernel,
-        (D // tiles.down_rows, T),
+        (2 * D // tiles.columns, T),
         *(inner, ids, shares, down.data, down.scales, b_down, out, E, None),
-        *(D, width, k, "", tiles.down_rows, power_of_2(k)),
+        *(D, width, k, "", tiles.columns // 2, power_of_2(k)),
         num_warps=power_of_2(k),
         maxnreg=tiles.registers,
     )
