@@ -48,6 +48,7 @@ def build(family, everything, index, capability):
     for one in builds:
         faults = ": FAILED to fit" * (one.shared_bytes > GPUS[capability].shared_bytes)
         faults += ": FAILED, see tests/ptxas_fault.py" * one.miscompiled
+        faults += ": FAILED, a tile overlaps a barrier" * one.buries_a_barrier
         print(f"sm_{capability} {label}: {one}{faults}", flush=True)
         sound &= not faults
     return {b.name for b in builds}, sound

@@ -47,6 +47,15 @@ class Build(NamedTuple):
     def miscompiled(self):
         return mixes_swizzles(self.kernel.asm["ptx"]) and loses_a_swizzle(self._dump("-sass"))
 
+    @property
+    def buries_a_barrier(self):
+        """Whether one lies far from the others, in a tile's memory. A context switch rewrites it."""
+        if "mbarrier.init" not in self.kernel.asm["ptx"]:
+            return False
+        found = re.findall(r"SYNCS.EXCH.64 URZ, \[UR\d+\+(0x\w+)\]", self._dump("-sass"))
+        offsets = [int(offset, 16) for offset in found] or [0]
+        return max(offsets) - min(offsets) > 4096
+
     def _dump(self, what):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.kernel.asm["cubin"])

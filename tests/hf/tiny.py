@@ -331,16 +331,17 @@ def compare_gradients(model, out, stock, expected):
     out.backward(seed)
     expected.backward(seed)
     largest = max(p.grad.norm() for p in stock.parameters() if p.grad is not None)
-    scales = []
+    sums = {"hc.scale": [], "hc_scale": [], "A_log": []}
     for name, ours in model.named_parameters():
         theirs = stock.get_parameter(name)
         # A key's bias cancels in the softmax, so its gradient is rounding noise.
         if theirs.grad is None or theirs.grad.norm() <= 1e-5 * largest:
             continue
-        if name.endswith(("hc.scale", "hc_scale")):
-            scales.append(torch.stack([ours.grad, theirs.grad]))
+        if kind := next(filter(name.endswith, sums), None):
+            sums[kind].append(torch.stack([ours.grad, theirs.grad]).flatten(1))
         else:
             assert_close(ours.grad, theirs.grad, name)
     # Each is a sum over all tokens, and one that nearly cancels has no stable relative error.
-    if scales:
-        assert_close(*torch.cat(scales, 1), "the hyper-connections' scales")
+    for kind, pairs in sums.items():
+        if pairs:
+            assert_close(*torch.cat(pairs, 1), f"every layer's {kind}")

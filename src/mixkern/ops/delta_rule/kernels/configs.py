@@ -95,7 +95,7 @@ def pipelined(pass_: str, problem: Problem, gpu: Gpu) -> Pipelined:
     elif problem.V > 64 and fills_the_chip(programs, gpu):
         values, fused, slots = 128, True, (3, 1)
     else:
-        values, fused, slots = 64, False, (3, 2)
+        values, fused, slots = 64, False, (2, 4) if pass_ == "backward" else (3, 2)
     # A program keeps its pipeline full from one sequence to the next, so it should take several.
     # But a few rounds of programs let the GPU even out their lengths.
     lanes = cdiv(4 * gpu.multiprocessors, problem.heads * cdiv(problem.V, values))

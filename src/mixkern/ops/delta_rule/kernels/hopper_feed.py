@@ -68,15 +68,18 @@ def make_buffers(
 ) -> tuple[Keys, Pairs]:
     """Unless FUSED, a chunk's two parts come and go together."""
     k, vectors = make_tiles(q, SLOTS), make_vectors(SLOTS * VECTORS)
+    filled = make_barriers(SLOTS, 1 if FUSED else 33)  # also each thread that copies vectors
     keys = Keys(
         make_tiles(q, SLOTS),
         k,
         make_tiles(q, SLOTS) if BY_CHANNEL else k,
         vectors,
         make_vectors(SLOTS, q.block_shape[4]) if BY_CHANNEL else vectors,
-        make_barriers(SLOTS, 1 if FUSED else 33),  # also each thread that copies vectors
+        filled,
+        # A barrier that nothing waits on lends its memory to a tile, and spoils that tile when the
+        # GPU switches between processes.
+        make_barriers(SLOTS, 1) if FUSED else filled,
         make_barriers(SLOTS, 1),
-        make_barriers(SLOTS, 1 if FUSED else 2),
     )
     COUNT: gl.constexpr = 2 if FUSED else SLOTS
     pairs = Pairs(

@@ -161,10 +161,20 @@ def _scale_ahead(
 
 
 @gluon.jit
-def _finish(keys: gl.tuple, slot: gl.tensor, pairs: gl.tuple, own: gl.tensor) -> None:
+def _await_chunk(keys: gl.tuple, pairs: gl.tuple, step: gl.tensor, FUSED: gl.constexpr) -> gl.tuple:
+    """The slots of its pairs and of its keys."""
+    own = await_slot(pairs.filled, step, False)
+    return own, await_slot(keys.filled, step, False) if FUSED else own
+
+
+@gluon.jit
+def _finish(
+    keys: gl.tuple, slot: gl.tensor, pairs: gl.tuple, own: gl.tensor, FUSED: gl.constexpr
+) -> None:
     sync_partition()
     mbarrier.arrive(keys.drained.index(slot))
-    mbarrier.arrive(pairs.drained.index(own))
+    if FUSED:
+        mbarrier.arrive(pairs.drained.index(own))
 
 
 @gluon.jit
@@ -196,7 +206,7 @@ def _advance(
             where, mask = _edge(job, piece.initial, state, K, V)
             state = read(initial, where, mask) * first_decay(g, piece, job.head, where[2], K)
         for start in range(piece.start, piece.stop, SIDE):
-            own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
+            own, slot = _await_chunk(keys, pairs, step, FUSED)
             first = slot * VECTORS
             place = ragged(job.schedule.sequences, piece, start, job.head, job.channel)
             ratio, unit, values = _take(state, unit, ring, step, along(keys.vectors, first + WRITE))
@@ -239,7 +249,7 @@ def _advance(
                 send(targets[0], place, staging[0], halves(W), True, 1)
                 _leave(trail, job, piece, start, unit, V)
             state, leaving = warpgroup_mma_wait(0, deps=(added, leaving))
-            _finish(keys, slot, pairs, own)
+            _finish(keys, slot, pairs, own, FUSED)
             _scale_ahead(keys, step + LEAD, steps, NORMALIZE, FUSED)
             step += 1
         if final is not None:
@@ -277,7 +287,7 @@ def _retreat(
             state = read(dfinal, *_edge(job, piece.final, state, K, V))
         for i in range(chunk_count(piece)):
             start = chunk_start(piece, i, True)
-            own, slot = await_slot(pairs.filled, step, False), await_slot(keys.filled, step, False)
+            own, slot = _await_chunk(keys, pairs, step, FUSED)
             first = slot * VECTORS
             place = ragged(job.schedule.sequences, piece, start, job.head, job.channel)
             ratio, unit, G = _take(
@@ -313,7 +323,7 @@ def _retreat(
             send(targets[0], place, staging[0], halves(Z), True, 1)
             dv = times_rows(Z * along(keys.vectors, first + WRITE), unit)
             state, erased = warpgroup_mma_wait(0, deps=(added, erased))
-            _finish(keys, slot, pairs, own)
+            _finish(keys, slot, pairs, own, FUSED)
             send(targets[2], place, staging[0], dv, True, 0)
             _leave(trail, job, piece, start, unit, V)
             _scale_ahead(keys, step + LEAD, steps, NORMALIZE, FUSED)
