@@ -49,7 +49,7 @@ class Build(NamedTuple):
 
     @property
     def buries_a_barrier(self):
-        """Whether one lies far from the others, in a tile's memory. A context switch rewrites it."""
+        """Whether one lies far from the others, under a tile that a context switch would spoil."""
         if "mbarrier.init" not in self.kernel.asm["ptx"]:
             return False
         found = re.findall(r"SYNCS.EXCH.64 URZ, \[UR\d+\+(0x\w+)\]", self._dump("-sass"))
