@@ -331,7 +331,7 @@ def compare_gradients(model, out, stock, expected):
     out.backward(seed)
     expected.backward(seed)
     largest = max(p.grad.norm() for p in stock.parameters() if p.grad is not None)
-    sums = {"hc.scale": [], "hc_scale": [], "A_log": []}
+    sums = {("hc.scale", "hc_scale"): [], ("A_log",): []}
     for name, ours in model.named_parameters():
         theirs = stock.get_parameter(name)
         # A key's bias cancels in the softmax, so its gradient is rounding noise.
@@ -344,4 +344,4 @@ def compare_gradients(model, out, stock, expected):
     # Each is a sum over all tokens, and one that nearly cancels has no stable relative error.
     for kind, pairs in sums.items():
         if pairs:
-            assert_close(*torch.cat(pairs, 1), f"every layer's {kind}")
+            assert_close(*torch.cat(pairs, 1), f"every layer's {kind[0]}")

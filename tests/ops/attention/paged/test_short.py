@@ -50,7 +50,7 @@ def test_the_counters_may_start_as_anything_and_end_wiped(monkeypatch, short, ju
 
 @pytest.mark.parametrize(
     ("B", "Hkv", "keys", "taken"),
-    [(1, 8, 2**17, True), (1, 1, 2**17, False), (4, 8, 2048, True), (4, 8, 2**17, False)],
+    [(1, 8, 2**13, True), (1, 8, 2**17, False), (4, 8, 2048, True), (4, 8, 2**17, False)],
 )
 def test_a_long_sequence_is_not_left_to_a_few_programs(B, Hkv, keys, taken):
     from mixkern.ops.attention.paged.kernels.configs import Problem, ShortTiles, choose

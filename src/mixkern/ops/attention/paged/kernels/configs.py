@@ -92,9 +92,8 @@ def short_tiles(problem: Problem, gpu: Gpu) -> ShortTiles | None:
     if widest > 256 or most < 2:
         return None
     splits = power_of_2(most + 1) // 2
-    # Every sequence gets as many programs, so a long one must not be left with a few of them.
-    fills_chip = B == 1 and 4 * Hkv * splits >= 3 * gpu.multiprocessors
-    if keys > splits * SHORT_KEYS and not fills_chip:
+    # Longer sequences stream faster through the general kernel, which also evens out their lengths.
+    if keys > splits * SHORT_KEYS:
         return None
     return ShortTiles(splits, 8192 // widest, 4, 3 if gpu.roomy else 2, *padded)
 
