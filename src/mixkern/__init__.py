@@ -10,7 +10,7 @@ from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.glu import glu
 from mixkern.ops.hyper import hyper_collapse, hyper_mix
 from mixkern.ops.indexer import indexer_loss, indexer_scores, indexer_topk
-from mixkern.ops.linear_step import linear_step
+from mixkern.ops.linear_step import linear_step, packed_linear
 from mixkern.ops.moe import grouped_matmul, moe_experts
 from mixkern.ops.norm import gated_rms_norm, rms_norm
 from mixkern.ops.quant import (
@@ -22,6 +22,7 @@ from mixkern.ops.quant import (
     MXFP4Quantizer,
     MXFP8Quantizer,
     NVFP4Quantizer,
+    PackedWeight,
     QuantizedTensor,
     Quantizer,
     load,
@@ -45,6 +46,7 @@ __all__ = [
     "MXFP4Quantizer",
     "MXFP8Quantizer",
     "NVFP4Quantizer",
+    "PackedWeight",
     "PatchReport",
     "QuantizedTensor",
     "Quantizer",
@@ -72,6 +74,7 @@ __all__ = [
     "linear_step",
     "load",
     "moe_experts",
+    "packed_linear",
     "patch",
     "rms_norm",
     "rotary",

@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, what it got and what it needs."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 import torch
@@ -88,9 +88,11 @@ class Arguments:
             raise ValueError(
                 f"{name} is on {value.device}; it needs to be on {device}, as {other} is"
             )
-        if axes is None:
-            return
-        names, shape, sizes, bound = axes.split(), value.shape, self.sizes, len(self.sizes)
+        if axes is not None:
+            self.shape(name, value.shape, axes)
+
+    def shape(self, name: str, shape: Sequence[int], axes: str) -> None:
+        names, sizes, bound = axes.split(), self.sizes, len(self.sizes)
         if len(names) == len(shape):
             for i, axis in enumerate(names):
                 if sizes.setdefault(axis, shape[i]) != shape[i]:

@@ -4,7 +4,8 @@ import torch
 
 from mixkern import GroupedTensor, grouped_matmul, moe_experts
 from mixkern.ops.moe import kernels
-from mixkern.ops.moe.inputs import Activation, Operand, operand_of
+from mixkern.ops.moe.inputs import Activation, operand_of
+from mixkern.ops.quant.operands import Operand
 from tests.ops.moe.cases import FORMATS
 
 E, WIDTH = 4, 1024

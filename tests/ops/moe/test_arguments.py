@@ -3,7 +3,8 @@ import torch
 
 from mixkern import GroupedTensor, MXFP8Quantizer, grouped_matmul, moe_experts
 from mixkern.ops.moe import op
-from mixkern.ops.moe.inputs import Operand, Product
+from mixkern.ops.moe.inputs import Product
+from mixkern.ops.quant.operands import Operand
 from tests.ops.moe.cases import counts, group, layer, product
 from tests.support import DEVICE, assert_accurate, needs_triton, randn
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mixkern.ops.quant.operands import Format, Operand
+
 
 class Linear(NamedTuple):
     x: Tensor
@@ -15,6 +17,15 @@ class Linear(NamedTuple):
     offset: float
     activation: str | None
     residual: Tensor | None
+    # Packed weights share a format, and each has its entry in these two.
+    format: Format = Format()
+    scales: Sequence[Tensor | None] = ()
+    factors: Sequence[Tensor | None] = ()
+
+    @property
+    def packed(self) -> list[Operand]:
+        parts = zip(self.weights, self.scales, self.factors, strict=True)
+        return [Operand(*tensors, self.format) for tensors in parts]
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,22 +1,31 @@
 """The projections as separate steps, with PyTorch's products."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.backends import Backend
+from mixkern._core.checks import wide
 from mixkern.ops.glu import glu
 from mixkern.ops.linear_step.inputs import Linear
 from mixkern.ops.norm import rms_norm
+from mixkern.ops.quant.operands import Operand
+from mixkern.ops.quant.portable_operands import bands
+
+Multiply = Callable[[Tensor, Operand, Tensor | None], Tensor]
 
 
-def forward(call: Linear, backend: Backend) -> Tensor:
-    """`backend` is that of the norm and the gate."""
+def forward(call: Linear, backend: Backend, multiply: Multiply | None = None) -> Tensor:
+    """`backend` is that of the norm and the gate, and `multiply` takes each packed weight."""
     x = normed(call, backend)
-    parts = [
-        F.linear(x, weight, None if bias is None else bias.to(x.dtype))
-        for weight, bias in zip(call.weights, call.biases, strict=True)
-    ]
+    biases = [None if bias is None else bias.to(x.dtype) for bias in call.biases]
+    if call.format.scaling:
+        pairs = zip(call.packed, biases, strict=True)
+        parts = [(multiply or _in_bands)(x, w, bias) for w, bias in pairs]
+    else:
+        parts = [F.linear(x, w, bias) for w, bias in zip(call.weights, biases, strict=True)]
     if call.activation:
         out = glu(parts[0], parts[1], activation=call.activation, backend=backend)
     else:
@@ -28,3 +37,11 @@ def normed(call: Linear, backend: Backend) -> Tensor:
     if call.norm_weight is None:
         return call.x
     return rms_norm(call.x, call.norm_weight, eps=call.eps, offset=call.offset, backend=backend)
+
+
+def _in_bands(x: Tensor, w: Operand, bias: Tensor | None) -> Tensor:
+    rows = x.to(wide(x.dtype))
+    out = rows.new_zeros(*x.shape[:-1], len(w.data))
+    for band, values in bands(w):
+        out[..., band] = F.linear(rows, values.to(rows.dtype))
+    return (out if bias is None else out.add_(bias)).to(x.dtype)

@@ -20,18 +20,20 @@ from mixkern._core.checks import (
 )
 from mixkern._core.replay import replayed
 from mixkern.ops.moe import op, reference
-from mixkern.ops.moe.inputs import Activation, Experts, Operand, Product, operand_of
-from mixkern.ops.quant import GroupedTensor
+from mixkern.ops.moe.inputs import Activation, Experts, Product, operand_of
+from mixkern.ops.quant import GroupedTensor, PackedWeight, packed
 from mixkern.ops.quant.cache import Float8Cache, Loan, borrow, usable
+from mixkern.ops.quant.operands import Operand
 from mixkern.ops.quant.recipe import SQUARES
 from mixkern.ops.quant.rows import Rows
 
 ACTIVATIONS = ("swiglu", *GATES, "gpt_oss", "relu2")
+Weights = Tensor | GroupedTensor | PackedWeight
 
 
 def grouped_matmul(
     x: Tensor | GroupedTensor,
-    w: Tensor | GroupedTensor,
+    w: Tensor | GroupedTensor | PackedWeight,
     group_sizes: Tensor,
     *,
     bias: Tensor | None = None,
@@ -43,7 +45,7 @@ def grouped_matmul(
 
     Args:
         x: (M, K), or a `GroupedTensor.from_rows` group made with the same sizes.
-        w: (E, N, K), or a group of E members (N, K) in any format.
+        w: (E, N, K), plain or packed, or a group of E members (N, K) in any format.
         group_sizes: (E,) counts of rows, zeros allowed. Rows past their sum give zeros and
             affect nothing, NaN or not.
         bias: (E, N).
@@ -72,8 +74,8 @@ def moe_experts(
     hidden: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    w_up: Tensor | GroupedTensor,
-    w_down: Tensor | GroupedTensor,
+    w_up: Tensor | GroupedTensor | PackedWeight,
+    w_down: Tensor | GroupedTensor | PackedWeight,
     *,
     activation: str = "swiglu",
     limit: float | None = None,
@@ -89,8 +91,8 @@ def moe_experts(
         hidden: (T, D).
         expert_ids: (T, k). An id outside 0..E−1 is skipped.
         expert_weights: (T, k).
-        w_up: (E, 2I, D), or (E, I, D) for "relu2". It may be a group in any format.
-        w_down: (E, D, I). It may be a group in any format.
+        w_up: (E, 2I, D), or (E, I, D) for "relu2". It may be packed, or a group.
+        w_down: (E, D, I). It may be packed, or a group.
         activation: "silu" (or "swiglu"), "gelu" and "gelu_tanh" are `glu(g, u)`, with g in the
             first I rows of `w_up`. "gpt_oss" is g · σ(1.702 g) · (u + 1), with g and u in alternate
             rows. "relu2" is relu(u)².
@@ -126,7 +128,7 @@ def moe_experts(
             f"w_up has {width} rows an expert; it needs {needed} for {activation!r}, "
             f"as w_down has I={inner}"
         )
-    if fp8 and (up.recipe or down.recipe):
+    if fp8 and (up.quantized or down.quantized):
         raise ValueError(
             "fp8 is True, which trains plain weights; it needs w_up and w_down unquantized"
         )
@@ -177,7 +179,9 @@ def _rows(args: Arguments, x: Tensor | GroupedTensor) -> tuple[Tensor, Operand]:
     return source, operand_of(x, shape)
 
 
-def _weights(args: Arguments, name: str, w: Tensor | GroupedTensor, axes: str) -> Operand:
+def _weights(args: Arguments, name: str, w: Weights, axes: str) -> Operand:
+    if isinstance(w, PackedWeight):
+        return packed.operand(args, name, w, axes)
     if not isinstance(w, GroupedTensor):
         return Operand(args.main(name, w, axes))
     if isinstance(w.layout, Rows):
@@ -188,7 +192,8 @@ def _weights(args: Arguments, name: str, w: Tensor | GroupedTensor, axes: str) -
     shape = len(members), *members[0]
     if w.recipe is None:
         return Operand(args.main(name, data.view(shape), axes))
-    args.tensor(name, data.as_strided(shape, (0, 0, 0)), axes, (torch.uint8,))
+    args.tensor(name, data, None, (torch.uint8,))
+    args.shape(name, shape, axes)
     return operand_of(w, shape)
 
 
@@ -208,7 +213,9 @@ def _exact_rows(x: Tensor | GroupedTensor, source: Tensor) -> Tensor:
     return reference.StraightThrough.apply(source, values)
 
 
-def _exact_weights(w: Tensor | GroupedTensor, operand: Operand) -> Tensor:
+def _exact_weights(w: Weights, operand: Operand) -> Tensor:
+    if isinstance(w, PackedWeight):
+        return w.dequantize(torch.float64, backend="reference")
     return operand.data if isinstance(w, Tensor) or not w.recipe else torch.stack(w.dequantize())
 
 

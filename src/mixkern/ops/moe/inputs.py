@@ -6,43 +6,24 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mixkern.ops.quant import GroupedTensor
-from mixkern.ops.quant.recipe import Recipe
+from mixkern.ops.quant.operands import Operand, format_of
 
 GPT_OSS_SLOPE = 1.702
-
-
-class Operand(NamedTuple):
-    """Rows (M, K) or weights (E, N, K), as plain values or as a format's buffers.
-
-    Weights' scales are (E, down, across). Rows' scales are (down, across), each group's after
-    the last one's. One scale for a whole member is a block that covers it.
-    """
-
-    data: Tensor
-    scales: Tensor | None = None
-    amax: Tensor | None = None  # (E,), for NVFP4
-    recipe: Recipe | None = None
-
-    @property
-    def columns(self) -> int:
-        packed = self.recipe is not None and self.recipe.element == "e2m1"
-        return self.data.shape[-1] * (2 if packed else 1)
 
 
 def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:
     """Views of a quantized group's buffers, as rows (M, K) or as weights (E, N, K)."""
     data, scales, recipe = group.data, group.scale_inv, group.recipe
     assert data is not None and scales is not None and recipe is not None
+    data, format = data.view(*shape[:-2], *recipe.data_shape(shape[-2:])), format_of(recipe)
     if recipe.per_tensor:
-        scales = scales.view(scales.shape[0], *[1] * (len(shape) - 1))
-    elif len(shape) == 3:
+        return Operand(data, None, scales[:, None], format)
+    if len(shape) == 3:
         scales = scales.view(shape[0], *recipe.scale_shape(shape[1:]))
     else:
         across = recipe.scale_shape(shape)[1]
         scales = scales.view(scales.shape[0] // max(across, 1), across)
-    data = data.view(*shape[:-2], *recipe.data_shape(shape[-2:]))
-    amax = group.amax if recipe.scaling == "nvfp4" else None
-    return Operand(data, scales, amax, Recipe(*recipe.format))
+    return Operand(data, scales, None if group.amax is None else group.amax[:, None], format)
 
 
 class Activation(NamedTuple):

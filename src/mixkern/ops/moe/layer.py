@@ -10,9 +10,10 @@ from torch import Tensor
 from mixkern._core.autograd import Needs
 from mixkern._core.checks import wide
 from mixkern._device.plans import planned
-from mixkern.ops.moe.inputs import Activation, Experts, Operand, Routes, operand_of
+from mixkern.ops.moe.inputs import Activation, Experts, Routes, operand_of
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
-from mixkern.ops.quant.recipe import SQUARES, Recipe
+from mixkern.ops.quant.operands import Operand, format_of
+from mixkern.ops.quant.recipe import SQUARES
 
 
 def forward(
@@ -65,7 +66,7 @@ def _fp8_rows(x: Tensor, backend: Any, tokens: Tensor | None = None) -> Operand:
     data, scales = cast(tuple[Tensor, Tensor], (q.data, q.scale_inv))
     if tokens is not None:
         data, scales = data.index_select(0, tokens), scales.index_select(0, tokens)
-    return Operand(data, scales, None, q.recipe)
+    return Operand(data, scales, None, format_of(q.recipe))
 
 
 def _fp8_weights(w: Tensor, backend: Any) -> Operand:
@@ -75,7 +76,7 @@ def _fp8_weights(w: Tensor, backend: Any) -> Operand:
 
 
 def _cached_weights(cached: Sequence[Tensor], index: int) -> Operand:
-    return Operand(cached[2 * index], cached[2 * index + 1], None, Recipe(*SQUARES.format))
+    return Operand(cached[2 * index], cached[2 * index + 1], None, format_of(SQUARES))
 
 
 def backward(

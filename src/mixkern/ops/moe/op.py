@@ -39,7 +39,7 @@ def _empty_product(call: Product, backend: str, bias: Any, dtype: torch.dtype) -
 )
 def _product(call: Product, backend: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     sizes, x, w = call
-    like = x.data if x.recipe is None else sizes.new_empty(0, dtype=dtype)
+    like = sizes.new_empty(0, dtype=dtype) if x.quantized else x.data
     return _steps("grouped_matmul", backend, like, len(sizes)).matmul(x, w, sizes, bias, dtype)
 
 
@@ -60,7 +60,7 @@ def _product_backward(call: Product, backend: str, needs: Needs, dout: Tensor) -
     if needs_x:
         gradients.append(steps.input_gradient(dout, w, sizes))
     if needs_w:
-        values = x.data if x.recipe is None else steps.decode_rows(x, sizes, dout.dtype)
+        values = steps.decode_rows(x, sizes, dout.dtype) if x.quantized else x.data
         gradients.append(weight_gradient(steps, dout, values, sizes, w.data))
     if needs_bias:  # autograd casts it to the bias's dtype
         gradients.append(steps.bias_gradient(dout, sizes))
@@ -89,7 +89,7 @@ def _experts(
     call: Experts, backend: str, expert_ids: Tensor, b_up: Tensor | None, keep: bool
 ) -> list[Tensor]:
     steps = _steps("moe_experts", backend, call.hidden, call.up.data.shape[0])
-    if not keep and call.up.recipe is not None and steps is not portable:
+    if not keep and call.up.quantized and steps is not portable:
         out = steps.for_few_tokens(call, expert_ids, b_up)
         if out is not None:
             return [out]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.portable import activated, through_activation
-from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Operand, Routes
-from mixkern.ops.quant.portable import dequantize
+from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Routes
+from mixkern.ops.quant.operands import Operand, member
+from mixkern.ops.quant.portable_operands import expand
 
 
 def matmul(
@@ -126,12 +127,13 @@ def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
 
 def decode_rows(x: Operand, sizes: Tensor, dtype: torch.dtype) -> Tensor:
     """Quantized rows' values. Those past the last group are left unwritten."""
-    assert x.recipe is not None and x.scales is not None
     out, top = x.data.new_empty(len(x.data), x.columns, dtype=dtype), 0
     for e, rows in _groups(sizes, len(out)):
-        down = x.recipe.scale_shape(out[rows].shape)[0]
-        scales = x.scales[e] if x.recipe.per_tensor else x.scales[top : top + down]
-        dequantize(out[rows], x.recipe, x.data[rows], scales, _amax(x, e))
+        down = rows.stop - rows.start
+        down = (down + 127) // 128 if x.format.scaling == "square" else down
+        scales = None if x.scales is None else x.scales[top : top + down]
+        factors = None if x.factors is None else x.factors[e]
+        out[rows] = expand(Operand(x.data[rows], scales, factors, x.format), dtype)
         top += down
     return out
 
@@ -156,7 +158,7 @@ def _products(
 ) -> Iterator[tuple[slice, Tensor]]:
     """Unrounded, so that a bias or an activation sees what the kernels' do."""
     exact = wide(dtype)
-    values = x.data if x.recipe is None else decode_rows(x, sizes, exact)
+    values = decode_rows(x, sizes, exact) if x.quantized else x.data
     for e, rows in _groups(sizes, len(values if tokens is None else tokens)):
         part = values[rows if tokens is None else tokens[rows]]
         product = part.to(exact) @ _member(w, e, dtype).to(exact).T
@@ -164,16 +166,7 @@ def _products(
 
 
 def _member(w: Operand, e: int, dtype: torch.dtype) -> Tensor:
-    if w.recipe is None:
-        return w.data[e]
-    assert w.scales is not None
-    out = w.data.new_empty(w.data.shape[1], w.columns, dtype=wide(dtype))
-    dequantize(out, w.recipe, w.data[e], w.scales[e], _amax(w, e))
-    return out
-
-
-def _amax(x: Operand, e: int) -> Tensor | None:
-    return None if x.amax is None else x.amax[e : e + 1]
+    return expand(member(w, e), wide(dtype)) if w.quantized else w.data[e]
 
 
 def _gate_and_up(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from mixkern.ops.quant.cache import Float8Cache
 from mixkern.ops.quant.files import load, save
 from mixkern.ops.quant.grouped import GroupedTensor
+from mixkern.ops.quant.packed import PackedWeight
 from mixkern.ops.quant.quantizers import (
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -23,6 +24,7 @@ __all__ = [
     "MXFP4Quantizer",
     "MXFP8Quantizer",
     "NVFP4Quantizer",
+    "PackedWeight",
     "QuantizedTensor",
     "Quantizer",
     "load",

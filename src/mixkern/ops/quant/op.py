@@ -10,7 +10,8 @@ from torch.compiler import is_compiling
 
 from mixkern._core.backends import use_kernels
 from mixkern._core.ops import define_op
-from mixkern.ops.quant import portable, reference
+from mixkern.ops.quant import portable, portable_operands, reference
+from mixkern.ops.quant.operands import Operand
 from mixkern.ops.quant.recipe import Recipe, size, split
 from mixkern.ops.quant.rows import offsets_of
 
@@ -144,3 +145,19 @@ def _dequantize(
     for values, buffers in zip(split(out, shapes), members, strict=True):
         one(values, recipe, *buffers)
     return out
+
+
+def _empty_values(w: Operand, dtype: torch.dtype, backend: str) -> Tensor:
+    return w.data.new_empty(*w.data.shape[:-1], w.columns, dtype=dtype)
+
+
+@define_op("expand", fake=_empty_values)
+def expand(w: Operand, dtype: torch.dtype, backend: str) -> Tensor:
+    """The values of a packed weight."""
+    if not (
+        use_kernels("dequantize", backend, w.data.new_empty(0, dtype=dtype)) and w.data.numel()
+    ):
+        return portable_operands.expand(w, dtype)
+    from mixkern.ops.quant.kernels import expand as kernels
+
+    return kernels.expand(w, dtype)

@@ -58,7 +58,7 @@ def dequantize(
         codes = data[rows]
         if recipe.element == "e2m1":
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        payload = _decode(codes, recipe.element)
+        payload = decode(codes, recipe.element)
         if recipe.per_tensor:
             value = payload * scale_inv
         else:
@@ -99,7 +99,7 @@ def _quantize_blocks(
         assert tensor_amax is not None
         gain = _divide(2688, tensor_amax).clamp_(max=FLOAT32_MAX).masked_fill_(tensor_amax == 0, 1)
         stored = _encode(amax * (gain * (1 / 6)), "e4m3").masked_fill_(spoiled, 0x7F)
-        scale = _divide(1, _decode(stored, "e4m3") * _divide(1, gain)).clamp_(max=FLOAT32_MAX)
+        scale = _divide(1, decode(stored, "e4m3") * _divide(1, gain)).clamp_(max=FLOAT32_MAX)
     codes = _encode(x * scale, recipe.element) if generator is None else _draw(x * scale, generator)
     return codes.masked_fill_(spoiled, 0), stored
 
@@ -115,14 +115,18 @@ def _float_scale(amax: Tensor, recipe: Recipe, on_overflow: float) -> Tensor:
 
 def _decode_scales(stored: Tensor, recipe: Recipe, amax: Tensor | None) -> Tensor:
     if recipe.scaling == "mx":
-        powers = (stored.int() << 23).clamp_(min=0x400000).view(torch.float32)
-        return powers.masked_fill_(stored == 255, torch.nan)
+        return decode_e8m0(stored)
     if recipe.scaling == "nvfp4":
         assert amax is not None
-        scales = _decode(stored, "e4m3")
+        scales = decode(stored, "e4m3")
         product = scales * amax
         return torch.where(product.isinf(), scales * (amax * (1 / 2688)), product * (1 / 2688))
     return stored
+
+
+def decode_e8m0(codes: Tensor) -> Tensor:
+    powers = (codes.int() << 23).clamp_(min=0x400000).view(torch.float32)
+    return powers.masked_fill_(codes == 255, torch.nan)
 
 
 def _encode(x: Tensor, name: str) -> Tensor:
@@ -147,7 +151,7 @@ def _draw(x: Tensor, generator: torch.Generator) -> Tensor:
     return (exact.byte() + (draw < exact.frac())) | x.signbit().byte() << 3
 
 
-def _decode(codes: Tensor, name: str) -> Tensor:
+def decode(codes: Tensor, name: str) -> Tensor:
     element = ELEMENTS[name]
     every = torch.arange(1 << (element.bits - 1), dtype=torch.int32, device=codes.device)
     field = (every >> element.mantissa_bits).clamp_(min=1)

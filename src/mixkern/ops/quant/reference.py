@@ -160,3 +160,32 @@ def dequantize(
 
 def _stored_block(recipe: "Recipe") -> tuple[int, int]:
     return (1, 16) if recipe.scaling == "nvfp4" else recipe.block
+
+
+def expand(
+    data: Tensor,
+    scales: Tensor | None,
+    factors: Tensor | None,
+    scaling: str,
+    element: str,
+    factor: str,
+) -> Tensor:
+    """A packed weight's values, in float64."""
+    if element == "e4m3":
+        values = data.view(torch.float8_e4m3fn).double()
+    else:
+        codes = torch.stack([data % 16, data // 16], -1).flatten(-2).long()
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=data.device)
+        values = (codes - 8).double() if element == "int4" else torch.cat([sizes, -sizes])[codes]
+    rows, columns = (torch.arange(size, device=data.device) for size in values.shape[-2:])
+    if scales is not None:
+        if scales.dtype == torch.uint8:
+            scales = scales.view(
+                torch.float8_e4m3fn if scaling == "nvfp4" else torch.float8_e8m0fnu
+            )
+        tall, wide = {"square": (128, 128), "nvfp4": (1, 16)}.get(scaling, (1, 32))
+        values = values * scales.double()[..., rows[:, None] // tall, columns // wide]
+    if factors is not None:
+        own = factors.double()[..., rows * factors.shape[-1] // max(len(rows), 1), None]
+        values = values / own if factor == "divisor" else values * own
+    return values

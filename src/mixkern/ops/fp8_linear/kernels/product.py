@@ -7,9 +7,9 @@ from torch import Tensor
 from mixkern._core.checks import FP8
 from mixkern._device.gpu import gpu_of
 from mixkern.ops.fp8_linear.kernels import configs
-from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels import matmul
 from mixkern.ops.quant.copies import Copy
+from mixkern.ops.quant.operands import Operand, format_of
 from mixkern.ops.quant.recipe import SQUARES, STRIPS
 
 
@@ -19,8 +19,8 @@ def multiply(left: Copy, right: Copy, bias: Tensor | None, dtype: torch.dtype) -
     if configs.choose(M, N, K, dtype, bias is not None, gpu_of(left.data)) == "cublas":
         return _with_cublas(left, right, dtype)
     sizes = left.data.new_full((1,), M, dtype=torch.int32)
-    w = Operand(right.data[None], right.scales[None], None, SQUARES)
-    x = Operand(left.data, left.scales.contiguous(), None, STRIPS)
+    w = Operand(right.data[None], right.scales[None], None, format_of(SQUARES))
+    x = Operand(left.data, left.scales.contiguous(), None, format_of(STRIPS))
     return matmul(x, w, sizes, None if bias is None else bias[None], dtype)
 
 

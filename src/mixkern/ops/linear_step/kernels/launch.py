@@ -11,8 +11,8 @@ from mixkern.ops.linear_step.kernels import configs, product
 
 
 def forward(call: Linear) -> Tensor:
-    x, weights, biases, norm_weight, eps, offset, activation, residual = call
-    if not (x.numel() and all(map(len, weights))):
+    x, weights, biases, norm_weight, eps, offset, activation, residual = call[:8]
+    if not (x.numel() and all(map(len, weights))) or call.format.scaling:
         return portable.forward(call, "triton")
     K, contiguous = x.shape[-1], all(weight.is_contiguous() for weight in weights)
     sizes = x.numel() // K, call.shape[-1], K

@@ -163,7 +163,7 @@ def matrix_kernel(
 @planned
 def forward(call: Linear, choice: Choice) -> Tensor:
     """All the tensors are contiguous, and in tuples. Only the vector kernel takes a norm."""
-    x, weights, biases, norm_weight, eps, offset, activation, residual = call
+    x, weights, biases, norm_weight, eps, offset, activation, residual = call[:8]
     out, (kernel, tiles) = allocate(x, *call.shape), choice
     N, K = out.shape[-1], x.shape[-1]
     widths = (N,) if activation else tuple(len(weight) for weight in weights)

@@ -5,7 +5,7 @@ from mixkern.ops.moe.kernels.few_tokens import for_few_tokens
 from mixkern.ops.moe.kernels.gradients import bias_gradient, input_gradient, weight_gradient
 from mixkern.ops.moe.kernels.product import activated_matmul, matmul
 from mixkern.ops.moe.kernels.routing import combine, route
-from mixkern.ops.moe.kernels.values import decode_rows
+from mixkern.ops.moe.kernels.rows import decode_rows
 
 __all__ = [
     "activated_matmul",

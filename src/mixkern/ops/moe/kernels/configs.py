@@ -4,17 +4,11 @@ from typing import Literal, NamedTuple
 
 from mixkern._core.checks import GATES
 from mixkern._device.gpu import Gpu, chooser
+from mixkern.ops.quant.operands import Format
 
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
 # With fewer multiplications a call is over before the host has built Hopper's descriptors.
 HOPPER_WORK = 2**32
-
-
-class Format(NamedTuple):
-    """How an operand is stored. Both are empty for plain values."""
-
-    scaling: str = ""  # "tensor", "block" (1 × 128), "square" (128 × 128), "mx" or "nvfp4"
-    element: str = ""
 
 
 class Problem(NamedTuple):
@@ -87,7 +81,7 @@ def _suits_hopper(problem: Problem) -> bool:
         return True
     # Each half of a tile has to lie under one of the weights' scales.
     whole = name not in GATES or N % HOPPER_TILES.columns == 0
-    return element_bytes == 1 and weights.scaling != "block" and whole
+    return element_bytes == 1 and weights.scaling in ("tensor", "square") and whole
 
 
 def _product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:

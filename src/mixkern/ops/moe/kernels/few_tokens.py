@@ -14,10 +14,10 @@ from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import as_float, decode_e8m0
 from mixkern._device.gpu import gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import allocate, launch, planned
-from mixkern.ops.moe.inputs import Activation, Experts, Operand
+from mixkern.ops.moe.inputs import Activation, Experts
 from mixkern.ops.moe.kernels.activations import gated, in_halves, limit_of
 from mixkern.ops.moe.kernels.configs import Problem, Tiles, choose
-from mixkern.ops.moe.kernels.values import format_of
+from mixkern.ops.quant.operands import Operand
 
 # A code's bits, put in place, read as its value times 2^-126. Half of that is undone on x and half
 # on the products, so that x may lie anywhere from 2^-62 to 2^64.
@@ -148,7 +148,7 @@ def for_few_tokens(call: Experts, expert_ids: Tensor, b_up: Tensor | None) -> Te
 
 
 def _suits(w: Operand) -> bool:
-    if format_of(w) != ("mx", "e2m1") or w.scales is None:
+    if w.format != ("mx", "e2m1", "") or w.scales is None:
         return False
     dense = w.data.is_contiguous() and w.scales.is_contiguous()
     return dense and tma_ready(w.data) and w.columns % 32 == 0

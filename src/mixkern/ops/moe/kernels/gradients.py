@@ -8,7 +8,6 @@ from torch import Tensor
 from mixkern._device.arithmetic import dot, narrow
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
-from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels import configs, hopper_gradient
 from mixkern.ops.moe.kernels.groups import (
     find_tile,
@@ -18,28 +17,28 @@ from mixkern.ops.moe.kernels.groups import (
     most_row_tiles,
 )
 from mixkern.ops.moe.kernels.product import matmul
-from mixkern.ops.moe.kernels.values import (
+from mixkern.ops.quant.kernels.values import (
     RowPointers,
-    format_of,
+    across_of,
     load_stored,
     load_values,
-    member_scale,
+    row_factors,
     stored,
     weight_rows,
 )
+from mixkern.ops.quant.operands import Operand
 
 SUMMED = tl.constexpr(64)  # the side of a tile of the bias's gradient
 
 
 def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
-    if w.scales is None:
+    if not w.quantized:
         return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype)
     return _quantized_input_gradient(dout, w, sizes)
 
 
 @planned
 def _quantized_input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
-    assert w.scales is not None
     (M, N), K, E, gpu = dout.shape, w.columns, len(sizes), gpu_of(dout)
     out, width = allocate(dout, M, K), dout.element_size()
     tiles = configs.choose("input_gradient", configs.Problem(M, E, N, K, width, width), gpu).tiles
@@ -54,8 +53,8 @@ def _quantized_input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor
         M,
         N,
         K,
-        w.scales.shape[2],
-        *format_of(w),
+        across_of(w),
+        *w.format,
         gpu.fp8,
         *tiles[:3],
         group_lanes(E),
@@ -78,6 +77,7 @@ def input_gradient_kernel(
     across: tl.tensor,
     SCALING: tl.constexpr,
     ELEMENT: tl.constexpr,
+    FACTOR: tl.constexpr,
     HAS_FP8: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -96,9 +96,11 @@ def input_gradient_kernel(
     for first in range(0, tl.where(real, N, 0), DEPTH):
         summed = first + tl.arange(0, DEPTH)
         w = weight_rows(W, tile.group, summed, summed < N, N, K, across, SCALING)
-        right = load_values(w, column, K, COLUMNS, dtype, SCALING, ELEMENT, HAS_FP8)
-        acc = dot(load_values(dout, first, N, DEPTH, dtype, "", "", HAS_FP8), right, acc)
-    out = narrow(acc * member_scale(W, tile.group, real, SCALING), Out.dtype.element_ty)
+        right = load_values(w, column, K, COLUMNS, tl.float32, SCALING, ELEMENT, HAS_FP8)
+        right *= row_factors(W, tile.group, summed[:, None], w.live[:, None], N, FACTOR)
+        left = load_values(dout, first, N, DEPTH, dtype, "", "", HAS_FP8)
+        acc = dot(left, narrow(right, dtype), acc)
+    out = narrow(acc, Out.dtype.element_ty)
     columns = column + tl.arange(0, COLUMNS)[None, :]
     tl.store(Out + rows[:, None] * K + columns, out, dout.live[:, None] & (columns < K))
 

@@ -16,11 +16,11 @@ from mixkern._device.codes import NVFP4_UNIT
 from mixkern._device.gpu import cdiv
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, sync_partition
-from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
-from mixkern.ops.moe.kernels.values import shuffled
+from mixkern.ops.moe.kernels.rows import shuffled
+from mixkern.ops.quant.operands import Operand
 
 NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
 _MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")

@@ -18,7 +18,6 @@ from mixkern._device.gpu import Gpu
 from mixkern._device.hopper import Ring, acquire, describe, mma_layout, release
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, tma_load
-from mixkern.ops.moe.inputs import Operand
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.hopper_tiles import (
@@ -42,6 +41,8 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
     store_pair,
     store_piece,
 )
+from mixkern.ops.quant.kernels.values import as_scales
+from mixkern.ops.quant.operands import Operand
 
 HALF = gl.constexpr(128)
 FAR = gl.constexpr(2**30)  # no row's number reaches it
@@ -60,12 +61,11 @@ def multiply(
 ) -> None:
     (E, N, K), depth, (bias, out, kept, limit) = w.data.shape, tiles.depth, epilogue
     rows, weights, scales = x.data, w.data, None
-    if x.recipe is not None:
-        assert w.recipe is not None and x.scales is not None and w.scales is not None
-        rows, weights = rows.view(FP8[x.recipe.element]), weights.view(FP8[w.recipe.element])
-        x_strides = (1, 0, 0) if x.recipe.per_tensor else (0, x.scales.shape[1], 1)
-        w_strides = (1, 0, 0) if w.recipe.per_tensor else w.scales.stride()
-        scales = x.scales, x_strides, w.scales, w_strides
+    if x.quantized:
+        rows, weights = rows.view(FP8[x.format.element]), weights.view(FP8[w.format.element])
+        of_x = (x.factors, (1, 0, 0)) if x.scales is None else (x.scales, (0, x.scales.shape[1], 1))
+        of_w = (w.factors, (1, 0, 0)) if w.scales is None else (w.scales, w.scales.stride())
+        scales = *of_x, *of_w
     by_rows = weights.stride(2) == 1
     launch(
         hopper_product_kernel,
@@ -194,7 +194,10 @@ def accumulate_fp8(
     some = tile.steps > 0
     by_row, of_low, of_high = gl.load(XScales, some), gl.load(Low, some), gl.load(High, some)
     for i in range(tile.steps):
-        low_scale, high_scale = by_row * of_low, by_row * of_high
+        low_scale, high_scale = (
+            by_row * as_scales(of_low, "square", True),
+            by_row * as_scales(of_high, "square", True),
+        )
         ahead = gl.minimum(i + 1, tile.steps - 1)
         by_row = gl.load(XScales + ahead * x_strides[2])
         of_low, of_high = gl.load(Low + ahead * w_strides[2]), gl.load(High + ahead * w_strides[2])

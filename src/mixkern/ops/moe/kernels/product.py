@@ -12,24 +12,26 @@ from torch import Tensor
 from mixkern._device.arithmetic import dot, narrow, relu
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
-from mixkern.ops.moe.inputs import Activation, Operand
+from mixkern.ops.moe.inputs import Activation
 from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, limit_of, marked
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
-from mixkern.ops.moe.kernels.values import (
+from mixkern.ops.moe.kernels.rows import decode_rows
+from mixkern.ops.quant.kernels.values import (
     RowPointers,
+    across_of,
     as_fp8,
-    decode_rows,
-    format_of,
+    as_scales,
     load_stored,
     load_values,
-    member_scale,
+    row_factors,
     stored,
     weight_rows,
 )
+from mixkern.ops.quant.operands import Operand
 
 PLAIN = Activation("", None)
-FLOAT_SCALINGS = "tensor", "block", "square"
+FLOAT_SCALINGS = "tensor", "rows", "block", "square"
 
 
 @planned
@@ -69,18 +71,17 @@ def _multiply(
     kept: Tensor | None,
 ) -> None:
     M, (E, N, _), K, gpu = len(out), w.data.shape, w.columns, gpu_of(out)
-    x_format, w_format = format_of(x), format_of(w)
     sizes, bias = sizes.contiguous(), None if bias is None else bias.contiguous()
-    fp8 = x_format.scaling in ("tensor", "block") and w_format.scaling in FLOAT_SCALINGS
-    if x.recipe is not None and not (fp8 and gpu.fp8):
+    fp8 = x.format.scaling in ("tensor", "block") and w.format.scaling in FLOAT_SCALINGS
+    if x.quantized and not (fp8 and gpu.fp8):
         # Float16 is too narrow for some formats' values.
-        dtype = out.dtype if w.recipe is None or out.dtype == torch.float32 else torch.bfloat16
-        x, x_format = Operand(decode_rows(x, sizes, dtype)), configs.Format()
+        dtype = torch.bfloat16 if w.quantized and out.dtype != torch.float32 else out.dtype
+        x = Operand(decode_rows(x, sizes, dtype))
     # Gathered rows are copied 16 bytes at a time, which Triton must be able to tell.
     x_ready = tma_ready(x.data) and (tokens is None or x.data.stride(0) % 16 == 0)
-    w_ready = tma_ready(w.data) or (w.recipe is None and tma_ready(w.data.mT))
+    w_ready = tma_ready(w.data) or (not w.quantized and tma_ready(w.data.mT))
     widths = x.data.element_size(), out.element_size()
-    problem = configs.Problem(M, E, N, K, *widths, x_ready, w_ready, w_format, activation.name)
+    problem = configs.Problem(M, E, N, K, *widths, x_ready, w_ready, w.format, activation.name)
     kernel, tiles = configs.choose("forward", problem, gpu)
     epilogue = Epilogue(bias, out, kept, limit_of(activation))
     if kernel == "hopper":
@@ -88,12 +89,11 @@ def _multiply(
     elif kernel == "hopper_fp4":
         hopper_fp4.multiply(x.data, tokens, w, sizes, epilogue, activation.name, tiles)
     else:
-        across = 0 if w.scales is None else w.scales.shape[2]
         launch(
             product_kernel,
             (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
-            *(stored(x), tokens, stored(w), sizes, E, M, N, K, across, epilogue),
-            *(activation.name, x_format, w_format, gpu.fp8, tiles, group_lanes(E)),
+            *(stored(x), tokens, stored(w), sizes, E, M, N, K, across_of(w), epilogue),
+            *(activation.name, x.format, w.format, gpu.fp8, tiles, group_lanes(E)),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
         )
@@ -123,6 +123,8 @@ def product_kernel(
     DEPTH: tl.constexpr = TILES.depth
     SCALING: tl.constexpr = W_FORMAT.scaling
     ELEMENT: tl.constexpr = W_FORMAT.element
+    W_FACTOR: tl.constexpr = W_FORMAT.factor
+    X_FACTOR: tl.constexpr = X_FORMAT.factor
     X_SCALING: tl.constexpr = X_FORMAT.scaling
     X_ELEMENT: tl.constexpr = X_FORMAT.element
     tile = find_tile(Sizes, E, M, tl.cdiv(N, COLUMNS), ROWS, tl.arange(0, LANES))
@@ -149,16 +151,17 @@ def product_kernel(
             # The tensor cores' own FP8 sum is good for one step only.
             left = as_fp8(load_stored(w, first, DEPTH), ELEMENT)
             part = dot(left, as_fp8(load_stored(x, first, DEPTH), X_ELEMENT).T)
-            if SCALING != "tensor":
-                part *= tl.load(w.scales + first // 128, wanted, 0.0)[:, None]
+            if SCALING == "block" or SCALING == "square":
+                given = tl.load(w.scales + first // 128, wanted, 0)
+                part *= as_scales(given, SCALING, HAS_FP8)[:, None]
             if X_SCALING != "tensor":
                 part *= tl.load(x.scales + first // 128, live, 0.0)[None, :]
             acc += part
-    acc = acc * member_scale(W, tile.group, real, SCALING)
-    acc = acc * member_scale(X, tile.group, real, X_SCALING)
+    held = columns < tl.where(real, N, 0)
+    acc = acc * row_factors(W, tile.group, columns[:, None], held[:, None], N, W_FACTOR)
+    acc = acc * row_factors(X, tile.group, 0, real, 1, X_FACTOR)
     if epilogue.bias is not None:
-        biased = columns < tl.where(real, N, 0)
-        bias = tl.load(epilogue.bias + tile.group.to(tl.int64) * N + columns, biased, 0)
+        bias = tl.load(epilogue.bias + tile.group.to(tl.int64) * N + columns, held, 0)
         acc += bias.to(tl.float32)[:, None]
     finish(acc.T, epilogue, rows[:, None], live[:, None], tile.column_tile, N, ACTIVATION)
 

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from tests.ops.moe.cases import check, check_layer, layer, product
+from tests.ops.packed import KINDS, packed
+from tests.support import BACKENDS, DTYPES, needs_triton
+
+
+def check_product(kind, backend, sizes, N, K, **options):
+    tensors = product(sizes, N, K, **options)
+    check(tensors, backend, w=packed(kind, *tensors.pop("w").shape))
+
+
+def check_experts(kind, backend, activation, limit=None, **sizes):
+    tensors = layer(activation=activation, **sizes)
+    weights = {name: packed(kind, *tensors.pop(name).shape) for name in ("w_up", "w_down")}
+    check_layer(tensors, backend, activation=activation, limit=limit, **weights)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouped_matmul(kind, backend):
+    check_product(kind, backend, (5, 0, 9), 144, 160)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dtypes_and_odd_sizes(dtype, backend):
+    check_product("int4", backend, (5, 0, 9), 7, 34, dtype=dtype)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", ["fp8-rows", "nvfp4-halves", "int4"])
+def test_moe_experts(kind, backend):
+    check_experts(kind, backend, "silu", T=9, D=96, inner=32)
+
+
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sizes", [(4, 0, 3, 5), (12, 30, 0, 1), (700, 0, 129, 1, 500)], ids=str)
+def test_wide_products(sizes, kind):
+    check_product(kind, "triton", sizes, 2000, 2208)
+
+
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.parametrize(
+    ("kind", "activation", "limit", "inner", "dtype"),
+    [
+        ("block_fp8", "silu", None, 768, torch.bfloat16),
+        ("block_fp8-e8m0", "relu2", None, 1120, torch.bfloat16),
+        ("fp8-rows", "gelu", None, 1120, torch.bfloat16),
+        ("mxfp4", "gpt_oss", 7.0, 1120, torch.bfloat16),
+        ("nvfp4-halves", "silu", 7.0, 1120, torch.bfloat16),
+        ("int4", "silu", None, 1120, torch.float16),
+    ],
+)
+@pytest.mark.parametrize("T", [5, 1500])
+def test_wide_experts(T, kind, activation, limit, inner, dtype):
+    check_experts(kind, "triton", activation, limit, T=T, D=2048, inner=inner, dtype=dtype)
