@@ -1,12 +1,11 @@
-"""Experts' weights held as a checkpoint has them, in MXFP4 or block FP8.
+"""The weights of experts and of dense layers, held as a checkpoint has them.
 
 They are buffers of integers, so that they follow `.to(device)`, take no gradient, and no cast of
 the model changes them. `state_dict` shows them in the checkpoint's dtypes.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +13,26 @@ from torch.utils.hooks import RemovableHandle
 
 from mixkern._versions.accelerate import is_offloaded
 from mixkern._versions.torch import own_buffers, replace_buffers
-from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
+from mixkern.ops.quant import PackedWeight
 
-_FP8 = Float8BlockQuantizer()
-_BITS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32, torch.uint8: torch.uint8}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The ends of the names of codes and scales. Those of experts are the ones that transformers uses.
+_SUFFIXES = {"mxfp4": ("_blocks", "_scales"), "block_fp8": ("", "_scale_inv")}
+
+
+class Held(NamedTuple):
+    """A `PackedWeight` with the names of buffers in place of its tensors."""
+
+    format: str
+    buffers: tuple[str | None, ...]
+    divide: bool
 
 
 @dataclass(frozen=True)
 class Packed:
     """What a layer needs to know of its packed weights. It does not refer to the layer."""
 
-    tensors: dict[str, tuple[str, ...]]  # the names of each projection's codes and scales
+    weights: dict[str, Held]
     dtypes: dict[str, torch.dtype]
     handles: list[RemovableHandle]
 
@@ -56,71 +64,98 @@ class _Buffers(dict[str, Any]):
         return _Buffers, (self.dtypes, dict(self.items()))
 
 
-def pack(experts: Any, projections: dict[str, dict[str, Tensor]], check: Callable) -> None:
-    """Swap each projection's parameter for its named codes and scales.
+def buffer_names(name: str, format: str) -> tuple[str, str, str]:
+    """What `hold` calls a weight's codes, scales and factors."""
+    codes, scales = _SUFFIXES.get(format, ("_codes", "_scales"))
+    if name == "weight":  # which is left for a dense layer's values
+        codes, scales = "_codes", "_scales"
+    return name + codes, name + scales, f"{name}_factors"
 
-    `check` is a hook that runs before `load_state_dict` for as long as they stay packed.
+
+def hold(
+    module: Any, weights: dict[str, PackedWeight], extras: dict[str, Tensor] | None = None
+) -> None:
+    """Swap the named parameters for buffers: all of a layer's matrices at once.
+
+    `extras` are buffers that only go back into a checkpoint, such as the scales of activations.
     """
-    tensors = {name: x for parts in projections.values() for name, x in parts.items()}
+    tensors, held = dict(extras or {}), {}
+    for name, w in weights.items():
+        parts = dict(zip(buffer_names(name, w.format), w[1:4], strict=True))
+        held[name] = Held(w.format, tuple(None if x is None else k for k, x in parts.items()), w[4])
+        tensors |= {key: x for key, x in parts.items() if x is not None}
+        delattr(module, name)
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
-    for projection in projections:
-        delattr(experts, projection)
-    replace_buffers(experts, _Buffers(dtypes, own_buffers(experts)))
+    replace_buffers(module, _Buffers(dtypes, own_buffers(module)))
     for name, tensor in tensors.items():
-        experts.register_buffer(name, tensor)
+        module.register_buffer(name, tensor)
     handles = [
-        experts.register_state_dict_post_hook(_show_dtypes),
-        experts.register_load_state_dict_pre_hook(_take_bits),
-        experts.register_load_state_dict_pre_hook(check),
+        module.register_state_dict_post_hook(_show_dtypes),
+        module.register_load_state_dict_pre_hook(_take_bits),
     ]
-    names = {projection: tuple(parts) for projection, parts in projections.items()}
-    experts._mixkern_packed = Packed(names, dtypes, handles)
+    module._mixkern_packed = Packed(held, dtypes, handles)
 
 
 def is_packed(module: nn.Module) -> bool:
     return "_mixkern_packed" in vars(module)
 
 
-def group(experts: Any, projection: str) -> GroupedTensor:
-    data, scales = (getattr(experts, name) for name in experts._mixkern_packed.tensors[projection])
-    if scales.dtype == torch.uint8:
-        return GroupedTensor.from_mxfp4(data, scales)
-    return GroupedTensor.from_quantized(data, scales.view(torch.float32), _FP8)
+def names(module: Any) -> tuple[str, ...]:
+    """The parameters that a layer holds packed."""
+    return tuple(module._mixkern_packed.weights)
 
 
-def expand(experts: Any, dtype: torch.dtype) -> None:
+def weight(module: Any, name: str) -> PackedWeight:
+    """The matrices (…, N, K), on the layer's own memory."""
+    packed, buffers = module._mixkern_packed, own_buffers(module)
+    format, keys, divide = packed.weights[name]
+    # `get` gives the bits, and the operations take those of one byte as they are.
+    codes, scales, factors = (
+        None if key is None else _numbers(buffers.get(key), packed.dtypes[key]) for key in keys
+    )
+    if codes.ndim == 4:  # gpt-oss's have an axis for the blocks
+        codes = codes.flatten(2)
+    return PackedWeight(format, codes, scales, factors, divide)
+
+
+def expand(module: Any, dtype: torch.dtype) -> None:
     """Turn them into the stock parameters."""
-    packed = experts._mixkern_packed
-    if is_offloaded(experts):
+    packed = module._mixkern_packed
+    if is_offloaded(module):
         raise ValueError(
-            "quantized experts cannot be expanded while they are offloaded; load the model with "
+            "packed weights cannot be expanded while they are offloaded; load the model with "
             'quantization_config={"dequantize": True}'
         )
-    weights = {}
-    for projection in packed.tensors:
-        members = group(experts, projection).dequantize(dtype)
-        weights[projection] = torch.stack([w.T if experts.is_transposed else w for w in members])
-    others = {k: x for k, x in own_buffers(experts).items() if k not in packed.dtypes}
-    replace_buffers(experts, others)
-    for projection, weight in weights.items():
-        experts.register_parameter(projection, nn.Parameter(weight))
+    values = {}
+    for name in packed.weights:
+        x = weight(module, name).dequantize(dtype)
+        values[name] = x.mT.contiguous() if getattr(module, "is_transposed", False) else x
+    others = {k: x for k, x in own_buffers(module).items() if k not in packed.dtypes}
+    replace_buffers(module, others)
+    for name, x in values.items():
+        module.register_parameter(name, nn.Parameter(x))
     for handle in packed.handles:
         handle.remove()
-    del experts._mixkern_packed
+    del module._mixkern_packed
+
+
+def _numbers(bits: Any, dtype: torch.dtype) -> Any:
+    return bits if dtype.itemsize == 1 or bits.dtype == dtype else bits.view(dtype)
 
 
 def _bits(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype not in (dtype, _BITS[dtype]):
+    bits = _BITS[dtype.itemsize] if dtype.is_floating_point else dtype
+    if tensor.dtype not in (dtype, bits):
         raise ValueError(f"{name} has dtype {tensor.dtype}; it needs {dtype}")
-    return tensor if tensor.dtype == _BITS[dtype] else tensor.view(_BITS[dtype])
+    return tensor if tensor.dtype == bits else tensor.view(bits)
 
 
-def _show_dtypes(experts: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
-    for name, dtype in experts._mixkern_packed.dtypes.items():
+def _show_dtypes(module: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name, dtype in module._mixkern_packed.dtypes.items():
         state[prefix + name] = state[prefix + name].view(dtype)
 
 
-def _take_bits(experts: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, dtype in experts._mixkern_packed.dtypes.items():
+def _take_bits(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, dtype in module._mixkern_packed.dtypes.items():
         if (tensor := state.get(prefix + name)) is not None:
             state[prefix + name] = _bits(prefix + name, tensor, dtype)
