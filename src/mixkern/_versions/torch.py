@@ -21,6 +21,7 @@ HAS_BLOCKWISE_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >
 DispatchMode = _python_dispatch.TorchDispatchMode
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map
 has_global_hooks = _has_any_global_hook
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 # What `autocast` makes of a function: its module, its name, and its name for what it calls.
 AUTOCAST_WRAPPER = "torch.amp.autocast_mode", "decorate_autocast", "func"
 _PLAIN = Tensor, nn.Parameter

@@ -20,12 +20,12 @@ _STOCK_PACKAGES = ("transformers.", "torch.nn.modules.")
 def replace_forward(module: Any, forward: Forward) -> None:
     if getattr(type(module), "_mixkern_forward", None) is not forward:
         restore_forward(module)
-        _move(module, _subclass(module.__class__, forward))
+        move(module, _subclass(module.__class__, forward))
 
 
 def restore_forward(module: nn.Module) -> None:
     if is_replaced(module):
-        _move(module, _without_replacement(type(module)))
+        move(module, _without_replacement(type(module)))
 
 
 def is_replaced(module: nn.Module) -> bool:
@@ -72,7 +72,8 @@ def _is_own(module: nn.Module, slot: str) -> bool:
     return getattr(vars(module).get(slot), "__func__", None) is type(module).forward
 
 
-def _move(module: nn.Module, cls: type) -> None:
+def move(module: nn.Module, cls: type) -> None:
+    """Change its class, and with that any `forward` that a hook has bound."""
     bound = [slot for slot in _SLOTS if _is_own(module, slot)]
     module.__class__ = cls
     if "forward" in bound:
