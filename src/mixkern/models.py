@@ -1,10 +1,11 @@
 """`patch`, `unpatch` and `from_pretrained`, which import transformers on first use."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
+from mixkern._core.checks import check_choice
 from mixkern.patch_report import PatchReport
 
 
@@ -54,31 +55,41 @@ def patch(
     return report.make_report(model, install.patch(model, options))
 
 
-def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    packed: Literal["experts", "all"] = "experts",
+    **kwargs: Any,
+) -> Any:
     """Load a causal language model as `AutoModelForCausalLM.from_pretrained` does, and patch it.
 
     A multimodal checkpoint loads whole, with its towers, unless it comes with a PEFT adapter that
     was trained on its text model alone.
 
-    The keywords of `patch` go to it. Experts that the checkpoint holds in MXFP4 or block FP8 stay
-    so, frozen, and are saved back byte for byte. No code is fetched unless `use_kernels` or
+    The keywords of `patch` go to it. No code is fetched unless `use_kernels` or
     `trust_remote_code` asks for it.
+
+    Args:
+        packed: which of the checkpoint's FP8, FP4 and INT4 matrices stay as stored: frozen, and
+            saved back byte for byte. With "experts" the dense ones are expanded, and can be
+            trained. Activations are not quantized.
 
     Raises ValueError for an architecture or a layout that mixkern cannot get right, before the
     weights are fetched, and for a damaged file or a missing or misshapen tensor, which it names.
     """
+    check_choice("packed", packed, ("experts", "all"))
     from mixkern.hf.checkpoints.loading import load
     from mixkern.hf.options import KEYWORDS, Options
     from mixkern.hf.patching import install
 
     options = Options(**{name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
-    model, info = load(os.fspath(name_or_folder), kwargs)
+    model, info = load(os.fspath(name_or_folder), kwargs, dense=packed == "all")
     install.patch(model, options)
     return (model, info) if kwargs.get("output_loading_info") else model
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give a model back the layers that it had before `patch`, with quantized experts expanded."""
+    """Give a model back the layers that it had before `patch`, with packed weights expanded."""
     _check(model)
     from mixkern.hf.patching import install
 

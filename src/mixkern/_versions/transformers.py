@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    ConversionOps,
+    Concatenate,
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
@@ -204,10 +204,31 @@ def skip_initialization(layer: Any) -> None:
     layer._is_hf_initialized = True
 
 
-def forget_failed_adapter(model: Any) -> None:
-    """`add_adapter` marks the model first, after which `save_pretrained` would save no weights."""
-    if not getattr(model, "peft_config", None):
-        vars(model).pop("_hf_peft_config_loaded", None)
+def forget_renamings(model: Any, key_mapping: dict[str, str]) -> None:
+    """Make `save_pretrained` write the model's own names in place of these."""
+    rules = model._weight_conversions
+    model._weight_conversions = [
+        rule for rule in rules if rule._original_source_patterns[0] not in key_mapping
+    ]
+
+
+def wrap_saving(save: Callable[..., Any], rename: Callable[..., Any]) -> None:
+    """Wrap `save_pretrained`, and its step from a `state_dict` to a checkpoint's tensors.
+
+    Each receives the stock function first.
+    """
+    stock = PreTrainedModel.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        return save(stock, *args, **kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    modeling_utils.revert_weight_conversion = functools.partial(rename, revert_weight_conversion)
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def unfilled(model: PreTrainedModel, filled: set[str]) -> list[str]:
@@ -247,11 +268,24 @@ class Names:
     def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None) -> None:
         self.model, self.tensors = model, model.state_dict()
         self.rules = get_model_conversion_mapping(model, key_mapping)
+        self.added: list[WeightConverter] = []
+
+    def take_single_experts(self) -> None:
+        """Quantizers store experts one by one, even if transformers knows them only in stacks."""
+        if any(Destination("", x).is_stack for x in self.rules if isinstance(x, WeightConverter)):
+            return
+        gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+        self.added = [
+            WeightConverter(
+                [gate, up], "experts.gate_up_proj", [MergeModulelist(), Concatenate(1)]
+            ),
+            WeightConverter(down, "experts.down_proj", [MergeModulelist()]),
+        ]
 
     def destinations(self, names: Iterable[str]) -> dict[str, Destination]:
         """Those of the names that the model has a place for."""
         renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
+        converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)] + self.added
         owners = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         scope = self.model.base_model_prefix, self.tensors
         found = {}
@@ -283,45 +317,9 @@ class Names:
         self.model._weight_conversions = [rule for rule in self.rules if rule.was_used()]
         return next(iter(revert_weight_conversion(self.model, {target: self.tensors[target]})))
 
-    def teach_saving(self, model: nn.Module, scales: dict[Any, tuple[str, str]]) -> None:
-        """Make `save_pretrained` write this checkpoint's names.
-
-        `scales` has the converters whose stacks stayed packed. For each it gives the suffix of the
-        scales in the model, and what stands in place of "weight" in their stored names.
-        """
-        rules = []
-        for rule in self.rules:
-            if rule in scales:
-                rules += [_unstacker(rule, "", "weight"), _unstacker(rule, *scales[rule])]
-            elif rule.was_used():
-                rules.append(rule)
-        model._weight_conversions = rules  # type: ignore[assignment]
-
-
-def _unstacker(rule: WeightConverter, suffix: str, leaf: str) -> WeightConverter:
-    sources = [x.removesuffix("weight") + leaf for x in rule._original_source_patterns]
-    new = WeightConverter(sources, f"{rule._original_target_patterns[0]}{suffix}$", [_Stack()])
-    new.scope_prefix, new.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
-    return new
-
-
-class _Stack(MergeModulelist):
-    @property
-    def reverse_op(self) -> ConversionOps:
-        return _Unstack()
-
-
-class _Unstack(ConversionOps):
-    def convert(
-        self, input_dict: dict[str, list[Tensor]], target_patterns: list[str], **_: Any
-    ) -> dict[str, Tensor]:
-        ((stack,),) = input_dict.values()
-        parts = stack.chunk(len(target_patterns), 1)
-        return {
-            pattern.replace("*", str(expert)): matrix
-            for pattern, part in zip(target_patterns, parts, strict=True)
-            for expert, matrix in enumerate(part)
-        }
+    def teach_saving(self, model: Any) -> None:
+        """Make `save_pretrained` undo the rules that this checkpoint needed."""
+        model._weight_conversions = [rule for rule in self.rules if rule.was_used()]
 
 
 @dataclass(frozen=True)

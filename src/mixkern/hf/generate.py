@@ -80,7 +80,7 @@ def stream(
     room = max_new_tokens if limit is None else min(max_new_tokens, limit - length + 1)
 
     try:
-        model, ids = from_pretrained(name, dtype=dtype).to(device), ids.to(device)
+        model, ids = from_pretrained(name, packed="all", dtype=dtype).to(device), ids.to(device)
         streamer = _TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         options = {"max_new_tokens": room} | sampling.keywords()
         if sampling.seed is not None:

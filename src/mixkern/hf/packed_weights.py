@@ -72,14 +72,10 @@ def buffer_names(name: str, format: str) -> tuple[str, str, str]:
     return name + codes, name + scales, f"{name}_factors"
 
 
-def hold(
-    module: Any, weights: dict[str, PackedWeight], extras: dict[str, Tensor] | None = None
-) -> None:
-    """Swap the named parameters for buffers: all of a layer's matrices at once.
-
-    `extras` are buffers that only go back into a checkpoint, such as the scales of activations.
-    """
-    tensors, held = dict(extras or {}), {}
+def hold(module: Any, weights: dict[str, PackedWeight]) -> None:
+    """Swap the named parameters for buffers: all of a layer's matrices at once."""
+    tensors: dict[str, Tensor] = {}
+    held = {}
     for name, w in weights.items():
         parts = dict(zip(buffer_names(name, w.format), w[1:4], strict=True))
         held[name] = Held(w.format, tuple(None if x is None else k for k, x in parts.items()), w[4])
@@ -158,4 +154,6 @@ def _show_dtypes(module: Any, state: dict[str, Tensor], prefix: str, _: Any) -> 
 def _take_bits(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, dtype in module._mixkern_packed.dtypes.items():
         if (tensor := state.get(prefix + name)) is not None:
+            if tensor.dtype == torch.float32 and tensor.to(dtype).float().equal(tensor):
+                tensor = tensor.to(dtype) if dtype.is_floating_point else tensor  # widened scales
             state[prefix + name] = _bits(prefix + name, tensor, dtype)

@@ -3,6 +3,7 @@
 That server takes no attention by a name of ours, and loads each model in a process of its own.
 """
 
+import functools
 from typing import Any
 
 import typer
@@ -15,7 +16,8 @@ from mixkern.models import from_pretrained
 class _Serve(Serve):
     def __setattr__(self, name: str, value: Any) -> None:
         # Its constructor makes the loader, and then serves until it is stopped.
-        super().__setattr__(name, LoaderWith(value, from_pretrained) if name == "loader" else value)
+        load = functools.partial(from_pretrained, packed="all")
+        super().__setattr__(name, LoaderWith(value, load) if name == "loader" else value)
 
 
 def run(arguments: list[str]) -> None:

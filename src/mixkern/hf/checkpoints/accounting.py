@@ -7,8 +7,8 @@ from typing import Any
 
 from mixkern._versions import transformers as private
 from mixkern._versions.transformers import Destination, Names
-from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.weights import Weight, lacks
+from mixkern.hf.checkpoints.files import Stored, lacks
+from mixkern.hf.checkpoints.weights import Weight, others
 
 _EXPERT = re.compile(r"(.*\.)(\d+)(\..*)")
 # Activations and caches are not quantized, so their scales change no weight.
@@ -48,8 +48,7 @@ def settle(
     With `resize`, an unquantized tensor of another shape counts as absent. Unless `complete`,
     tensors other than experts' may be absent. `only_experts` looks at nothing but their matrices.
     """
-    joined = {part.name for weight in quantized for part in weight.parts}
-    weights = {name: Weight(name, x) for name, x in tensors.items() if name not in joined}
+    weights = {name: Weight(name, x) for name, x in others(tensors, quantized).items()}
     for weight in quantized:
         if weights.setdefault(weight.name, weight) is not weight:
             raise ValueError(f"the checkpoint has both {weight.name} and {weight.data.name}")
@@ -62,13 +61,13 @@ def settle(
     for name, to in destinations.items():
         arrivals[to.target].append((to, weights[name]))
     entries, filled = {}, set()
-    for target, ((to, weight), *others) in arrivals.items():
-        if not all(to.converter and other.converter is to.converter for other, _ in others):
-            raise ValueError(f"{weight.name} and {others[-1][1].name} both give {target}")
+    for target, ((to, weight), *more) in arrivals.items():
+        if not all(to.converter and other.converter is to.converter for other, _ in more):
+            raise ValueError(f"{weight.name} and {more[-1][1].name} both give {target}")
         if to.is_stack:
             entries[target] = Entry(to, _experts(names, arrivals[target]))
             filled.add(target)
-        elif others and not only_experts:
+        elif more and not only_experts:
             targets = _joined(names, arrivals[target])
             entries |= dict.fromkeys(targets, Entry(to, [[x for _, x in arrivals[target]]]))
             filled.update(targets)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixkern._versions import transformers as private
 
+ABSENT = "absent"
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -40,11 +41,22 @@ class Stored:
     read: Callable[[], Tensor]
 
     def require(self, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+        if self.dtype == ABSENT:
+            raise lacks(self.name)
         if dtypes and self.dtype not in dtypes:
             choices = " or ".join(map(str, dtypes))
             raise ValueError(f"{self.name} has dtype {self.dtype}; it needs {choices}")
         if self.shape != shape:
             raise ValueError(f"{self.name} has shape {self.shape}; it needs {shape}")
+
+
+def lacks(name: str) -> ValueError:
+    return ValueError(f"the checkpoint lacks {name}")
+
+
+def needed(tensors: dict[str, Stored], name: str) -> Stored:
+    """If it is absent, `require` says so: that is no error in a layer that the model leaves out."""
+    return tensors.get(name) or Stored(name, ABSENT, (), Tensor)
 
 
 def list_tensors(files: Iterable[str], weights_only: bool) -> dict[str, Stored]:
@@ -70,7 +82,8 @@ def refuse_pointer(file: Path) -> None:
 
 
 def _safetensors(file: str) -> list[Stored]:
-    handle = safe_open(file, "pt")
+    # A mapped file's pages would stay in the process until the last shard is read.
+    handle = safe_open(file, "pt", backend="pread")
     tensors = []
     for name in handle.keys():  # noqa: SIM118
         header, read = handle.get_slice(name), functools.partial(handle.get_tensor, name)

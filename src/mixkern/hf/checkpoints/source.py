@@ -25,10 +25,11 @@ from transformers import (
 from transformers.utils import is_peft_available
 
 from mixkern._versions import transformers as private
-from mixkern.hf.architectures import WRAPPERS, config_refusal
+from mixkern.hf.architectures import WRAPPERS, config_refusal, originals
 from mixkern.hf.checkpoints import files
 from mixkern.hf.patching.causes import cause
 
+EXPORT = "hf_quant_config.json"
 _AUTO_CLASSES: dict[Any, Any] = {
     AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForMultimodalLM: MODEL_FOR_MULTIMODAL_LM_MAPPING,
@@ -44,6 +45,8 @@ class Source:
     settings: dict[str, Any]  # how its weights are quantized
     hub: dict[str, Any]
     options: dict[str, Any]  # the keywords that are neither the hub's nor the config's
+    export: dict[str, Any] | None  # ModelOpt's file of settings
+    renamed: dict[str, str]  # the `key_mapping` that its own format needs
 
     @property
     def adapter_hub(self) -> dict[str, Any]:
@@ -85,6 +88,8 @@ def resolve(name: str, options: dict[str, Any]) -> Source:
                 raise ValueError("its adapter_config.json has no base_model_name_or_path")
 
     config = options.pop("config", None) or name
+    if renamed := originals.key_mapping(_json(name, "config.json", hub) or {}):
+        options["key_mapping"] = renamed | (options.get("key_mapping") or {})
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
@@ -97,12 +102,14 @@ def resolve(name: str, options: dict[str, Any]) -> Source:
             "trust_remote_code=True would run the repository's own model code, which mixkern "
             f"cannot patch; leave it out to use transformers' {config.model_type}"
         )
-    settings = _settings(name, config, hub)
+    export = _json(name, EXPORT, hub)
+    export = export if (export or {}).get("quantization", {}).get("quant_algo") else None
+    settings = _settings(config, export)
     if adapter and _is_for_text_alone(config, adapter, _adapter_hub(pinned, options)):
         config = config.get_text_config()
         if settings:
             config.quantization_config = copy.deepcopy(settings)
-    return Source(name, adapter, config, settings, hub, options)
+    return Source(name, adapter, config, settings, hub, options, export, renamed)
 
 
 def _is_for_text_alone(config: PreTrainedConfig, adapter: str, hub: dict[str, Any]) -> bool:
@@ -162,12 +169,18 @@ def _read_config(
     kept = {key: x for key, x in options.items() if key in (*apart, "trust_remote_code")}
     settings = {key: x for key, x in options.items() if key not in kept}
     about = _json(name, "config.json", hub) or {}
-    if "auto_map" in about and about.get("model_type") not in CONFIG_MAPPING:
+    translated = originals.translate(about)
+    if not translated and "auto_map" in about and about.get("model_type") not in CONFIG_MAPPING:
         raise ValueError(f"{about.get('model_type')} needs code from outside transformers")
     try:
-        config, rest = AutoConfig.from_pretrained(
-            name, return_unused_kwargs=True, trust_remote_code=False, **hub, **settings
-        )
+        if translated:
+            config, rest = CONFIG_MAPPING[translated["model_type"]].from_dict(
+                translated, return_unused_kwargs=True, **settings
+            )
+        else:
+            config, rest = AutoConfig.from_pretrained(
+                name, return_unused_kwargs=True, trust_remote_code=False, **hub, **settings
+            )
     except StrictDataclassError as error:
         raise ValueError(f"its config is not valid: {error}") from error
     # A config.json may name hub kernels as well.
@@ -176,14 +189,17 @@ def _read_config(
     return config, {key: x for key, x in rest.items() if key in settings} | kept
 
 
-def _settings(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> dict[str, Any]:
-    # Older ModelOpt exports say how they are quantized only in a file of their own.
-    export = (_json(name, "hf_quant_config.json", hub) or {}).get("quantization", {})
-    if export.get("quant_algo"):
-        return export
+def _settings(config: PreTrainedConfig, export: dict[str, Any] | None) -> dict[str, Any]:
     found = (getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
     settings: Any = next(filter(None, found), {})
-    return copy.deepcopy(settings if isinstance(settings, dict) else settings.to_dict())
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    # Older ModelOpt exports say how they are quantized only in their own file.
+    if export and "quant_algo" not in settings:
+        own = {
+            "ignore" if k == "exclude_modules" else k: x for k, x in export["quantization"].items()
+        }
+        settings = {"quant_method": "modelopt"} | settings | own
+    return copy.deepcopy(settings)
 
 
 def _adapter_hub(hub: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,15 @@ from typing import Any, Protocol
 from transformers import PreTrainedModel
 
 from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.layouts import block_fp8, compressed, mxfp4, plain
+from mixkern.hf.checkpoints.layouts import (
+    block_fp8,
+    compressed,
+    compressed_library,
+    fp4_experts,
+    modelopt,
+    mxfp4,
+    plain,
+)
 from mixkern.hf.checkpoints.weights import Weight
 
 
@@ -19,8 +27,8 @@ class Layout(Protocol):
         """The quantized weights among the tensors."""
 
 
-# mixkern reads these itself, and keeps their experts as stored.
-PACKED: dict[str, Layout] = {"fp8": block_fp8, "mxfp4": mxfp4}
+# mixkern reads these itself, and can keep their matrices as stored.
+PACKED: tuple[Layout, ...] = (block_fp8, compressed, fp4_experts, modelopt, mxfp4)
 # transformers hands these to their own libraries, whose tensors only those can check.
 LIBRARIES = frozenset(
     """
@@ -34,19 +42,24 @@ def method_of(settings: dict[str, Any]) -> str | None:
         return None
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
-    if "quant_algo" in settings:
-        return "modelopt"
-    method = settings.get("quant_method", "unnamed")
+    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else "unnamed")
     return getattr(method, "value", method)
 
 
-def choose(settings: dict[str, Any]) -> Layout:
-    method = method_of(settings)
-    if method is None or method in LIBRARIES:
+def choose(settings: dict[str, Any], model: PreTrainedModel) -> Layout:
+    method, marks = method_of(settings), vars(model.config) | settings
+    if method is None:
+        return plain
+    if method == "modelopt" or "quant_algo" in settings:
+        return modelopt
+    if method in LIBRARIES:
         return plain
     if method == "compressed-tensors":
-        return compressed
-    if method in PACKED:
-        return PACKED[method]
-    name = f"ModelOpt's {settings['quant_algo']}" if "quant_algo" in settings else f"the {method}"
-    raise ValueError(f"its weights are in {name} layout, which mixkern does not read")
+        return compressed if compressed.reads(settings, model) else compressed_library
+    if method == "fp8" and marks.get("moe_quant_algo"):
+        return modelopt
+    if method == "fp8":
+        return fp4_experts if marks.get("expert_dtype") == "fp4" else block_fp8
+    if method == "mxfp4":
+        return mxfp4
+    raise ValueError(f"its weights are in the {method} layout, which mixkern does not read")

@@ -1,124 +1,55 @@
-"""compressed-tensors' FP8 and integer layouts, which transformers and that library decode.
+"""compressed-tensors' FP8 (`X.weight`), and its FP4 and INT4 (`X.weight_packed`).
 
-They do so without looking at shapes, and know fewer schemes for experts than for linear layers.
+Each has `X.weight_scale`. NVFP4's values are also divided by `X.weight_global_scale`.
 """
 
-import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
 from mixkern.hf.adapters import experts
-from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.weights import Weight, lacks
+from mixkern.hf.checkpoints.files import Stored, needed
+from mixkern.hf.checkpoints.weights import BLOCK, E4M3, Packable, Weight, extras_of
 
 Scheme = dict[str, Any]
-_EXPERT = re.compile(r"\.experts\.\d+\.")
-_EXPERT_SCHEMES = "FP8 with a scale for each row or matrix, or symmetric packed integers"
+
+
+def reads(settings: dict[str, Any], model: PreTrainedModel) -> bool:
+    """Whether all of it is in this reader's schemes. The rest is left to the library."""
+    schemes = schemes_of(settings)
+    return (
+        bool(schemes)
+        and all(map(_format, schemes))
+        and settings.get("quantization_status") in (None, "compressed", "frozen")
+        and (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        and not any(map(experts.obstacle, model.modules()))  # Llama 4's become linear layers
+    )
 
 
 def check_config(settings: dict[str, Any], model: PreTrainedModel, keep: bool) -> None:
-    schemes = _schemes(settings)
-    for scheme in schemes:
-        if scheme.get("type") == "float" and (scheme["num_bits"] != 8 or scheme.get("group_size")):
-            kind = "NV" if scheme.get("group_size") == 16 else "MX"
-            raise ValueError(
-                f"its weights are in compressed-tensors' {kind}FP{scheme['num_bits']} layout "
-                f"({scheme['format']}), which mixkern does not read"
-            )
     for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
         if any(not step["location"].startswith("weight") for step in group["apply"]):
             raise ValueError("its transform_config rotates activations, which mixkern does not do")
-    if schemes and not any(map(_suits_experts, schemes)) and _experts(model):
-        raise ValueError(f"compressed-tensors experts need to be {_EXPERT_SCHEMES}")
 
 
 def join(settings: dict[str, Any], tensors: dict[str, Stored]) -> list[Weight]:
-    schemes = _schemes(settings)
+    schemes = schemes_of(settings)
+    names = dict.fromkeys(
+        key.rpartition(".")[0] + ".weight"
+        for key, x in tensors.items()
+        if key.endswith((".weight_packed", ".weight_scale"))
+        or (key.endswith(".weight") and x.dtype == E4M3)
+    )
     weights: list[Weight] = []
-    for key, data in tensors.items():
-        if not (schemes and key.endswith((".weight", ".weight_packed"))):
-            continue
-        name = key.removesuffix("_packed")
-        ends = ("_scale", "_shape", "_zero_point", "_g_idx")
-        others = {end: tensors[name + end] for end in ends if name + end in tensors}
-        if others or key != name or data.dtype in (torch.float8_e4m3fn, torch.int8):
-            weights.append(_Compressed(name, data, others, schemes))
-        elif _EXPERT.search(name) and all(scheme.get("type") != "float" for scheme in schemes):
-            weights.append(_Unpacked(name, data))
+    for name in names:
+        choices = [_weight(scheme, name, tensors) for scheme in schemes]
+        weights.append(max(choices, key=_fit) if len(choices) > 1 else choices[0])
     return weights
 
 
-def check_loaded(model: PreTrainedModel) -> None:
-    dtype = model.get_input_embeddings().weight.dtype
-    if any(x.dtype != dtype for layer in _experts(model) for x in layer.parameters()):
-        raise ValueError(
-            f"transformers {transformers.__version__} does not give compressed-tensors experts the "
-            f"model's dtype, {dtype}; install transformers 5.27 or newer"
-        )
-
-
-@dataclass(frozen=True)
-class _Compressed(Weight):
-    others: dict[str, Stored]
-    schemes: list[Scheme]
-
-    @property
-    def parts(self) -> tuple[Stored, ...]:
-        return self.data, *self.others.values()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        stored = self.others.get("_shape")
-        return tuple(stored.read().tolist()) if stored else self.data.shape
-
-    def check(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        if "_scale" not in self.others:
-            raise lacks(f"{self.name}_scale")
-        if len(shape) != 2:
-            raise ValueError(f"{self.data.name} has scales, but it is no matrix")
-        errors = []
-        for scheme in self.schemes:  # it has to fit one of them
-            try:
-                return self._check(scheme, *shape)
-            except ValueError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _check(self, scheme: Scheme, rows: int, columns: int) -> None:
-        if self.data.name == self.name:
-            self.data.require((rows, columns))
-        else:
-            self.data.require((rows, math.ceil(columns * scheme["num_bits"] / 32)), torch.int32)
-            if "_shape" not in self.others:
-                raise lacks(f"{self.name}_shape")
-            if self.shape != (rows, columns):
-                raise ValueError(f"{self.name}_shape is {self.shape}; it needs {(rows, columns)}")
-        scales = self.others["_scale"]
-        if scheme.get("strategy") == "tensor":
-            scales.require((1,) if scales.shape else ())
-        else:
-            width = max(scheme.get("group_size") or 0, 0) or columns
-            height, width = scheme.get("block_structure") or (1, width)
-            scales.require((math.ceil(rows / height), math.ceil(columns / width)))
-        if not scheme.get("symmetric", True) and "_zero_point" not in self.others:
-            raise lacks(f"{self.name}_zero_point")
-        if _EXPERT.search(self.name):
-            decoded = self.data.dtype in (torch.float8_e4m3fn, torch.int32)
-            if not (decoded and _suits_experts(scheme)) or "_g_idx" in self.others:
-                raise ValueError(f"{self.data.name} is an expert's, so it needs {_EXPERT_SCHEMES}")
-
-
-class _Unpacked(Weight):
-    def check(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        raise lacks(f"{self.name}_packed: beside packed layers, transformers needs packed experts")
-
-
-def _schemes(settings: dict[str, Any]) -> list[Scheme]:
+def schemes_of(settings: dict[str, Any]) -> list[Scheme]:
     groups = (settings.get("config_groups") or {}).values()
     return [
         group["weights"] | {"format": group.get("format") or settings.get("format")}
@@ -127,14 +58,53 @@ def _schemes(settings: dict[str, Any]) -> list[Scheme]:
     ]
 
 
-def _suits_experts(scheme: Scheme) -> bool:
-    if scheme.get("type") == "float":
-        return scheme.get("strategy") in ("channel", "tensor")
-    packed = scheme["format"] in ("pack-quantized", "mixed-precision")
-    return packed and scheme.get("symmetric", True) and scheme.get("actorder") != "group"
+def _format(scheme: Scheme) -> str | None:
+    kind = scheme.get("type", "int"), scheme.get("num_bits", 8)
+    size, stored = scheme.get("group_size") or 0, scheme["format"]
+    if not scheme.get("symmetric", True) or scheme.get("actorder") in (True, "group", "dynamic"):
+        return None
+    if kind == ("float", 8) and stored in ("float-quantized", "naive-quantized", "mixed-precision"):
+        if list(scheme.get("block_structure") or ()) == [BLOCK, BLOCK]:
+            return "block_fp8"
+        return "fp8" if scheme.get("strategy") in ("channel", "tensor") else None
+    if kind == ("float", 4) and str(stored).endswith(("fp4-pack-quantized", "mixed-precision")):
+        return {16: "nvfp4", 32: "mxfp4"}.get(size)
+    if kind == ("int", 4) and stored in ("pack-quantized", "mixed-precision"):
+        return "int4" if size > 0 and size % 32 == 0 else None
+    return None
 
 
-def _experts(model: PreTrainedModel) -> list[torch.nn.Module]:
-    """The stacked ones. The library runs a list of experts as it does any linear layers."""
-    layers = [x for x in model.modules() if not isinstance(x, torch.nn.ModuleList)]
-    return [layer for layer in layers if experts.replaces(layer) or experts.obstacle(layer)]
+def _weight(scheme: Scheme, name: str, tensors: dict[str, Stored]) -> Packable:
+    format, scales = _format(scheme) or "", needed(tensors, f"{name}_scale")
+    data = needed(tensors, name if format.endswith("fp8") else f"{name}_packed")
+    extras = extras_of(tensors, name, "weight_shape")
+    if format == "fp8":
+        per_row = scheme["strategy"] == "channel"
+        return Packable(name, data, format, None, scales, extras, per_row=per_row)
+    if format == "nvfp4":
+        factors = needed(tensors, f"{name}_global_scale")
+        return Packable(name, data, format, scales, factors, extras, divide=True)
+    if format == "int4":
+        stated, repeat = needed(tensors, f"{name}_shape"), scheme["group_size"] // 32
+        return _Int4(name, data, format, scales, None, extras, repeat=repeat, stated=stated)
+    return Packable(name, data, format, scales, None, extras)
+
+
+def _fit(weight: Packable) -> tuple[bool, int]:
+    """Among several schemes, a matrix is in the one that its tensors fit, or come closest to."""
+    try:
+        weight.check(weight.shape, torch.float32)
+    except ValueError:
+        return False, sum(isinstance(x.dtype, torch.dtype) for x in weight.parts)
+    return True, len(weight.parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Int4(Packable):
+    stated: Stored  # its shape
+
+    def check(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        super().check(shape, dtype)
+        self.stated.require((2,), torch.int32, torch.int64)
+        if (stated := tuple(self.stated.read().tolist())) != shape:
+            raise ValueError(f"{self.stated.name} is {stated}; it needs to be {shape}")

@@ -3,14 +3,11 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from mixkern._versions.transformers import Device
 from mixkern.hf.adapters import experts
-from mixkern.hf.checkpoints.files import Stored
-from mixkern.hf.checkpoints.weights import Packable, Weight, lacks
-from mixkern.ops.quant import GroupedTensor
+from mixkern.hf.checkpoints.files import Stored, lacks
+from mixkern.hf.checkpoints.weights import Packable, Weight
 
 BLOCK = 32
 
@@ -27,11 +24,14 @@ def join(settings: dict[str, Any], tensors: dict[str, Stored]) -> list[Weight]:
     for part in (name + end for name in names for end in ends):
         if part not in tensors:
             raise lacks(part)
-    return [Mxfp4(name, tensors[f"{name}_blocks"], tensors[f"{name}_scales"]) for name in names]
+    return [
+        Mxfp4(name, tensors[f"{name}_blocks"], "mxfp4", tensors[f"{name}_scales"]) for name in names
+    ]
 
 
 class Mxfp4(Packable):
-    HELD: ClassVar = {"_blocks": torch.uint8, "_scales": torch.uint8}
+    TRANSPOSED: ClassVar = True
+    scales: Stored
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,10 +44,3 @@ class Mxfp4(Packable):
         count, columns, rows = shape
         self.data.require((count, rows, columns // BLOCK, BLOCK // 2), torch.uint8)
         self.scales.require((count, rows, columns // BLOCK), torch.uint8, torch.float8_e8m0fnu)
-
-    def read_part(self, index: int) -> Tensor:
-        return self.parts[index].read().view(torch.uint8)
-
-    def read(self, device: Device, dtype: torch.dtype) -> Tensor:
-        group = GroupedTensor.from_mxfp4(*(self.read_part(i).to(device) for i in range(2)))
-        return torch.stack([matrix.T for matrix in group.dequantize(dtype)])
