@@ -37,7 +37,7 @@ def test_a_case_and_its_peers_are_right(name):
     row = run_case(case(name), CPU, True, lambda _: None)
     for result in row.ours, *row.peers, *filter(None, [row.baseline]):
         assert result.status == "ok" and result.ms is not None, result
-    assert row.ours.errors and row.peers
+    assert row.ours.errors and (row.peers or "packed" in row.case.build.keywords)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -74,6 +74,26 @@ def test_gpt_oss_is_steady_enough_in_bfloat16_to_show_wrong_attention_or_experts
         weight = layer.mlp.experts.down_proj.detach().clone()  # stock shares the original
         weight[::4] = 0
         layer.mlp.experts.down_proj = torch.nn.Parameter(weight)
+    assert "logits" in failing(work.check(work.call))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generate-qwen3-8b-nvfp4",
+        pytest.param("generate-qwen3-8b-fp8", marks=pytest.mark.slow),
+        "generate-gpt-oss-120b-mxfp4",
+    ],
+)
+def test_a_packed_case_holds_no_values_and_its_check_catches_wrong_codes(name):
+    work = case(name).prepare(CPU._replace(dtype=torch.bfloat16))
+    layers = work.call.args[0].model.layers
+    assert not any(key.endswith(("down_proj", "down_proj.weight")) for key in layers.state_dict())
+    assert failing(work.check(work.call)) == []
+    for key, codes in list(layers.named_buffers()):
+        if "down_proj" in key and key.endswith(("codes", "blocks")):
+            path, _, own = key.rpartition(".")
+            setattr(layers.get_submodule(path), own, codes.flip(-1))  # the reference keeps its own
     assert "logits" in failing(work.check(work.call))
 
 

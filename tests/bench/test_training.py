@@ -17,6 +17,7 @@ from tests.bench.support import CPU
         ("qwen3-30b-a3b", 48, 30.53),
         ("qwen3.5-9b", 32, 8.95),
         ("gpt-oss-20b", 24, 20.91),
+        ("gpt-oss-120b", 36, 116.83),
         ("mamba2-2.7b", 64, 2.7),
     ],
 )
@@ -34,6 +35,25 @@ def test_a_case_is_right_before_and_after_its_timing(name):
     row = run_case(choose([name])[0], CPU, True, lambda _: None)
     for result in row.ours, *(row.peers or [row.baseline]):
         assert result.status == "ok" and result.ms > 0, result
+
+
+def test_lora_on_packed_experts_is_right_and_counts_all_memory():
+    pytest.importorskip("peft")
+    case = choose(["lora-gpt-oss-20b-mxfp4"])[0]
+    row = run_case(case, CPU, True, lambda _: None)
+    assert row.ours.status == "ok" and row.ours.ms > 0, row.ours
+    work = case.prepare(CPU._replace(dtype=torch.bfloat16))
+    assert row.ours.mib * 2**20 > -work.uncounted > 0
+
+    @contextlib.contextmanager
+    def skewed():
+        with work.call() as model:
+            model.get_base_model().model.layers[0].mlp.experts.scaling["default"] *= 1.5
+            yield model
+
+    assert all(x.value <= x.bound for x in work.check(work.call))
+    wrong = [x.name for x in work.check(skewed) if x.value > x.bound]
+    assert {"gradient of down_proj.lora_A", "gradient of down_proj.lora_B"} <= set(wrong)
 
 
 def test_the_check_catches_a_wrong_layer():

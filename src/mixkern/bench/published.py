@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,9 @@ import mixkern
 from mixkern.bench.case import Setup
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
+_GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "num_experts_per_tok": 4}
+_GPT_OSS |= {"hidden_size": 2880, "intermediate_size": 2880}
+_GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
 
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3
@@ -30,9 +32,8 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"num_attention_heads": 16, "num_key_value_heads": 4}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
-    "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32}
-    | {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}
-    | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64},
+    "gpt-oss-20b": _GPT_OSS | {"num_local_experts": 32},
+    "gpt-oss-120b": _GPT_OSS | {"num_local_experts": 128},
     "mamba2-2.7b": {"model_type": "mamba2", "vocab_size": 50288, "tie_word_embeddings": True}
     | {"hidden_size": 2560, "num_heads": 80, "head_dim": 64, "state_size": 128, "n_groups": 1}
     | {"initializer_range": 0.02},  # at the default of 0.1, its layers magnify rounding
@@ -72,11 +73,11 @@ def build(name: str, layers: int, setup: Setup, training: bool = True) -> Any:
     if training and setup.gpu and settings["model_type"] == "gpt_oss":  # SDPA has no sinks
         model.set_attn_implementation("flex_attention")
     if settings["model_type"] in ("gpt_oss", "deepseek_v4"):
-        _steady(model)
+        steady(model)
     return model.train(training)
 
 
-def _steady(model: Any) -> None:
+def steady(model: Any) -> None:
     """Enlarge the embeddings, so that the layers add to them and do not drown them.
 
     Otherwise each layer magnifies the last one's rounding, by its sharp attention and its choice
@@ -87,31 +88,13 @@ def _steady(model: Any) -> None:
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=2 * added)
 
 
-@torch.no_grad()
-def pack_experts(model: Any, stock: Any) -> None:
-    """Give gpt-oss random experts, held in MXFP4, and give `stock` their values."""
-    from mixkern.hf import packed_weights
-    from mixkern.hf.checkpoints.lora import Guard
-
-    for layer, twin in zip(model.model.layers, stock.model.layers, strict=True):
-        projections = {}
-        for name in "gate_up_proj", "down_proj":
-            weight = getattr(twin.mlp.experts, name)
-            E, K, N = weight.shape
-            draw = functools.partial(torch.randint, dtype=torch.uint8, device=weight.device)
-            # Scales of 2^-8 and 2^-7 give the spread of transformers' own random weights.
-            blocks, scales = draw(256, (E, N, K // 32, 16)), draw(119, 121, (E, N, K // 32))
-            values = mixkern.GroupedTensor.from_mxfp4(blocks, scales).dequantize(weight.dtype)
-            weight.copy_(torch.stack(list(values)).mT)
-            projections[name] = {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        packed_weights.pack(layer.mlp.experts, projections, Guard())
-
-
-def with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: Any, rank: int, **targets: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear")
-    model = get_peft_model(model, config)
+    targets = {"target_modules": "all-linear"} | targets
+    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, **targets)
+    with model.device:  # or PEFT draws the adapters on the CPU
+        model = get_peft_model(model, config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:  # at zero, a check would not see the adapters
             torch.nn.init.normal_(weight, std=0.02)
@@ -119,7 +102,8 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    packed = (x for x in model.buffers() if not x.is_floating_point())
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *packed)})
 
 
 @contextlib.contextmanager

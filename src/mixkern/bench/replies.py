@@ -20,17 +20,22 @@ class _Widened(nn.Module):
         return weight.float()
 
 
+def widened(stock: Any) -> Any:
+    """An eager twin in float32. Each weight is widened as it is used: a whole copy may not fit."""
+    exact = sharing_weights(stock)
+    exact.set_attn_implementation("eager")
+    exact.set_experts_implementation("eager")
+    for module in list(exact.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    return exact
+
+
 class Oracle:
     """The stock eager model in float32. A longer row goes to `fallback`, in its own dtype."""
 
     def __init__(self, stock: Any, fallback: Any) -> None:
-        self.stock, self.exact, self.fallback = stock, sharing_weights(stock), fallback
-        self.exact.set_attn_implementation("eager")
-        self.exact.set_experts_implementation("eager")
-        # Each weight is widened as it is used, since a whole copy may not fit the GPU.
-        for module in list(self.exact.modules()):
-            for name, _ in list(module.named_parameters(recurse=False)):
-                parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+        self.stock, self.exact, self.fallback = stock, widened(stock), fallback
 
     @torch.no_grad()
     def logits(self, row: Tensor, new: int) -> tuple[Tensor, float]:

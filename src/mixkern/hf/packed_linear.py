@@ -16,10 +16,9 @@ from mixkern.hf import packed_weights
 from mixkern.hf.patching.classes import move
 from mixkern.ops.linear_step import packed_linear
 
-_FACTS = frozenset(
-    "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta "
-    "size dim numel element_size get_device is_floating_point is_complex __len__".split()
-)
+_FACTS = {"shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "__len__"}
+_FACTS |= {"size", "dim", "numel", "element_size", "get_device", "is_floating_point", "is_complex"}
+_FACTS |= {"requires_grad", "grad", "grad_fn", "is_leaf"}
 
 
 class PackedLinear(nn.Linear):
@@ -72,6 +71,14 @@ def restore(layer: PackedLinear) -> None:
     del layer.weight_like
 
 
+def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
+    """Expand a packed layer of either kind. `dtype` is for experts, which have none of their own."""
+    if isinstance(layer, PackedLinear):
+        restore(layer)
+    else:
+        packed_weights.expand(layer, dtype)
+
+
 @functools.cache
 def _packed_class(stock: type[nn.Linear]) -> type[PackedLinear]:
     """A subclass of `nn.Linear` keeps its own `forward`, which then reads `weight`."""
@@ -95,6 +102,8 @@ class _Values(Tensor):
         if name in _FACTS:
             with without_subclasses():
                 return function(*args, **kwargs)
+        if name == "data_ptr" and _is_packed(args[0]):  # it would point at freed memory
+            raise NotImplementedError("a packed weight has no address; mixkern.unpatch expands it")
         if name in ("data", "detach"):  # a write may follow
             return args[0]
         if name == "requires_grad_" and False in (*args[1:], *kwargs.values()):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import mixkern
-from mixkern.bench import published
+from mixkern.bench import packed_models, published
 from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work, plain_copy
 from mixkern.bench.checking import spread, typical_error
 from mixkern.bench.measure import fastest
@@ -19,17 +19,25 @@ CALLS = 2  # of each length; the fastest counts
 SHORTEST = 32  # of the many requests' prompts
 
 
-def models(name: str, layers: int, setup: Setup, mxfp4: bool = False) -> tuple[Any, Any]:
-    """The stock model, and a patched one with the same weights."""
+def models(
+    name: str, layers: int, setup: Setup, mxfp4: bool = False, packed: str | None = None
+) -> tuple[Any, Any]:
+    """The stock model, and a patched one with the same weights.
+
+    With `packed`, a format, both hold only that: the first expands each matrix for each use.
+    """
     from transformers import GenerationConfig
 
-    stock = published.build(name, layers, setup, training=False)
+    build = partial(packed_models.build, format=packed) if packed else published.build
+    stock = build(name, layers, setup, training=False)
     # The end is looked for in every step, as in real use, but no token is the end.
     end = stock.config.vocab_size
     stock.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=0, use_cache=True)
     patched = published.sharing_weights(stock)
     if mxfp4:
-        published.pack_experts(patched, stock)
+        packed_models.pack_experts(patched, stock)
+    if packed:
+        packed_models.expand_at_each_use(stock)
     mixkern.patch(patched)
     return stock, patched
 
@@ -43,9 +51,10 @@ def step(
     *,
     name: str,
     mxfp4: bool = False,
+    packed: str | None = None,
     top_p: float | None = None,
 ) -> Work:
-    stock, patched = models(name, layers, setup, mxfp4)
+    stock, patched = models(name, layers, setup, mxfp4, packed)
     ids = torch.randint(stock.config.vocab_size, (B, T), device=setup.device)
     oracle, greedy = Oracle(stock, patched), partial(_reply, ids=ids, max_new_tokens=1 + new)
     reply = partial(greedy, do_sample=True, top_p=top_p, top_k=0) if top_p else greedy
@@ -70,8 +79,8 @@ def step(
 
     # Stock would form all of a long prompt's attention weights at once.
     pieces = {"prefill_chunk_size": 1024} if T > LONGEST else {}
-    peers = [Peer("transformers", partial(reply, stock, **pieces))]
-    if setup.gpu:  # where a static cache makes `generate` compile its step
+    peers = [] if packed else [Peer("transformers", partial(reply, stock, **pieces))]
+    if setup.gpu and not packed:  # where a static cache makes `generate` compile its step
         static = {"cache_implementation": "static", "max_cache_len": T + new + 1} | pieces
         compiled = partial(reply, published.sharing_weights(stock), **static)
         peers.append(Peer("transformers, compiled", compiled))
@@ -172,6 +181,8 @@ _ROWS: list[tuple[str, str, int, int, int, str, dict[str, Any]]] = [
     ("qwen3-8b", "", 36, 1, 1024, "", {}),
     ("qwen3-8b", "-b32", 36, 32, 1024, "", {}),
     ("qwen3-8b", "-top-p", 36, 1, 1024, ", sampled with top-p 0.9", {"top_p": 0.9}),
+    ("qwen3-8b", "-fp8", 36, 1, 1024, "; the layers in block FP8", {"packed": "block_fp8"}),
+    ("qwen3-8b", "-nvfp4", 36, 1, 1024, "; the layers in NVFP4", {"packed": "nvfp4"}),
     ("qwen3.5-9b", "", 32, 1, 1024, "", {}),
     ("gpt-oss-20b", "", 24, 1, 1024, "", {}),
     (
@@ -183,6 +194,7 @@ _ROWS: list[tuple[str, str, int, int, int, str, dict[str, Any]]] = [
         "; MXFP4 experts, expanded for the peers",
         {"mxfp4": True},
     ),
+    ("gpt-oss-120b", "-mxfp4", 36, 1, 1024, "; MXFP4 experts", {"packed": "mxfp4"}),
     ("mamba2-2.7b", "", 64, 1, 1024, "", {}),
     ("deepseek-v4", "-32k", 4, 1, 32768, "; 32 experts", {}),
 ]

@@ -5,6 +5,7 @@ A case's call gives a context that holds its model, so that a peer can change tr
 
 import contextlib
 import copy
+import gc
 import io
 import itertools
 import statistics
@@ -17,11 +18,13 @@ import torch
 from torch import Tensor
 
 from mixkern._core.accuracy import error_bound, relative_error
-from mixkern.bench import published
+from mixkern.bench import packed_models, published
 from mixkern.bench.case import Call, Case, Check, Error, Peer, Setup, Work
 from mixkern.bench.measure import fastest
+from mixkern.bench.replies import widened
 
 CHECKED_TOKENS = 1024  # enough to reach the kernels of long rows
+CHECKED_LAYERS = 3  # of packed models, whose reference runs one expert at a time
 FP8_BOUND = 0.5  # a product is 4% off, and this gradient has been through a hundred
 
 
@@ -68,6 +71,59 @@ def lora(setup: Setup, layers: int, B: int, T: int, rank: int, *, long: bool = F
         timed=lambda call: partial(timed, call),
         own_clock=True,
     )
+
+
+def packed_lora(setup: Setup, layers: int, B: int, T: int, rank: int, *, name: str) -> Work:
+    """Its memory is the peak in all: the weights, the adapters, AdamW's state and the step."""
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    base = packed_models.build(name, layers, setup, format="mxfp4")
+    base = published.with_lora(base, rank, target_parameters=stacks)
+    ids = _tokens(base, B, T)
+
+    def timed(call: Call) -> float:
+        with call() as model:
+            return statistics.median(_trainer_steps(model, ids, 4, True, setup)[-3:])
+
+    return Work(
+        call=partial(published.on_mixkern, base),
+        check=_packed_check(base, ids[:1, :CHECKED_TOKENS]),
+        tokens=B * T,
+        timed=lambda call: partial(timed, call),
+        own_clock=True,
+        uncounted=-sum(x.nbytes for x in (*base.parameters(), *base.buffers())),
+    )
+
+
+def _packed_check(base: Any, ids: Tensor) -> Check:
+    """The first layer's adapters' gradients in the model's first layers, against float32's."""
+    first = base.get_base_model().model.layers[0]
+    parts = {"v_proj": first.self_attn.v_proj, "down_proj": first.mlp.experts}
+    parts["gate_up_proj"] = first.mlp.experts.base_layer
+    weights = {
+        f"{name}.{factor}": part.get_parameter(f"{factor}.default.weight")
+        for name, part in parts.items()
+        for factor in ("lora_A", "lora_B")
+    }
+
+    def gradients(model: Any, mixed: bool = base.dtype != torch.float32) -> tuple[Tensor, ...]:
+        decoder = model.get_base_model().model
+        decoder.layers = decoder.layers[:CHECKED_LAYERS]
+        with torch.autocast(ids.device.type, base.dtype, enabled=mixed):
+            loss = model(input_ids=ids, labels=ids).loss
+        return torch.autograd.grad(loss, list(weights.values()))
+
+    stock = packed_models.expand_at_each_use(published.sharing_weights(base))
+    expected, least = gradients(widened(stock), False), error_bound(torch.float32, True)
+    bounds = [max(2 * x, least) for x in map(relative_error, gradients(stock), expected)]
+
+    def check(call: Call) -> list[Error]:
+        gc.collect()  # an earlier Trainer's cycles hold AdamW's state
+        with call() as model:
+            model.gradient_checkpointing_enable()
+            errors = map(relative_error, gradients(model), expected)
+        return list(map(Error, (f"gradient of {name}" for name in weights), errors, bounds))
+
+    return check
 
 
 def _tokens(model: Any, B: int, T: int) -> Tensor:
@@ -183,5 +239,15 @@ CASES = [
         {"layers": 36, "B": 1, "T": 65536, "rank": 16},
         "the same, with checkpointing",
         small=_SMALL | {"T": 512},
+    ),
+    *(
+        Case(
+            f"lora-{name}-mxfp4",
+            partial(packed_lora, name=name),
+            {"layers": layers, "B": 1, "T": 4096, "rank": 8},
+            "Trainer's whole step on attention and MXFP4 experts, with checkpointing; all memory",
+            small=_SMALL,
+        )
+        for name, layers in [("gpt-oss-20b", 24), ("gpt-oss-120b", 36)]
     ),
 ]

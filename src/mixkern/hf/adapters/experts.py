@@ -1,9 +1,9 @@
 """The adapter for the experts of a mixture-of-experts layer. Its router stays as it is."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,10 +16,11 @@ from mixkern._versions.transformers import (
     runs_stock_experts,
 )
 from mixkern.hf import packed_weights
+from mixkern.hf.adapters import routed
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.fp8 import cache_of
 from mixkern.hf.options import Options
-from mixkern.ops.moe import grouped_matmul, moe_experts
+from mixkern.ops.moe import moe_experts
 from mixkern.ops.quant import Float8Cache
 from mixkern.patch_report import Left
 
@@ -36,7 +37,7 @@ _ACTIVATIONS = {
 def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
     for path, module in model.named_modules():
         if not options.experts:
-            if packed_weights.is_packed(module):
+            if packed_weights.is_packed(module) and _is_stacked(module):
                 raise ValueError(
                     f"experts is False, but {path} is held quantized, which only mixkern runs; "
                     "mixkern.unpatch(model) expands it"
@@ -59,7 +60,7 @@ def obstacle(module: Any) -> str | None:
     if not _is_stacked(module):
         return "its weights have a layout of their own" if _is_named_experts(module) else None
     if any(weight.dtype not in FLOATS for weight in module.parameters()):
-        return "transformers holds it quantized; mixkern.from_pretrained loads FP8 and MXFP4 ones"
+        return "transformers holds it quantized; mixkern.from_pretrained loads such checkpoints"
     if not runs_stock_experts(module):
         return "it runs code from outside transformers"
     return None
@@ -76,14 +77,15 @@ def run_experts(
     top_k_weights: Tensor | None = None,
     router_indices: Tensor | None = None,  # gpt-oss's names for the same two
     routing_weights: Tensor | None = None,
+    mixkern_updates: dict[str, list[routed.Update]] | None = None,  # LoRA's, by projection
 ) -> Tensor:
     ids = router_indices if top_k_index is None else top_k_index
     weights = routing_weights if top_k_weights is None else top_k_weights
     activation, (up, down) = _activation(experts), projections(experts)
     assert ids is not None and weights is not None
-    if activation is None:
-        return _run_stepwise(experts, hidden_states, ids, weights)
-    fp8 = experts.training and hasattr(experts, "_mixkern_state")
+    if activation is None or mixkern_updates:
+        return _run_stepwise(experts, hidden_states, ids, weights, mixkern_updates or {})
+    fp8 = trains_in_fp8(experts)
     out = moe_experts(
         hidden_states,
         ids,
@@ -100,20 +102,21 @@ def run_experts(
     return out.to(hidden_states.dtype)
 
 
-def _run_stepwise(experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def trains_in_fp8(experts: Any) -> bool:
+    return experts.training and hasattr(experts, "_mixkern_state")
+
+
+def _run_stepwise(
+    experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, updates: dict[str, Any]
+) -> Tensor:
     """The layer's own activation and norm, around two grouped products."""
-    (up, down), (T, k) = projections(experts), ids.shape
-    count = experts.num_experts
-    held = (ids >= 0) & (ids < count)  # expert parallelism marks other ranks' slots so
-    owners, slots = ids.where(held, count).flatten().sort(stable=True)
-    sizes = torch.searchsorted(owners, torch.arange(count + 1, device=ids.device)).diff()
-    x = grouped_matmul(hidden[slots // k], _weight(experts, up), sizes, bias=_bias(experts, up))
-    x = apply_gate(experts, x) if experts.has_gate else experts.act_fn(x)
-    x = grouped_matmul(x, _weight(experts, down), sizes, bias=_bias(experts, down))
-    if _has_norm(experts):
-        x = normalize_outputs(experts, x, owners.clamp(max=count - 1))
-    x = x.index_select(0, slots.argsort()).view(T, k, x.shape[1])
-    return (x * weights.where(held, 0)[..., None]).sum(1).to(hidden.dtype)
+    up, down = (
+        routed.Projection(_weight(experts, name), _bias(experts, name), updates.get(name, ()))
+        for name in projections(experts)
+    )
+    activation = functools.partial(apply_gate, experts) if experts.has_gate else experts.act_fn
+    norm = functools.partial(normalize_outputs, experts) if _has_norm(experts) else None
+    return routed.run(hidden, ids, weights, up, down, activation, norm).to(hidden.dtype)
 
 
 def _has_norm(experts: Any) -> bool:
@@ -126,7 +129,7 @@ def _bias(experts: Any, name: str) -> Tensor | None:
 
 def _weight(experts: Any, name: str) -> Any:
     if packed_weights.is_packed(experts):
-        return packed_weights.group(experts, name)
+        return packed_weights.weight(experts, name)
     weight = getattr(experts, name)
     return weight.mT if experts.is_transposed else weight
 

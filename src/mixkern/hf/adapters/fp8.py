@@ -13,6 +13,7 @@ from mixkern._versions.accelerate import is_offloaded
 from mixkern._versions.torch import has_plain_weight, is_sharded, own_parameters
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.options import Options
+from mixkern.hf.packed_linear import PackedLinear
 from mixkern.hf.patching.classes import is_replaced, is_wrapped, stock_forward
 from mixkern.ops.fp8_linear import fp8_linear
 from mixkern.ops.quant import Float8Cache
@@ -36,6 +37,8 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
         names = path.removesuffix(".base_layer").split(".")
         if _SENSITIVE.intersection(names):
             yield Left(path, kind, "routers, indexers and compressors are too sensitive for FP8")
+        elif isinstance(linear, PackedLinear):
+            yield Left(path, kind, "its weight is packed, and so is not trained")
         elif adapter is None or (is_wrapped(linear) and not is_replaced(linear)):
             yield Left(path, kind, "FP8 would pass its own forward by")
         elif not has_plain_weight(linear):

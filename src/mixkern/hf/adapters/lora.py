@@ -16,9 +16,11 @@ from mixkern._core.autograd import Needs, differentiable, needs_grad
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
 from mixkern._versions.torch import has_plain_weight, is_dispatch_watched, own_modules
+from mixkern.hf.adapters import expert_lora
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import is_bare, is_plain, is_plain_linear, sole_input
 from mixkern.hf.options import Options
+from mixkern.hf.packed_linear import PackedLinear
 from mixkern.hf.patching.classes import is_replaced, is_wrapped, replace_forward, stock_forward
 from mixkern.patch_report import Left
 
@@ -38,8 +40,11 @@ def adopt(module: nn.Module) -> None:
     """Take the layers that PEFT has put into a module since `patch`."""
     if (cls := peft_class()) is None:
         return
+    stacked = expert_lora.peft_class()
     parts: list[Any] = [*own_modules(module).values()]  # `children` would take a millisecond a pass
     for part in parts:
+        if type(part) is stacked and expert_lora.is_wrapper(part):
+            replace_forward(part, expert_lora.run_wrapper)
         if not isinstance(part, cls):
             parts += () if part is None else own_modules(part).values()
         elif not is_replaced(part) and _is_lora(part, cls):
@@ -81,7 +86,8 @@ def _is_lora(module: Any, cls: Any) -> bool:
 
 def _obstacle(layer: Any, cls: Any) -> str | None:
     """Why a call would now run PEFT's code, whatever its input."""
-    if not (_is_lora(layer, cls) and has_plain_weight(layer.base_layer)):
+    base = layer.base_layer
+    if not (_is_lora(layer, cls) and (isinstance(base, PackedLinear) or has_plain_weight(base))):
         return "it is not LoRA on a plain linear layer"
     if (name := _sole_adapter(layer)) is None:
         return "it does not have just one active adapter that is plain LoRA and unmerged"
@@ -106,11 +112,12 @@ def _common_dtype(x: Tensor, base: Any, first: Any, second: Any) -> torch.dtype 
     """The dtype in which PEFT would compute all three products, if there is one."""
     if not (is_plain_linear(first) and is_plain_linear(second) and isinstance(base, nn.Linear)):
         return None
-    if first.bias is not None or second.bias is not None or not is_plain(base.weight):
+    like = base.weight_like if isinstance(base, PackedLinear) else base.weight
+    if first.bias is not None or second.bias is not None or not is_plain(like):
         return None
     if autocasting(x):
         return torch.get_autocast_dtype(x.device.type)
-    is_shared = x.dtype == base.weight.dtype == first.weight.dtype == second.weight.dtype
+    is_shared = x.dtype == like.dtype == first.weight.dtype == second.weight.dtype
     return x.dtype if is_shared else None
 
 

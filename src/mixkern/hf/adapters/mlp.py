@@ -13,17 +13,19 @@ from mixkern._versions.torch import member
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import (
+    format_of,
     has_settings,
     is_bare,
     is_plain,
     is_plain_linear,
-    plain_operands,
     sole_input,
+    step_operands,
 )
 from mixkern.hf.adapters.projections import operands_of, project
 from mixkern.hf.options import Options
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.glu import glu
+from mixkern.ops.quant import PackedWeight
 from mixkern.patch_report import Left
 
 
@@ -73,7 +75,7 @@ def run_mlp(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
     return layer(glu(gate, up, activation=activation))
 
 
-def operands(mlp: Any) -> tuple[list[Tensor], list[Any], str, tuple[Tensor, Any]] | None:
+def operands(mlp: Any) -> tuple[list[Any], list[Any], str, tuple[Any, Any]] | None:
     """The gate's and the up projection's weights and biases, the activation, and the last layer's.
 
     None unless `linear_step` may read them in place of a call.
@@ -81,14 +83,28 @@ def operands(mlp: Any) -> tuple[list[Tensor], list[Any], str, tuple[Tensor, Any]
     if getattr(type(mlp), "_mixkern_forward", None) is not run_mlp or not _is_unchanged(mlp):
         return None
     inputs, gate_first, down, activation = mlp._mixkern_state.wiring
-    *layers, last = found = [plain_operands(member(mlp, name)) for name in (*inputs, down)]
-    if last is None or None in found:
+    found: list[Any] = [step_operands(member(mlp, name)) for name in (*inputs, down)]
+    if None in found:
         return None
-    weights, biases = (
-        [None, None] if all(x is None for x in parts) else [*_split(parts, gate_first, 0)]
-        for parts in zip(*layers, strict=True)
-    )
-    return weights, biases, activation, last  # type: ignore[return-value]
+    *layers, last = found
+    if len(layers) == 1:
+        layers = list(zip(*map(_halves, layers[0]), strict=True))
+    weights, biases = map(list, zip(*(layers if gate_first else layers[::-1]), strict=True))
+    if weights[0] is None or format_of(weights[0]) != format_of(weights[1]):
+        return None
+    return weights, biases, activation, last
+
+
+def _halves(x: Tensor | PackedWeight | None) -> Sequence[Any]:
+    """The first and the second half of its rows. Both are None if they share a block or a run."""
+    if not isinstance(x, PackedWeight):
+        return (None, None) if x is None else x.chunk(2)
+    runs = 0 if x.factors is None else len(x.factors)
+    if (x.format == "block_fp8" and x.shape[0] % 256) or (runs > 1 and runs % 2):
+        return None, None
+    factors = (x.factors, x.factors) if runs == 1 else _halves(x.factors)
+    parts = zip(_halves(x.codes), _halves(x.scales), factors, strict=True)
+    return [PackedWeight(x.format, codes, scales, own, x.divide) for codes, scales, own in parts]
 
 
 @replayed
@@ -113,8 +129,8 @@ def _is_unchanged(mlp: Any) -> bool:
     return has_settings(mlp, form.settings)
 
 
-def _split(results: Sequence[Tensor], gate_first: bool, axis: int = -1) -> tuple[Tensor, Tensor]:
-    first, second = results if len(results) == 2 else results[0].chunk(2, axis)
+def _split(results: Sequence[Tensor], gate_first: bool) -> tuple[Tensor, Tensor]:
+    first, second = results if len(results) == 2 else results[0].chunk(2, -1)
     return (first, second) if gate_first else (second, first)
 
 

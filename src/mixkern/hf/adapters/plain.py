@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
 from mixkern._versions.torch import has_hooks, member, own_modules
+from mixkern.hf import packed_weights
+from mixkern.hf.packed_linear import PackedLinear
+from mixkern.ops.quant import PackedWeight
 
 _TYPES = (Tensor, nn.Parameter)
 # Stock layers round float64 to float32 here and there, and no kernel computes in it.
@@ -62,6 +65,22 @@ def plain_operands(module: Any) -> tuple[Tensor, Tensor | None] | None:
         return None
     weight, bias = member(module, "weight"), member(module, "bias")
     return (weight, bias) if is_plain(weight) and (bias is None or is_plain(bias)) else None
+
+
+def step_operands(module: Any) -> tuple[Tensor | PackedWeight, Tensor | None] | None:
+    """The same for `linear_step`, which also takes a packed weight."""
+    if type(module) is not PackedLinear:
+        return plain_operands(module)
+    if not is_bare(module) or not ((bias := member(module, "bias")) is None or is_plain(bias)):
+        return None
+    return packed_weights.weight(module, "weight"), bias
+
+
+def format_of(weight: Tensor | PackedWeight) -> Any:
+    """Weights can share a call of `linear_step` if this is equal."""
+    if isinstance(weight, Tensor):
+        return None
+    return tuple(x.dtype if isinstance(x, Tensor) else x for x in weight)
 
 
 def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:

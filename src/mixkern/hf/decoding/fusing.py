@@ -18,7 +18,7 @@ from mixkern._core.checks import autocast
 from mixkern._versions.torch import DispatchMode, leaves_of, own_modules, write_count
 from mixkern.hf.adapters import mlp, norm, recurrence, router
 from mixkern.hf.adapters.adapter import Forward
-from mixkern.hf.adapters.plain import is_plain, plain_operands, postponer
+from mixkern.hf.adapters.plain import format_of, is_plain, postponer, step_operands
 from mixkern.hf.adapters.probing import is_from_transformers
 from mixkern.hf.decoding.pending import Normed, Product, postpone, project, value_of
 from mixkern.ops.linear_step import linear_step
@@ -66,7 +66,7 @@ class Observer(DispatchMode):
             if kind == "mlp":
                 plan.mlps.add(id(module))
             elif kind == "linear":
-                readers[id(x)].append(id(module))
+                readers[id(x), format_of(step_operands(module)[0])].append(id(module))  # type: ignore[index]
         for ids in readers.values():
             for start in range(0, len(ids), _TOGETHER):
                 group = tuple(ids[start : start + _TOGETHER])
@@ -74,7 +74,7 @@ class Observer(DispatchMode):
         return plan
 
     def _member(self, name: str, module: nn.Module) -> dict[str, Any] | None:
-        if plain_operands(module):
+        if step_operands(module):
             kind = "linear"
         elif mlp.operands(module):
             kind = "mlp"
@@ -125,7 +125,7 @@ class Fused:
     def _member(self, name: str, module: nn.Module) -> dict[str, Any] | None:
         forward: Forward
         if id(module) in self.plan.groups:
-            forward, self.operands[id(module)] = self._linear, plain_operands(module)
+            forward, self.operands[id(module)] = self._linear, step_operands(module)
         elif id(module) in self.plan.mlps:
             forward = self._mlp
         elif id(module) in self.plan.waiting:
@@ -152,8 +152,8 @@ class Fused:
         weights, biases = map(list, zip(*(self.operands[i] for i in group), strict=True))
         joined, start = project(x, weights, biases), 0
         for i, weight in zip(group, weights, strict=True):
-            self.shared[i] = x, writes, joined.narrow(-1, start, len(weight))
-            start += len(weight)
+            self.shared[i] = x, writes, joined.narrow(-1, start, weight.shape[0])
+            start += weight.shape[0]
         return self.shared.pop(own)[2]
 
     def _mlp(self, module: nn.Module, x: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mixkern._versions.torch import map_leaves, write_count
 from mixkern.hf.adapters import norm, rotation
 from mixkern.ops.linear_step import linear_step
+from mixkern.ops.quant import PackedWeight
 from mixkern.ops.rotary_append import rotary_append
 
 _SUMS = torch.add, Tensor.add, Tensor.__add__
@@ -80,7 +81,7 @@ class Normed(Pending):
         self.gain = gain
 
 
-def project(x: Any, weights: list[Tensor], biases: list[Any], **options: Any) -> Tensor:
+def project(x: Any, weights: list[Any], biases: list[Any], **options: Any) -> Tensor:
     if isinstance(x, Normed) and x.result is None:
         x.check()
         options |= {"norm_weight": x.gain.weight, "eps": x.gain.eps, "offset": x.gain.offset}
@@ -91,8 +92,8 @@ def project(x: Any, weights: list[Tensor], biases: list[Any], **options: Any) ->
 class Product(Pending):
     """A projection that waits for a residual."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(x, (*x.shape[:-1], len(weight)), lambda: linear_step(x, weight, bias))
+    def __init__(self, x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None) -> None:
+        super().__init__(x, (*x.shape[:-1], weight.shape[0]), lambda: linear_step(x, weight, bias))
         self.operands = x, weight, bias
 
     def __add__(self, other: Any) -> Tensor:

@@ -14,8 +14,8 @@ from mixkern._versions.transformers import (
     choose_experts,
     choose_own_attention,
 )
-from mixkern.hf import packed_weights
-from mixkern.hf.adapters import experts
+from mixkern.hf import packed_linear, packed_weights
+from mixkern.hf.adapters import experts, packed_peft
 from mixkern.hf.adapters.adapter import NAME
 from mixkern.hf.decoding import engine
 from mixkern.hf.inputs.batch import read_for_generate
@@ -68,6 +68,8 @@ def install(model: nn.Module, chosen: Plan, attention: str = NAME) -> None:
         elif module is not models[-1]:
             restore_forward(module)
     _install_decoder(models[-1], attention, not any(m.can_generate() for m in models), chosen)
+    if any(map(packed_weights.is_packed, model.modules())):
+        vars(models[-1])["_mixkern_peft"] = packed_peft.Wrapped()
     for head in models:
         if head.can_generate():
             vars(head).update(_OVERRIDES)
@@ -87,8 +89,12 @@ def unpatch(model: nn.Module) -> None:
         return
     engine.forget(model)
     if packed := [module for module in model.modules() if packed_weights.is_packed(module)]:
+        learns = next(decoders[-1].parameters()).requires_grad  # under PEFT they stay frozen
         for module in packed:
-            packed_weights.expand(module, decoders[-1].dtype)
+            names = packed_weights.names(module)
+            packed_linear.unpack(module, decoders[-1].dtype)
+            for name in names:
+                module.get_parameter(name).requires_grad_(learns)
         for part in holders(model, decoders[-1]):
             vars(part.config).pop("quantization_config", None)
     for module in model.modules():
@@ -100,6 +106,7 @@ def unpatch(model: nn.Module) -> None:
                 del state[name]
     for decoder in decoders:
         patched = vars(decoder).pop("_mixkern")
+        vars(decoder).pop("_mixkern_peft", None)
         if patched.wrapper is not None:
             vars(decoder)[forward_slot(decoder)] = patched.wrapper
         _select_attention(model, decoder, patched.attention)

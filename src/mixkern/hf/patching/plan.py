@@ -8,6 +8,7 @@ from torch import nn
 
 from mixkern.hf.adapters import (
     attention,
+    expert_lora,
     experts,
     fp8,
     hyper,
@@ -50,6 +51,7 @@ _FINDERS: tuple[_Finder, ...] = (
     rotary.find,
     mlp.find,
     lora.find,
+    expert_lora.find,
     loss.find,
     fp8.find,
 )

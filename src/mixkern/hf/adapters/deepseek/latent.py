@@ -15,6 +15,7 @@ from mixkern._versions.torch import has_forward_hooks
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
 from mixkern.hf.inputs.batch import Batch
+from mixkern.hf.packed_linear import PackedLinear
 from mixkern.ops.indexer import indexer_topk
 from mixkern.ops.sparse_attention import sparse_attention
 
@@ -106,7 +107,7 @@ def up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor 
     layer, rank = module.kv_b_proj, module.kv_lora_rank
     widths = [module.qk_nope_head_dim, module.v_head_dim]
     hooked = has_forward_hooks(layer) or "forward" in vars(layer)
-    if type(layer) is nn.Linear and layer.bias is None and not hooked:
+    if type(layer) in (nn.Linear, PackedLinear) and layer.bias is None and not hooked:
         weight, value_bias = layer.weight, None
     else:
         # LoRA, quantized or offloaded: whatever the layer is, it shows its matrix on the identity.

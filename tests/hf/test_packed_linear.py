@@ -1,0 +1,99 @@
+"""A model whose dense layers stay packed gives what the stock model gives on their values."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import mixkern
+from mixkern.hf import packed_linear, packed_weights
+from tests.hf import tiny
+from tests.hf.batching import support as batching
+from tests.hf.packed import check_same, packed_layers, pair
+from tests.ops.packed import packed
+from tests.support import DEVICE, randn
+
+QUICK = ["llama", "mamba2", "deepseek_v32"]
+OTHERS = [pytest.param(x, marks=pytest.mark.slow) for x in tiny.MODELS if x not in QUICK]
+
+
+def layer():
+    linear, weight = nn.Linear(64, 32, device=DEVICE), packed("nvfp4-halves", 32, 64)
+    packed_weights.hold(linear, {"weight": weight})
+    packed_linear.convert(linear, torch.float32)
+    return linear, weight.dequantize()
+
+
+def test_reading_the_weight_gives_its_values_and_leaves_it_packed():
+    linear, values = layer()
+    linear.weight.requires_grad = False
+    assert (linear.weight.shape, linear.weight.dtype) == (values.shape, values.dtype)
+    assert torch.equal(linear.weight.data.T, values.T)
+    assert linear.bfloat16().weight.dtype == torch.bfloat16
+    assert torch.equal(linear.weight, values.bfloat16())
+    with pytest.raises(NotImplementedError, match="no address"):
+        linear.weight.data_ptr()
+    assert packed_weights.is_packed(linear)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "linear.weight.data += change",
+        "linear.weight.data = values + change",
+        "linear.weight.data.copy_(values + change)",
+        "linear.weight[:] = values + change",
+        "linear.weight = nn.Parameter(values + change)",
+        "torch.add(values, change, out=linear.weight)",
+    ],
+)
+def test_writing_the_weight_makes_a_plain_layer(write):
+    (linear, values), change = layer(), randn(32, 64).requires_grad_()
+    exec(write)
+    assert type(linear) is nn.Linear and linear.state_dict().keys() == {"weight", "bias"}
+    assert linear.weight.is_leaf and torch.equal(linear.weight, values + change)
+
+
+@pytest.mark.parametrize("name", QUICK + OTHERS)
+def test_training_and_generation(name):
+    model, stock = pair(name, "block_fp8", "nvfp4-halves")
+    before = packed_layers(model)
+    tiny.check_generation(model, stock, (5, 2), 3)
+    tiny.check_gradients(model.train(), stock.train(), "packed")
+    assert packed_layers(model) == before != []
+
+
+@batching.needs_engine
+def test_generate_batch():
+    model, stock = pair("llama", "int4")
+    batching.check(batching.replies(model, batching.prompts((9, 1, 5)), 3), stock)
+
+
+def test_the_fused_loss_and_fp8_training_leave_packed_layers_as_they_are():
+    model, stock = pair("llama", "mxfp4")
+    weight = packed("fp8-rows", *stock.lm_head.weight.shape)
+    stock.lm_head.weight.data = weight.dequantize()
+    packed_weights.hold(model.lm_head, {"weight": weight})
+    packed_linear.convert(model.lm_head, torch.float32)
+    report = mixkern.patch(model, fused_loss=True, fp8=True)
+    assert "its weight is packed" in str(report) and "PackedLinear" in str(report)
+    ids, _ = tiny.batch("right", (9,))
+    tiny.assert_close(model.train()(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("deepseek_v4", marks=pytest.mark.slow)])
+def test_copies_casts_and_unpatch(name):
+    model, stock = pair(name, "nvfp4-divided", "mxfp4")
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for twin in copy.deepcopy(model).double().float(), torch.load(file, weights_only=False):
+        assert packed_layers(twin) == packed_layers(model)
+        check_same(twin, stock)
+    mixkern.unpatch(model.bfloat16())
+    assert list(map(type, model.modules())) == list(map(type, stock.modules()))
+    assert dict(model.named_buffers()).keys() == dict(stock.named_buffers()).keys()
+    for key, weight in stock.bfloat16().named_parameters():
+        assert torch.equal(model.get_parameter(key), weight)
+        assert model.get_parameter(key).requires_grad
