@@ -73,7 +73,7 @@ def _random(format: str, shape: torch.Size, device: torch.device) -> PackedWeigh
 
 
 def expand_at_each_use(model: Any) -> Any:
-    """Make an unpatched packed model a reference, which multiplies by one expanded matrix at a time."""
+    """Make an unpatched packed model a reference, which expands one matrix at a time."""
     from mixkern.hf import packed_weights
     from mixkern.hf.patching.classes import replace_forward
 

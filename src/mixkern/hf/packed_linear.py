@@ -56,7 +56,8 @@ def convert(linear: nn.Linear, dtype: torch.dtype) -> None:
     like = torch.empty(0, dtype=dtype, device="cpu" if device.type == "meta" else device)
     linear.register_buffer("weight_like", like, persistent=False)
     if not isinstance(linear, PackedLinear):
-        move(linear, _packed_class(type(linear)))
+        stock: Any = type(linear)
+        move(linear, _packed_class(stock))
 
 
 def restore(layer: PackedLinear) -> None:
@@ -72,7 +73,7 @@ def restore(layer: PackedLinear) -> None:
 
 
 def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
-    """Expand a packed layer of either kind. `dtype` is for experts, which have none of their own."""
+    """Expand a packed layer of either kind. `dtype` is for experts, which keep none."""
     if isinstance(layer, PackedLinear):
         restore(layer)
     else:
@@ -80,14 +81,14 @@ def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
 
 
 @functools.cache
-def _packed_class(stock: type[nn.Linear]) -> type[PackedLinear]:
+def _packed_class(stock: Any) -> type[PackedLinear]:
     """A subclass of `nn.Linear` keeps its own `forward`, which then reads `weight`."""
     if stock is nn.Linear:
         return PackedLinear
     return type(f"Packed{stock.__name__}", (stock, PackedLinear), {"stock": stock})
 
 
-def _new(stock: type[nn.Linear]) -> PackedLinear:
+def _new(stock: Any) -> PackedLinear:
     return object.__new__(_packed_class(stock))
 
 

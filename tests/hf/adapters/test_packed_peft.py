@@ -176,6 +176,15 @@ def test_checkpointing_under_autocast_with_float32_adapters(reentrant):
     assert max(relative_error(x, expected) for x in (plain, gradients(model))) < bound < 0.2
 
 
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_compiled_model():
+    model, stock = adapted(*models("gpt_oss", "int4", num_hidden_layers=1), **STACKS)
+    ids, _ = tiny.batch("right", (9,))
+    out = torch.compile(model.train(), backend="aot_eager", fullgraph=True)(ids, use_cache=False)
+    tiny.compare_gradients(model, out.logits, stock, stock.train()(ids, use_cache=False).logits)
+
+
 def layer_and_inputs(T, **settings):
     model = peft.get_peft_model(
         models("gpt_oss", num_hidden_layers=1, **settings)[0], lora(**STACKS)

@@ -1,4 +1,4 @@
-"""An adapter on a quantized base is applied whole, or refused."""
+"""An adapter on a quantized checkpoint is applied whole."""
 
 import copy
 import json
@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Trainer, TrainingArguments
 
 import mixkern
 from tests.hf.checkpoints import written
@@ -19,23 +20,18 @@ STACKS = dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_pr
 OLD_NAMES = dict(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
 FOR_EXPERTS = [
     ("gpt_oss", STACKS),
-    ("qwen3_moe", STACKS),
     ("qwen3_moe", OLD_NAMES),
     ("qwen3_moe", dict(target_modules="all-linear")),
-    ("qwen3_moe", dict(target_modules=r".*\.(q_proj|down_proj)")),
     ("gpt_oss", dict(target_modules=["q_proj"], modules_to_save=["experts"])),
 ]
-# PEFT's remarks on the targets and patterns for experts that it did not find.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:peft")
-REFUSED = r"the adapter is for .*layers\.\d\.mlp\.experts"
 
 
 def lora(**targets):
-    return peft.LoraConfig(r=2, init_lora_weights=False, **copy.deepcopy(targets))
+    return peft.LoraConfig(**dict(r=2, init_lora_weights=False) | copy.deepcopy(targets))
 
 
-def load(folder):
-    return mixkern.from_pretrained(folder).to(DEVICE)
+def load(folder, **options):
+    return mixkern.from_pretrained(folder, **options).to(DEVICE)
 
 
 def save_adapter(stock, base, **targets):
@@ -46,54 +42,27 @@ def save_adapter(stock, base, **targets):
 
 
 @pytest.mark.parametrize("name, targets", FOR_EXPERTS)
-def test_a_new_adapter_for_experts_is_refused_and_the_model_stays_whole(name, targets, tmp_path):
-    stock, model = write(name, tmp_path), load(tmp_path)
-    for add in (peft.get_peft_model, type(model).add_adapter):
-        with pytest.raises(ValueError, match=REFUSED):
-            add(model, lora(**targets))
-    assert all(weight.requires_grad for weight in model.parameters())
-    model.save_pretrained(tmp_path / "saved")
-    check_same(load(tmp_path / "saved"), stock)
+def test_a_saved_adapter_for_experts_loads_by_every_route(name, targets, tmp_path):
+    folder, adapted = save_adapter(write(name, tmp_path), tmp_path, **targets)
+    check_same(load(folder, packed="all"), adapted)
+    check_same(peft.PeftModel.from_pretrained(load(tmp_path), folder), adapted)
 
 
-@pytest.mark.parametrize("name, targets", FOR_EXPERTS[:3])
-def test_a_saved_adapter_for_experts_is_refused_by_every_route(name, targets, tmp_path):
-    stock = write(name, tmp_path)
-    folder, _ = save_adapter(stock, tmp_path, **targets)
-    with pytest.raises(ValueError, match=REFUSED):
-        mixkern.from_pretrained(folder)
-    for route in (peft.PeftModel.from_pretrained, lambda model, x: model.load_adapter(x)):
-        model = load(tmp_path)
-        with pytest.raises(ValueError, match=REFUSED):
-            route(model, str(folder))
-        check_same(model, stock)
-
-
-def test_an_adapters_tensors_set_by_hand_are_refused(tmp_path):
-    folder, _ = save_adapter(write("qwen3_moe", tmp_path), tmp_path, **OLD_NAMES)
-    model = peft.get_peft_model(load(tmp_path), peft.PeftConfig.from_pretrained(folder))
-    with pytest.raises(ValueError, match=REFUSED):
-        peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder)))
-
-
-def test_a_second_adapter_is_refused_and_the_first_stays(tmp_path):
-    stock = write("gpt_oss", tmp_path)
-    first, adapted = save_adapter(stock, tmp_path / "first", target_modules=["q_proj"])
-    second, _ = save_adapter(stock, tmp_path / "second", **STACKS)
-    model = peft.PeftModel.from_pretrained(load(tmp_path), first)
-    with pytest.raises(ValueError, match=REFUSED):
-        model.load_adapter(second, "second")
-    with pytest.raises(ValueError, match=REFUSED):
-        model.add_adapter("second", lora(**STACKS))
-    assert list(model.peft_config) == ["default"]
+def test_an_adapter_for_single_experts_as_older_transformers_had_them(tmp_path):
+    stock = write("qwen3_moe", tmp_path)
+    config = lora(target_modules=["gate_proj", "up_proj", "down_proj"])
+    config.save_pretrained(folder := tmp_path / "adapter")
+    tensors = {}
+    for key, x in written.read(tmp_path).items():
+        if ".experts." in key and key.endswith("proj.weight"):
+            path, (N, K) = f"base_model.model.{key.removesuffix('.weight')}", x.shape
+            tensors[f"{path}.lora_A.weight"] = torch.randn(2, K) * K**-0.5
+            tensors[f"{path}.lora_B.weight"] = torch.randn(N, 2) * 0.1
+    save_file(tensors, folder / "adapter_model.safetensors")
+    adapted = peft.PeftModel.from_pretrained(stock, folder)
+    check_same(peft.PeftModel.from_pretrained(load(tmp_path), folder), adapted)
+    (model := load(tmp_path)).load_adapter(str(folder))
     check_same(model, adapted)
-
-
-def test_the_refusal_comes_before_the_bases_weights_are_read(tmp_path):
-    folder, _ = save_adapter(write("gpt_oss", tmp_path), tmp_path, **STACKS)
-    (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(ValueError, match=REFUSED):
-        mixkern.from_pretrained(folder)
 
 
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
@@ -102,11 +71,43 @@ def test_an_adapter_whose_config_names_experts_but_that_has_no_tensors_for_them(
     folder, adapted = save_adapter(stock, tmp_path, **OLD_NAMES)
     file = folder / "adapter_model.safetensors"
     save_file({k: x.clone() for k, x in load_file(file).items() if "experts" not in k}, file)
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": True}))
     for name, weight in adapted.named_parameters():
         if "experts" in name and "lora_B" in name:
             torch.nn.init.zeros_(weight)
     check_same(load(folder), adapted)
     check_same(peft.PeftModel.from_pretrained(load(tmp_path), folder), adapted)
+
+
+@pytest.mark.parametrize(
+    "name, targets",
+    [
+        ("llama", dict(target_modules=["q_proj"])),
+        ("gpt_oss", STACKS),
+        ("qwen3_moe", STACKS),
+        ("gpt_oss", dict(target_modules=[], target_parameters=["0.mlp.experts.down_proj"])),
+        ("qwen3_moe", dict(target_modules=[], target_parameters=["0.mlp.experts.down_proj"])),
+    ],
+)
+def test_a_merged_model_is_saved_and_loaded(name, targets, tmp_path):
+    folder, adapted = save_adapter(write(name, tmp_path), tmp_path, **targets)
+    model = peft.PeftModel.from_pretrained(load(tmp_path, packed="all"), folder)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    check_same(load(tmp_path / "merged"), adapted)
+
+
+def test_trainer_trains_experts_adapters_and_saves_them(tmp_path):
+    stock = write("gpt_oss", tmp_path)
+    model = peft.get_peft_model(load(tmp_path), lora(**STACKS, init_lora_weights=True))
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 90, (2, 9))]
+    options = dict(max_steps=2, learning_rate=0.05, report_to="none", use_cpu=DEVICE == "cpu")
+    trainer = Trainer(model, TrainingArguments(tmp_path / "out", **options), train_dataset=rows)
+    trainer.train()
+    trainer.save_model()
+    saved = load_file(tmp_path / "out" / "adapter_model.safetensors")
+    assert [x.any() for key, x in saved.items() if "experts.lora_B" in key] == [True] * 3
+    check_same(model.eval(), peft.PeftModel.from_pretrained(stock, tmp_path / "out"))
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe"])

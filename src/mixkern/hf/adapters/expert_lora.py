@@ -22,7 +22,7 @@ from mixkern.hf.patching.classes import is_replaced, is_wrapped, stock_forward
 def find(model: nn.Module, options: Options) -> Iterator[Layer]:
     for path, module in model.named_modules():
         if is_wrapper(module):
-            wanted = options.lora and options.experts
+            wanted = options.lora and options.experts and not options.fp8
             if wanted or packed_weights.is_packed(module.get_base_layer()):
                 yield Layer(path, module, EXPERT_LORA)
 

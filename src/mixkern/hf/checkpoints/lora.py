@@ -1,10 +1,6 @@
-"""Loading a PEFT adapter along with its base. Call `wrap_peft` before one meets packed layers."""
+"""Checking a PEFT adapter that was loaded along with its base."""
 
 from torch import nn
-
-from mixkern.hf.adapters.packed_peft import wrap_peft
-
-__all__ = ["check_placed", "wrap_peft"]
 
 
 def check_placed(model: nn.Module) -> None:
