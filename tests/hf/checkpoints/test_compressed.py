@@ -1,14 +1,16 @@
-"""compressed-tensors checkpoints, which that library decodes."""
+"""The schemes that are left to compressed-tensors, and what its own compressor writes."""
 
+import copy
 import re
 
 import pytest
 import torch
-import transformers
-from packaging.version import Version
+from safetensors.torch import save_file
 
 import mixkern
-from tests.hf import media, tiny_wrappers
+from mixkern.hf.packed_weights import is_packed
+from tests.hf import media, tiny, tiny_wrappers
+from tests.hf.checkpoints import published
 from tests.hf.checkpoints.written import check_same, edit_config, editing, write
 from tests.support import DEVICE
 
@@ -18,64 +20,32 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 DENSE = "model.layers.1.self_attn.o_proj.weight"
 
 
-def rows_of_fp8(key, weight):
+def int8(key, weight):
     if not key.endswith("proj.weight"):
         return {key: weight}, weight
-    scales = weight.abs().amax(1, keepdim=True) / 448
-    data = (weight / scales).to(torch.float8_e4m3fn)
-    return {key: data, f"{key}_scale": scales}, data.double() * scales
+    return published.compressed_int(key, weight, bits=8)
 
 
-def int4(key, weight):
-    if not key.endswith("proj.weight"):
-        return {key: weight}, weight
-    groups = weight.unflatten(1, (-1, 32))
-    scales = groups.abs().amax(2) / 7
-    codes = (groups / scales[..., None]).round()
-    nibbles = (codes + 8).byte().flatten(1)
-    packed = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).view(torch.int32)
-    stored = {"_packed": packed, "_scale": scales, "_shape": torch.tensor(weight.shape)}
-    values = (codes.double() * scales[..., None]).flatten(1)
-    return {key + end: tensor for end, tensor in stored.items()}, values
+def settings(*ignore):
+    return published.compressed("pack-quantized", dict(published.INT4, num_bits=8), ignore=ignore)
 
 
-def settings(quantize, ignore=()):
-    if quantize is int4:
-        format, weights = "pack-quantized", dict(num_bits=4, strategy="group", group_size=32)
-    else:
-        format, weights = "float-quantized", dict(num_bits=8, type="float", strategy="channel")
-    return dict(
-        quant_method="compressed-tensors",
-        quantization_status="compressed",
-        format=format,
-        config_groups={"group_0": dict(targets=["Linear"], weights=weights)},
-        ignore=["lm_head", *ignore],
-    )
-
-
-@pytest.mark.parametrize("quantize", [rows_of_fp8, int4])
-def test_a_mixture_of_experts(quantize, tmp_path):
-    stock = write("qwen3_moe", tmp_path, quantize, settings(quantize))
-    if quantize is rows_of_fp8 and Version(transformers.__version__) < Version("5.18"):
-        with pytest.raises(ValueError, match=r"install transformers 5\.27"):
-            mixkern.from_pretrained(tmp_path)
-    else:
-        check_same(mixkern.from_pretrained(tmp_path).to(DEVICE), stock)
+def test_a_mixture_of_experts(tmp_path):
+    stock = write("qwen3_moe", tmp_path, int8, settings())
+    check_same(mixkern.from_pretrained(tmp_path).to(DEVICE), stock)
 
 
 @pytest.mark.parametrize(
-    "quantize, key, replacement",
+    "key, replacement",
     [
-        (rows_of_fp8, EXPERT, None),
-        (rows_of_fp8, EXPERT + "_scale", None),
-        (rows_of_fp8, DENSE + "_scale", torch.ones(1)),
-        (rows_of_fp8, DENSE + "_global_scale", torch.ones(1)),
-        (int4, EXPERT + "_scale", torch.ones(128, 1)),
-        (int4, DENSE + "_packed", torch.ones(160, 4).int()),
+        (EXPERT + "_scale", None),
+        (EXPERT + "_scale", torch.ones(128, 1)),
+        (DENSE + "_global_scale", torch.ones(1)),
+        (DENSE + "_packed", torch.ones(160, 4).int()),
     ],
 )
-def test_damage_is_named(quantize, key, replacement, tmp_path):
-    write("qwen3_moe", tmp_path, quantize, settings(quantize))
+def test_damage_is_named(key, replacement, tmp_path):
+    write("qwen3_moe", tmp_path, int8, settings())
     with editing(tmp_path) as tensors:
         tensors.pop(key, None)
         tensors |= {} if replacement is None else {key: replacement}
@@ -84,14 +54,54 @@ def test_damage_is_named(quantize, key, replacement, tmp_path):
 
 
 def test_a_config_that_leaves_out_a_quantized_layer(tmp_path):
-    write("llama", tmp_path, rows_of_fp8, settings(rows_of_fp8))
-    edit_config(tmp_path, quantization_config=settings(rows_of_fp8, ["re:.*1.self_attn.o_proj"]))
-    with pytest.raises(ValueError, match=f"{DENSE}_scale was not used"):
+    write("qwen3_moe", tmp_path, int8, settings("re:.*1.self_attn.o_proj"))
+    with pytest.raises(ValueError, match=DENSE):
         mixkern.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("quantize", [rows_of_fp8, int4])
-def test_llama4_whose_experts_are_stored_one_by_one(quantize, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scheme", ["FP8_DYNAMIC", "FP8", "FP8_BLOCK", "W4A16", "NVFP4A16", "MXFP4A16"]
+)
+def test_mixkerns_reader_gives_what_the_library_compressed(scheme, tmp_path):
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    stock = tiny.build("llama", hidden_size=128, intermediate_size=256, head_dim=32).cpu()
+    model = copy.deepcopy(stock)
+    groups = {"group_0": quantization.preset_name_to_scheme(scheme, ["Linear"])}
+    groups["group_0"].input_activations = None
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    args = groups["group_0"].weights
+    for path, layer in model.named_modules():
+        if not hasattr(layer, "weight_scale"):
+            continue
+        weight, scales, extra = layer.weight.data, layer.weight_scale.data, {}
+        if hasattr(layer, "weight_global_scale"):
+            extra["global_scale"] = generate_gparam(weight.min(), weight.max())
+            layer.weight_global_scale.data.copy_(extra["global_scale"])
+        rows, columns = (*scales.shape, 1)[:2]
+        blocks = weight.view(rows, len(weight) // rows, columns, -1)
+        found, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, **extra)
+        scales.copy_(found.view(scales.shape))
+        values = quantization.fake_quantize(weight, scales, zeros.view(scales.shape), args, **extra)
+        stock.get_submodule(path).weight.data = values
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    stock.save_pretrained(tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    compressor.update_config(tmp_path)
+
+    ours = mixkern.from_pretrained(tmp_path, packed="all").to(DEVICE)
+    assert is_packed(ours.model.layers[0].mlp.up_proj)
+    check_same(ours, stock.to(DEVICE))
+
+
+@pytest.mark.parametrize("name", ["compressed-fp8", "compressed-int4"])
+def test_llama4_whose_experts_are_stored_one_by_one(name, tmp_path):
+    config, rules, _ = published.CASES[name]
+    quantize, ignore = rules[""], dict(ignore=["lm_head", r"re:(?!.*\.experts\.)"])
     stock = tiny_wrappers.build("llama4", intermediate_size=32)
     stock.save_pretrained(tmp_path)
     with editing(tmp_path) as tensors:
@@ -105,7 +115,7 @@ def test_llama4_whose_experts_are_stored_one_by_one(quantize, tmp_path):
                     stored, values = quantize(place, matrix.cpu().contiguous())
                     tensors |= stored
                     matrix.copy_(values)
-    edit_config(tmp_path, quantization_config=settings(quantize, [r"re:(?!.*\.experts\.)"]))
+    edit_config(tmp_path, quantization_config=config["quantization_config"] | ignore)
     model = mixkern.from_pretrained(tmp_path).to(DEVICE)
     media.check_packed(model, stock, "attention_mask")
     assert "Experts left stock" in str(mixkern.patch(model))

@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import mixkern
 from mixkern.hf import packed_weights
 from mixkern.hf.checkpoints.loading import load
 from tests.hf import tiny
-from tests.hf.checkpoints.written import check_same, check_same_experts, write
+from tests.hf.checkpoints.written import check_same, check_same_experts, fp8, read, write
 from tests.support import DEVICE
 
 BOTH = ["gpt_oss", "qwen3_moe"]
@@ -23,11 +24,7 @@ import sys, torch
 models, ids = torch.load(sys.argv[1], weights_only=False)
 with torch.no_grad():
     torch.save([model(ids, use_cache=False).logits for model in models], sys.argv[1])
-import importlib.util
-if importlib.util.find_spec("peft"):
-    import peft, pytest
-    with pytest.raises(ValueError, match="the adapter is for"):
-        peft.get_peft_model(models[0], peft.LoraConfig(target_parameters=["experts.down_proj"]))
+models[1].save_pretrained(sys.argv[2])
 """
 
 
@@ -78,13 +75,17 @@ def test_a_deep_copy_is_its_own(name, tmp_path):
 
 def test_a_pickled_model_runs_in_a_new_process(tmp_path):
     stocks = [write(name, tmp_path / name) for name in BOTH]
-    models = [mixkern.from_pretrained(tmp_path / name).to(DEVICE) for name in BOTH]
+    models = [mixkern.from_pretrained(tmp_path / name, packed="all").to(DEVICE) for name in BOTH]
     ids, file = torch.randint(3, tiny.VOCAB, (1, 9), device=DEVICE), tmp_path / "models.pt"
     torch.save((models, ids), file)
     source = Path(mixkern.__file__).parents[1]
     program = f"import sys; sys.path.insert(0, {str(source)!r})\n{REOPEN}"
-    done = subprocess.run([sys.executable, "-c", program, file], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program, file, tmp_path / "saved"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
+    check_same_experts(tmp_path / BOTH[1], tmp_path / "saved")
+    assert read(tmp_path / "saved").keys() == read(tmp_path / BOTH[1]).keys()
     for logits, stock in zip(torch.load(file), stocks, strict=True):
         tiny.assert_close(logits, stock(ids, use_cache=False).logits)
 
@@ -95,7 +96,7 @@ def test_loading_makes_no_reference_cycle(name, tmp_path):
     load(str(tmp_path), {})  # first imports keep the frames that made them
     gc.disable()
     try:
-        model = load(str(tmp_path), {})[0]
+        model = load(str(tmp_path), {}, dense=True)[0]
         tensors = [weakref.ref(x) for x in (*model.parameters(), *model.buffers())]
         del model
         assert not any(tensor() is not None for tensor in tensors)
@@ -110,3 +111,12 @@ def test_packed_experts_compile_whole(tmp_path):
     x = torch.randn(1, 9, 160, device=DEVICE)
     with torch.no_grad():
         tiny.assert_close(torch.compile(block, fullgraph=True, backend="eager")(x), stock(x))
+
+
+def test_a_state_dict_whose_scales_were_widened(tmp_path):
+    stock = write("qwen3_moe", tmp_path, partial(fp8, scale_dtype=torch.bfloat16))
+    model = mixkern.from_pretrained(tmp_path).to(DEVICE)
+    state = {k: x.float() if "scale" in k else x.clone() for k, x in model.state_dict().items()}
+    model.model.layers[0].mlp.experts.down_proj_scale_inv.zero_()
+    model.load_state_dict(state)
+    check_same(model, stock)

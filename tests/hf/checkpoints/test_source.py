@@ -17,8 +17,9 @@ from tests.hf.checkpoints.written import FP8, MXFP4, check_same, edit_config, ed
 from tests.support import DEVICE
 from tests.test_docs import ROOT, samples
 
-NVFP4 = dict(num_bits=4, type="float", strategy="tensor_group", group_size=16)
-BLOCKS = dict(num_bits=8, type="float", strategy="block", block_structure=[128, 128])
+MXFP8 = dict(num_bits=8, type="float", strategy="group", group_size=32)
+MIXED = dict(quant_algo="MIXED_PRECISION", quantized_layers={"x": dict(quant_algo="MXFP8")})
+BLOCKS = dict(num_bits=8, type="float", strategy="block", block_structure=[64, 64])
 REMOTE = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
 
 
@@ -37,17 +38,17 @@ def write_config(folder, **settings):
 @pytest.mark.parametrize(
     "quantization, settings, words",
     [
-        (dict(quant_method="modelopt", quant_algo="FP8"), {}, "ModelOpt's FP8"),
-        (dict(quant_algo="NVFP4"), {}, "ModelOpt's NVFP4"),
+        (dict(quant_method="modelopt", quant_algo="INT4_AWQ"), {}, "ModelOpt's INT4_AWQ"),
+        (dict(quant_algo="NVFP4", group_size=32), {}, "group_size is 32"),
+        (MIXED, {}, "ModelOpt's MXFP8"),
         (dict(quant_method="mxfp8"), {}, "the mxfp8 layout"),
         (dict(quant_method="next_years"), {}, "the next_years layout"),
-        (compressed("nvfp4-pack-quantized", NVFP4), {}, "compressed-tensors' NVFP4"),
+        (compressed("mxfp8-quantized", MXFP8), {}, "compressed-tensors' MXFP8"),
         (compressed("float-quantized", BLOCKS), {}, "compressed-tensors experts need"),
         (FP8 | dict(weight_block_size=[1, 32]), {}, "weight_block_size is"),
         (dict(quant_method="fp8", activation_scheme="static"), {}, "weight_block_size is None"),
         (FP8 | dict(fmt="e5m2"), {}, "e5m2"),
-        (FP8, dict(expert_dtype="fp4"), "expert_dtype is fp4"),
-        (FP8 | dict(moe_quant_algo="NVFP4"), dict(expert_dtype="fp4"), "experts are in NVFP4"),
+        (FP8 | dict(moe_quant_algo="INT4"), dict(expert_dtype="fp4"), "ModelOpt's INT4"),
         (FP8, dict(moe_intermediate_size=96), "width is 96"),
         (MXFP4, {}, "mxfp4 layout only for"),
         (None, dict(model_type="bloom"), "bloom is not among"),
@@ -62,8 +63,8 @@ def test_refused_by_the_config_alone(quantization, settings, words, tmp_path):
 
 def test_an_older_modelopt_export_is_known_by_its_own_file(tmp_path):
     write_config(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(ValueError, match="ModelOpt's FP8"):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT8"}}')
+    with pytest.raises(ValueError, match="ModelOpt's INT8"):
         mixkern.from_pretrained(tmp_path)
 
 

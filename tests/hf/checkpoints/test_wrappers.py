@@ -15,7 +15,7 @@ from mixkern.hf.architectures import WRAPPERS
 from mixkern.hf.checkpoints.source import auto_class
 from mixkern.hf.patching.models import models_in
 from tests.hf import media, survey, tiny, tiny_wrappers
-from tests.hf.checkpoints import written
+from tests.hf.checkpoints import published, written
 from tests.hf.test_wrappers import quick
 from tests.support import DEVICE
 
@@ -38,22 +38,26 @@ def test_a_missing_tensor_of_a_tower_is_named(tmp_path):
         mixkern.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["outer config", "text config"])
-def test_experts_stay_in_fp8(inside, tmp_path):
+@pytest.mark.parametrize("inside", [False, True], ids=["FP8, outer config", "INT4, text config"])
+def test_experts_stay_packed(inside, tmp_path):
+    quantize = published.compressed_int if inside else written.fp8
     plain = tiny_wrappers.build("kimi_k25", moe_intermediate_size=128)
     plain.save_pretrained(tmp_path)
     stored = {}
     with written.editing(tmp_path) as values:
         for key, weight in values.items():
             tensors, value = (
-                written.fp8(key, weight) if ".experts." in key else ({key: weight}, weight)
+                quantize(key, weight) if ".experts." in key else ({key: weight}, weight)
             )
             stored, values[key] = stored | tensors, value.to(weight.dtype)
     stock = copy.deepcopy(type(plain).from_pretrained(tmp_path, attn_implementation="eager"))
     with written.editing(tmp_path) as values:
+        values.clear()
         values.update(stored)
-    settings = dict(quantization_config=written.FP8)
+    int4 = published.compressed("pack-quantized", published.INT4)
+    settings = dict(quantization_config=int4 if inside else written.FP8)
     text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    text["model_type"] = "kimi_k2"  # as published
     written.edit_config(tmp_path, **dict(text_config=text | settings) if inside else settings)
 
     model = mixkern.from_pretrained(tmp_path).to(DEVICE)

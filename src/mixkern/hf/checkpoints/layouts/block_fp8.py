@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from mixkern.hf.adapters import experts
 from mixkern.hf.checkpoints.files import Stored, needed
-from mixkern.hf.checkpoints.weights import BLOCK, E4M3, Packable, Weight, extras_of
+from mixkern.hf.checkpoints.weights import BLOCK, E4M3, UNQUANTIZED, Packable, Weight, extras_of
 
 
 def check_config(settings: dict[str, Any], model: PreTrainedModel, keep: bool) -> None:
@@ -30,7 +30,12 @@ def join(settings: dict[str, Any], tensors: dict[str, Stored]) -> list[Weight]:
     weights: list[Weight] = []
     for name, data in tensors.items():
         key = f"{name}_scale_inv"
-        if short and data.dtype == E4M3 and key not in tensors and name.endswith(".weight"):
+        if (
+            short
+            and key not in tensors
+            and name.endswith(".weight")
+            and data.dtype not in UNQUANTIZED
+        ):
             key = name.removesuffix("weight") + "scale"  # DeepSeek-V4's name
         if key in tensors or data.dtype == E4M3:
             extras = extras_of(tensors, name) if name.endswith(".weight") else ()
