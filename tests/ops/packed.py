@@ -23,7 +23,7 @@ def gains(*shape):
     return torch.rand(shape).mul(3).sub(2).exp2()
 
 
-def packed(kind, *shape):
+def packed(kind, *shape, device=DEVICE):
     """A weight of this shape, whose product with standard normal rows is of order 1."""
     (format, _, variant), (*E, N, K) = kind.partition("-"), shape
     unit, scales, factors = max(K, 1) ** -0.5, None, None
@@ -48,5 +48,5 @@ def packed(kind, *shape):
             E8M0 if format == "mxfp4" else torch.bfloat16
         )
         codes = codes.view(torch.int32) if format == "int4" and K and K % 8 == 0 else codes
-    tensors = (None if x is None else x.to(DEVICE) for x in (codes, scales, factors))
+    tensors = (None if x is None else x.to(device) for x in (codes, scales, factors))
     return PackedWeight(format, *tensors, variant == "divided")

@@ -2,11 +2,14 @@ from unittest import mock
 
 import torch
 
-from mixkern import GroupedTensor, grouped_matmul, moe_experts
+from mixkern import GroupedTensor, PackedWeight, grouped_matmul, moe_experts
+from mixkern._core.checks import Arguments
 from mixkern.ops.moe import kernels
 from mixkern.ops.moe.inputs import Activation, operand_of
 from mixkern.ops.quant.operands import Operand
+from mixkern.ops.quant.packed import operand
 from tests.ops.moe.cases import FORMATS
+from tests.ops.packed import KINDS, packed
 
 E, WIDTH = 4, 1024
 
@@ -14,6 +17,8 @@ E, WIDTH = 4, 1024
 def weights(format, dtype):
     if format is None:
         return torch.empty(E, WIDTH, WIDTH, dtype=dtype, requires_grad=True)
+    if format in KINDS and format not in FORMATS:
+        return packed(format, E, WIDTH, WIDTH, device="cpu")
     shapes = [(WIDTH, WIDTH)] * E
     return GroupedTensor.make_grouped_tensor_with_shapes(E, shapes, FORMATS[format]())
 
@@ -48,7 +53,10 @@ def activated(rows, activation, w_format=None):
 
     def call():
         w = weights(w_format, torch.bfloat16)
-        w = operand_of(w, (E, WIDTH, WIDTH)) if w_format else Operand(w)
+        if isinstance(w, PackedWeight):
+            w = operand(Arguments(), "w", w, "E N K")
+        else:
+            w = operand_of(w, (E, WIDTH, WIDTH)) if w_format else Operand(w)
         x = Operand(torch.empty(rows, WIDTH, dtype=torch.bfloat16))
         tokens, sizes = torch.zeros(E * rows, dtype=torch.int32), torch.full((E,), rows)
         rest = torch.empty(E, WIDTH), torch.bfloat16, Activation(activation, 7.0), True
@@ -72,6 +80,7 @@ def once():
     yield "training", training
     yield product(4, "mxfp4", backward=True)
     yield product(4, x_format="block-2d", backward=True)
+    yield product(1024, "int4")
 
 
 def every():
@@ -88,5 +97,13 @@ def every():
     yield activated(1024, "gpt_oss")
     yield activated(4, "gpt_oss", "mxfp4")
     yield activated(100, "silu", "nvfp4")
+    yield product(4, "int4", backward=True)
+    yield product(20, "nvfp4-halves")
+    yield product(20, "fp8-rows", backward=True)
+    yield product(1024, "fp8-rows")
+    yield activated(1024, "silu", "block_fp8")
+    yield activated(1024, "relu2", "nvfp4-divided")
+    yield activated(1024, "gpt_oss", "mxfp4")
+    yield product(1024, "block_fp8-e8m0", "block-1d")
     for rows in 4, 100, 1024:
         yield product(rows, "block-2d", "block-1d")

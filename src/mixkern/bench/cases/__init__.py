@@ -13,6 +13,7 @@ from mixkern.bench.cases import (
     layers,
     models,
     moe,
+    packed,
     quant,
     sparse,
     ssd,
@@ -27,6 +28,7 @@ FAMILIES: dict[str, list[Case]] = {
     "quant": quant.CASES,
     "gmm": moe.PRODUCTS,
     "moe": moe.LAYERS,
+    "packed": packed.CASES,
     "layers": layers.CASES,
 }
 # These need transformers and take minutes, so they run only when named, or as "models".

@@ -1,4 +1,4 @@
-"""Choosing between the two kernels and cuBLAS, and the kernels' tiles."""
+"""Choosing between the kernels and cuBLAS, and the kernels' tiles."""
 
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,8 @@ class Problem(NamedTuple):
     K: int
     gated: bool
     element_bytes: int
-    contiguous: bool  # whether all the weights are
+    contiguous: bool  # whether all the weights are; packed ones also need alignment and like dtypes
+    packed: bool = False
 
 
 class Tiles(NamedTuple):
@@ -25,13 +26,20 @@ class Tiles(NamedTuple):
 
 
 class Choice(NamedTuple):
-    kernel: Literal["vector", "matrix"]
+    kernel: Literal["vector", "matrix", "packed", "grouped"]
     tiles: Tiles
+
+
+_GROUPED = Choice("grouped", Tiles(0, 0, 0, 0, 0))  # the grouped product has its own choice
 
 
 @chooser
 def choose(problem: Problem, gpu: Gpu) -> Choice | None:
-    """None leaves the products to cuBLAS."""
+    """None leaves the products to cuBLAS, which takes packed weights expanded."""
+    if problem.packed:
+        if problem.rows == 1 and problem.contiguous and problem.K % 16 == 0:
+            return Choice("packed", _packed_tiles(problem))
+        return _GROUPED if problem.rows <= MOST_ROWS else None
     if not problem.contiguous or problem.rows > MOST_ROWS:
         return None
     if problem.rows == 1:
@@ -49,6 +57,12 @@ def _vector_tiles(problem: Problem, gpu: Gpu) -> Tiles:
     warps = min(power_of_2(cdiv(problem.K, 1024)), 4 if problem.K <= 2**14 else 16)
     many = warps == 1 and not problem.gated and 128 * gpu.multiprocessors < problem.N
     return Tiles(1, 4 if many else 2, 256, warps, 1)
+
+
+def _packed_tiles(problem: Problem) -> Tiles:
+    """Several rows of weights share the work of loading x, which is larger than each of them."""
+    warps = min(power_of_2(cdiv(problem.K, 1024)), 4 if problem.K <= 2**13 else 8)
+    return Tiles(1, 4 if problem.gated else 8, 512, warps, 1)
 
 
 def _matrix_tiles(problem: Problem, gpu: Gpu) -> Tiles:

@@ -16,6 +16,7 @@ from mixkern.ops.linear_step.kernels.configs import Choice
 class Columns(NamedTuple):
     """A program's columns of the result, which all belong to one weight."""
 
+    which: tl.tensor
     weight: tl.tensor  # a pointer to that weight
     own: tl.tensor  # their rows in it; the last one repeats past its end
     places: tl.tensor  # in the result
@@ -25,15 +26,15 @@ class Columns(NamedTuple):
 
 
 @triton.jit
-def _bias(Bias: tl.tensor, own: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    if Bias is None:
+def optional(Values: tl.tensor, own: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    if Values is None:
         return tl.zeros(own.shape, tl.float32)
     else:
-        return tl.load(Bias + own, wanted, 0.0).to(tl.float32)
+        return tl.load(Values + own, wanted, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _columns(
+def columns_of(
     Weights: tl.tuple, Biases: tl.tuple, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Columns:
     """With a gate, WIDTHS leaves out the up projection, which is the second of the weights."""
@@ -46,12 +47,12 @@ def _columns(
         which = tl.where(later, i, which)
     own = tile * COLUMNS + tl.arange(0, COLUMNS)
     live = own < width
-    bias = _bias(Biases[0], own, own < tl.where(which == 0, width, 0))
+    bias = optional(Biases[0], own, own < tl.where(which == 0, width, 0))
     for i in tl.static_range(1, len(WIDTHS)):
-        bias += _bias(Biases[i], own, own < tl.where(which == i, width, 0))
-    up_bias = _bias(Biases[1] if len(Weights) > len(WIDTHS) else None, own, live)
+        bias += optional(Biases[i], own, own < tl.where(which == i, width, 0))
+    up_bias = optional(Biases[1] if len(Weights) > len(WIDTHS) else None, own, live)
     rows = tl.minimum(own, width - 1).to(tl.int64)
-    return Columns(Weight, rows, first + own, live, bias, up_bias)
+    return Columns(tl.cast(which, tl.int32), Weight, rows, first + own, live, bias, up_bias)
 
 
 @triton.jit
@@ -82,8 +83,8 @@ def vector_kernel(
     """One row, without the tensor cores. The norm's divisor is applied to the finished sums."""
     COLUMNS: tl.constexpr = TILES.columns
     STEP: tl.constexpr = TILES.depth * TILES.warps
-    columns = _columns(Weights, Biases, WIDTHS, COLUMNS)
-    residual = _bias(Residual, columns.places, columns.live)
+    columns = columns_of(Weights, Biases, WIDTHS, COLUMNS)
+    residual = optional(Residual, columns.places, columns.live)
     starts = columns.own[:, None] * K
     sums, ups = tl.zeros((COLUMNS, STEP), tl.float32), tl.zeros((COLUMNS, STEP), tl.float32)
     squares = tl.zeros((1, STEP), tl.float32)
@@ -138,10 +139,10 @@ def matrix_kernel(
     DEPTH: tl.constexpr = TILES.depth
     WARPS: tl.constexpr = TILES.warps
     WHOLE: tl.constexpr = K % (WARPS * DEPTH) == 0
-    columns = _columns(Weights, Biases, WIDTHS, COLUMNS)
+    columns = columns_of(Weights, Biases, WIDTHS, COLUMNS)
     rows = tl.arange(0, ROWS).to(tl.int64)[:, None]
     places, live = rows * N + columns.places[None, :], (rows < M) & columns.live[None, :]
-    residual = _bias(Residual, places, live)
+    residual = optional(Residual, places, live)
     starts = columns.own[None, :, None] * K
     inner = tl.arange(0, WARPS)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
     sums = tl.zeros((WARPS, ROWS, COLUMNS), tl.float32)

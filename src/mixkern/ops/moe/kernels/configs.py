@@ -36,12 +36,13 @@ class Tiles(NamedTuple):
 
 
 class Choice(NamedTuple):
-    kernel: Literal["triton", "hopper", "hopper_fp4", "few_tokens", "sorted"]
+    kernel: Literal["triton", "hopper", "hopper_packed", "hopper_4bit", "few_tokens", "sorted"]
     tiles: Tiles
 
 
 # The partitions of the "hopper" kernels are written for this shape. A step is 128 bytes deep.
 HOPPER_TILES = Tiles(128, 256, 64, 4, 4, 168)
+PACKED_TILES = HOPPER_TILES._replace(depth=128, stages=3)
 _HOPPER = Choice("hopper", HOPPER_TILES)
 _HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
 _GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))
@@ -61,27 +62,34 @@ def choose(
     if pass_ == "mxfp4_layer":  # sorting pays once slots often share an expert's weights
         return _FEW_TOKENS if 2 * problem.rows <= problem.groups else _SORTED
     element_bytes = problem.row_element_bytes
-    if pass_ != "input_gradient" and gpu.hopper and _suits_hopper(problem):
-        return _HOPPER_FP8 if element_bytes == 1 else _HOPPER
+    if pass_ != "input_gradient" and gpu.hopper and (choice := _for_hopper(problem)):
+        return choice
     if pass_ != "forward":
         return _GRADIENT_FLOAT32 if element_bytes == 4 else _GRADIENT
     group_rows = problem.rows // max(problem.groups, 1)
-    fp4 = problem.weights.element == "e2m1" and element_bytes == 2
-    if gpu.hopper and fp4 and problem.weights_tma_ready:
-        return Choice("hopper_fp4", _fp4_tiles(group_rows))
+    nibbles = problem.weights.per_byte == 2 and element_bytes == 2
+    if gpu.hopper and nibbles and problem.weights_tma_ready:
+        return Choice("hopper_4bit", _4bit_tiles(group_rows))
     return Choice("triton", _product_tiles(group_rows, element_bytes, gpu))
 
 
-def _suits_hopper(problem: Problem) -> bool:
+def _for_hopper(problem: Problem) -> Choice | None:
     rows, groups, N, K, element_bytes, out_bytes, rows_ready, weights_ready, weights, name = problem
     large = rows > FEW_ROWS * groups and rows * N * K >= HOPPER_WORK
     if not (large and N % 16 == K % 16 == 0 and out_bytes == 2 and rows_ready and weights_ready):
-        return False
+        return None
     if not weights.scaling:
-        return True
+        return _HOPPER
+    if element_bytes == 2:  # MXFP8's scales would not fit beside its codes
+        return (
+            None
+            if (weights.scaling, weights.per_byte) == ("mx", 1)
+            else Choice("hopper_packed", PACKED_TILES)
+        )
     # Each half of a tile has to lie under one of the weights' scales.
     whole = name not in GATES or N % HOPPER_TILES.columns == 0
-    return element_bytes == 1 and weights.scaling in ("tensor", "square") and whole
+    fits = element_bytes == 1 and weights.scaling in ("tensor", "square") and whole
+    return _HOPPER_FP8 if fits else None
 
 
 def _product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
@@ -90,11 +98,15 @@ def _product_tiles(group_rows: int, element_bytes: int, gpu: Gpu) -> Tiles:
         return Tiles(32, 64, 32, 4, 2)
     if group_rows <= FEW_ROWS:
         return Tiles(16, 64, 128, 4, 4)
+    if group_rows <= 2 * FEW_ROWS:
+        return Tiles(32, 64, 128, 4, 4)
     return Tiles(128, 128, 128 // element_bytes, 8, 4 if gpu.roomy else 3)
 
 
-def _fp4_tiles(group_rows: int) -> Tiles:
+def _4bit_tiles(group_rows: int) -> Tiles:
     """A warp has 16 columns."""
-    if group_rows > FEW_ROWS:
+    if group_rows > 2 * FEW_ROWS:
         return Tiles(128, 128, 64, 8, 4, 128)
+    if group_rows > FEW_ROWS:
+        return Tiles(32, 64, 256, 4, 3, 168)
     return Tiles(8, 64, 256, 4, 4, 168) if group_rows <= 4 else Tiles(16, 64, 256, 4, 3, 168)

@@ -11,46 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
-from mixkern._device.codes import as_float, decode_e8m0
+from mixkern._device.codes import decode_e8m0
 from mixkern._device.gpu import gpu_of, power_of_2, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Activation, Experts
 from mixkern.ops.moe.kernels.activations import gated, in_halves, limit_of
 from mixkern.ops.moe.kernels.configs import Problem, Tiles, choose
+from mixkern.ops.quant.kernels.words import HALF_SHIFT, add_fp4, dealt
 from mixkern.ops.quant.operands import Operand
 
-# A code's bits, put in place, read as its value times 2^-126. Half of that is undone on x and half
-# on the products, so that x may lie anywhere from 2^-62 to 2^64.
-HALF_SHIFT = tl.constexpr(2.0**63)
-CODE_BITS = tl.constexpr(0x81C00000 - 2**32)
 MOST_SLOTS = 16  # of a token, since each takes a warp
-
-
-@triton.jit
-def _dealt(x: tl.tensor, WAYS: tl.constexpr) -> tl.tuple:
-    """Entry j has the columns j, j + WAYS and so on. A thread keeps the values that it loaded."""
-    if WAYS == 1:
-        return (x,)
-    else:
-        evens, odds = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-        firsts, seconds = _dealt(evens, WAYS // 2), _dealt(odds, WAYS // 2)
-        entries: tl.tuple = ()
-        for j in tl.static_range(WAYS // 2):
-            entries += (firsts[j], seconds[j])
-        return entries
-
-
-@triton.jit
-def _add_products(sums: tl.tensor, words: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Add each word's eight codes times their eight values of x."""
-    xs = _dealt(x.to(tl.float32) * HALF_SHIFT, 8)
-    for j in tl.static_range(4):
-        # A product makes two shifted copies of each code: the magnitude is kept from one, and the
-        # sign from the other.
-        pair = (words >> (j // 2 * 8)) & (0x000F000F << (j % 2 * 4))
-        sums += as_float(pair * (0x10400000 >> (j % 2 * 4)) & CODE_BITS) * xs[j]
-        sums += as_float(pair * (0x1040 >> (j % 2 * 4)) & CODE_BITS) * xs[j + 4]
-    return sums
 
 
 @triton.jit
@@ -114,14 +84,14 @@ def few_tokens_kernel(
     for step in range((K + 1023) // 1024):
         runs = K // 32 - step * 32
         live = (word_experts >= 0) & (words // 4 % 32 < runs)
-        codes = _dealt(tl.load(Words + step * 128 + rows[:, None] * (K // 8), live, 0), 4)
+        codes = dealt(tl.load(Words + step * 128 + rows[:, None] * (K // 8), live, 0), 4)
         live = (experts >= 0) & (threads % 32 < runs)
         scales = tl.load(Scales + step * 32 + rows[:, None] * (K // 32), live, 0)
         live = (_spread(ids, 256, WARPS) >= 0) & (values // 8 % 32 < runs)
         unscaled = tl.zeros(sums.shape, tl.float32)
         for word in tl.static_range(4):
             x = tl.load(X + step * 1024 + word * 8, live, 0.0)
-            unscaled = _add_products(unscaled, codes[word], x)
+            unscaled = add_fp4(unscaled, codes[word], x.to(tl.float32))
         sums += unscaled * HALF_SHIFT * decode_e8m0(scales)
     out += tl.sum(sums * _spread(shares, 32, WARPS), 1)
     if Shares is None:

@@ -76,8 +76,8 @@ def multiply(
         else describe(weights.mT, (1, depth, HALF.value)),
         scales,
         bias,
-        _up_to_any_stop(out, 1),
-        None if kept is None else _up_to_any_stop(kept, 2 if in_halves(activation) else 1),
+        up_to_any_stop(out, 1),
+        None if kept is None else up_to_any_stop(kept, 2 if in_halves(activation) else 1),
         sizes,
         E,
         len(out),
@@ -92,7 +92,7 @@ def multiply(
     )
 
 
-def _up_to_any_stop(out: Tensor, parts: int) -> object:
+def up_to_any_stop(out: Tensor, parts: int) -> object:
     """Address a row, cut into equal parts, as (FAR, stop, part, FAR − stop + row, column).
 
     TMA then drops the rows from `stop` on, which are the next group's. The first axis takes FAR

@@ -13,7 +13,7 @@ from mixkern._device.arithmetic import dot, narrow, relu
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.moe.inputs import Activation
-from mixkern.ops.moe.kernels import configs, hopper_fp4, hopper_product
+from mixkern.ops.moe.kernels import configs, hopper_4bit, hopper_packed, hopper_product
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, limit_of, marked
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
 from mixkern.ops.moe.kernels.rows import decode_rows
@@ -86,8 +86,10 @@ def _multiply(
     epilogue = Epilogue(bias, out, kept, limit_of(activation))
     if kernel == "hopper":
         hopper_product.multiply(x, tokens, w, sizes, epilogue, activation.name, tiles, gpu)
-    elif kernel == "hopper_fp4":
-        hopper_fp4.multiply(x.data, tokens, w, sizes, epilogue, activation.name, tiles)
+    elif kernel == "hopper_packed":
+        hopper_packed.multiply(x.data, tokens, w, sizes, epilogue, activation.name, tiles, gpu)
+    elif kernel == "hopper_4bit":
+        hopper_4bit.multiply(x.data, tokens, w, sizes, epilogue, activation.name, tiles)
     else:
         launch(
             product_kernel,

@@ -1,6 +1,6 @@
-"""16-bit rows times FP4 weights on Hopper, in Gluon.
+"""16-bit rows times 4-bit weights on Hopper, in Gluon.
 
-A thread turns a word of eight codes into four registers of the MMA's left operand, in 17
+A thread turns a word of eight codes into four registers of the MMA's left operand, in about 17
 instructions. That leaves each run of 32 in another order, which the rows are given beforehand.
 Several programs share a multiprocessor, so one decodes while the others wait or multiply.
 """
@@ -12,18 +12,16 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._device.arithmetic import relu
-from mixkern._device.codes import NVFP4_UNIT
 from mixkern._device.gpu import cdiv
 from mixkern._device.plans import launch
 from mixkern._versions.triton import copy_to_shared, reinterpret, sync_partition
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import Tiles
 from mixkern.ops.moe.kernels.groups import find_tile, group_lanes, most_row_tiles
+from mixkern.ops.moe.kernels.hopper_codes import NVFP4_SHIFT, code_pairs, scale_pairs, scaled
 from mixkern.ops.moe.kernels.rows import shuffled
+from mixkern.ops.quant.kernels.values import as_factors
 from mixkern.ops.quant.operands import Operand
-
-NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
-_MULTIPLY_PAIR = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
 
 
 def multiply(
@@ -37,10 +35,16 @@ def multiply(
 ) -> None:
     M, (E, N, row_bytes) = len(epilogue.out), w.data.shape
     launch(
-        hopper_fp4_kernel,
+        hopper_4bit_kernel,
         (most_row_tiles(M, E, tiles.rows) * cdiv(N, tiles.columns),),
-        *(shuffled(x), tokens, w.data, w.scales, w.amax, sizes, epilogue, E, M, N, row_bytes),
-        *(activation, tiles, group_lanes(E)),
+        *(shuffled(x), tokens, w.data, w.scales, w.factors, sizes, epilogue, E, M, N, row_bytes),
+        *(
+            1 if w.factors is None else w.factors.shape[1],
+            *w.format,
+            activation,
+            tiles,
+            group_lanes(E),
+        ),
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
     )
@@ -83,21 +87,6 @@ def _fetch(
 
 
 @gluon.jit
-def _scale_pairs(codes: gl.tensor, shift: gl.tensor, E8M0: gl.constexpr) -> gl.tensor:
-    """Each scale times 2^(126 − shift), as bfloat16, twice in a register.
-
-    A payload's bits, put in place, read as its value times 2^-126.
-    """
-    if E8M0:
-        bits = gl.where(codes == 255, 0x7FFF, gl.maximum(codes + 126 - shift, 0) << 7)
-    else:
-        value = codes.to(gl.uint8).to(gl.float8e4nv, bitcast=True).to(gl.float32)
-        value *= 2.0 ** (126 - NVFP4_SHIFT)
-        bits = value.to(gl.int32, bitcast=True) >> 16 & 0xFFFF
-    return bits * 0x10001
-
-
-@gluon.jit
 def _spread(pairs: gl.tuple, LEFT: gl.constexpr) -> gl.tensor:
     """Put each word's four pairs at their places in the left operand, once for each half."""
     COLUMNS: gl.constexpr = pairs[0].shape[0]
@@ -108,7 +97,9 @@ def _spread(pairs: gl.tuple, LEFT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _decode(stored: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+def _decode(
+    stored: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr, ELEMENT: gl.constexpr
+) -> gl.tensor:
     """The values of a step's words and scales, both in shared memory."""
     COLUMNS: gl.constexpr = stored.shape[0]
     WORDS: gl.constexpr = stored.shape[1]
@@ -121,23 +112,26 @@ def _decode(stored: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr) -> gl.tens
     by_block = by_word.reshape([COLUMNS, BLOCKS, WORDS // BLOCKS])
     by_block += scales.load(gl.SliceLayout(2, by_block.type.layout))[:, :, None]
     scale = by_block.reshape([COLUMNS, WORDS])
-    # A product makes two shifted copies of each nibble: the magnitude is kept from one, and the
-    # sign from the other.
     pairs = (
-        (words & 0x000F000F) * 0x1040 & 0x81C081C0,
-        (words & 0x00F000F0) * 0x0104 & 0x81C081C0,
-        (words >> 8 & 0x000F000F) * 0x1040 & 0x81C081C0,
-        (words >> 8 & 0x00F000F0) * 0x0104 & 0x81C081C0,
+        code_pairs(words, ELEMENT),
+        code_pairs(words, ELEMENT, True),
+        code_pairs(words >> 8, ELEMENT),
+        code_pairs(words >> 8, ELEMENT, True),
     )
-    operands = [_spread(pairs, LEFT), _spread((scale, scale, scale, scale), LEFT)]
-    return gl.inline_asm_elementwise(_MULTIPLY_PAIR, "=r,r,r,r,r", operands, gl.bfloat16, True, 2)
+    return scaled(_spread(pairs, LEFT), _spread((scale, scale, scale, scale), LEFT), ELEMENT)
 
 
 @gluon.jit
 def _sum(
-    x: gl.tuple, w: gl.tuple, s: gl.tuple, shift: gl.tensor, SUM: gl.constexpr, E8M0: gl.constexpr
+    x: gl.tuple,
+    w: gl.tuple,
+    s: gl.tuple,
+    shift: gl.tensor,
+    SUM: gl.constexpr,
+    SCALING: gl.constexpr,
+    ELEMENT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The tile's product times 2^−shift, and the largest of its scales' bytes but for NaN's."""
+    """The tile's product times 2^−shift, and the largest of its MX scales but for NaN."""
     X, live, xs = x
     W, width, ws = w
     Scales, blocks, across, scales = s
@@ -150,17 +144,18 @@ def _sum(
         _fetch(ws, W, True, width, early)
         _fetch(xs, X, live, 2 * width, early)
         async_copy.commit_group()
-    codes = gl.load(Scales, blocks < across, 0).to(gl.int32)
-    largest = gl.zeros_like(codes)
+    codes = gl.load(Scales, blocks < across, 0)
+    largest = gl.zeros(codes.shape, gl.int32, codes.type.layout)
     acc = gl.zeros([COLUMNS, ROWS], gl.float32, SUM)
     for step in range((width + BYTES - 1) // BYTES):
-        scales.store(_scale_pairs(codes, shift, E8M0))
-        largest = gl.maximum(largest, (codes + 1) & 255)
+        scales.store(scale_pairs(codes, shift, SCALING))
+        if SCALING == "mx":
+            largest = gl.maximum(largest, (codes.to(gl.int32) + 1) & 255)
         ahead = (step + 1) * scales.shape[1]
-        codes = gl.load(Scales + ahead, ahead + blocks < across, 0).to(gl.int32)
+        codes = gl.load(Scales + ahead, ahead + blocks < across, 0)
         async_copy.wait_group(STAGES - 2)
         sync_partition()  # every warp's copies are in, and its last product is done
-        left = _decode(words.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2))
+        left = _decode(words.index(step % STAGES), scales, gl.DotOperandLayout(0, SUM, 2), ELEMENT)
         sync_partition()  # every warp has read the scales, which the next step overwrites
         _fetch(ws, W, True, width, step + STAGES - 1)
         _fetch(xs, X, live, 2 * width, step + STAGES - 1)
@@ -215,31 +210,36 @@ def _finish(
         _store(Out, N, at, column, N, x if ACTIVATION == "" else relu(x) * relu(x))
 
 
-@gluon.jit(do_not_specialize=["E", "M"], do_not_specialize_on_alignment=["Scales", "Amax"])
-def hopper_fp4_kernel(
+@gluon.jit(
+    do_not_specialize=["E", "M", "parts"], do_not_specialize_on_alignment=["Scales", "Factors"]
+)
+def hopper_4bit_kernel(
     X: gl.tensor,
     Tokens: gl.tensor,
     W: gl.tensor,
     Scales: gl.tensor,
-    Amax: gl.tensor,
+    Factors: gl.tensor,
     Sizes: gl.tensor,
     epilogue: gl.tuple,
     E: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     row_bytes: gl.tensor,
+    parts: gl.tensor,
+    SCALING: gl.constexpr,
+    ELEMENT: gl.constexpr,
+    FACTOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     TILES: gl.constexpr,
     LANES: gl.constexpr,
 ) -> None:
-    """NVFP4 if there is an Amax, else MXFP4."""
     ROWS: gl.constexpr = TILES.rows
     COLUMNS: gl.constexpr = TILES.columns
     DEPTH: gl.constexpr = TILES.depth
     WARPS: gl.constexpr = TILES.warps
     STAGES: gl.constexpr = TILES.stages
     BYTES: gl.constexpr = DEPTH // 2
-    BLOCK: gl.constexpr = 32 if Amax is None else 16
+    BLOCK: gl.constexpr = 16 if SCALING == "nvfp4" else 32
     BLOCKS: gl.constexpr = DEPTH // BLOCK
     SUM: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
     FOR_X: gl.constexpr = _in_runs(DEPTH, 8, WARPS)
@@ -279,18 +279,16 @@ def hopper_fp4_kernel(
         gl.int32, [COLUMNS, BLOCKS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     )
     x, w, s = (X, live, xs), (W, width, ws), (Scales, blocks, across, scales)
-    acc, largest = _sum(x, w, s, 0, SUM, Amax is None)
-    if Amax is None:
+    acc, largest = _sum(x, w, s, 0, SUM, SCALING, ELEMENT)
+    if SCALING == "mx":
         if largest > 128:  # a scale over 2 overflowed, which a trained model's never does
-            acc, _largest = _sum(x, w, s, largest - 128, SUM, True)
+            acc, _largest = _sum(x, w, s, largest - 128, SUM, SCALING, ELEMENT)
             acc *= ((largest - 1) << 23).to(gl.float32, bitcast=True)
-    else:
-        acc *= gl.load(Amax + tile.group, real, 0) * (2.0**NVFP4_SHIFT * NVFP4_UNIT)
+    own = _columns(tile.column_tile, gl.arange(0, COLUMNS, gl.SliceLayout(1, SUM)), N, ACTIVATION)
+    if SCALING == "nvfp4":
+        given = gl.load(Factors + tile.group.to(gl.int64) * parts + own // (N // parts), real, 1)
+        acc *= as_factors(given, FACTOR)[:, None] * 2.0**NVFP4_SHIFT
     if epilogue.bias is not None:
-        biased = gl.arange(0, COLUMNS, gl.SliceLayout(1, SUM))
-        bias = gl.load(
-            epilogue.bias + first_row + _columns(tile.column_tile, biased, N, ACTIVATION), real, 0
-        )
-        acc += bias.to(gl.float32)[:, None]
+        acc += gl.load(epilogue.bias + first_row + own, real, 0).to(gl.float32)[:, None]
     sums = gl.convert_layout(acc.permute((1, 0)), _in_runs(COLUMNS, 8, WARPS))
     _finish(sums, epilogue, (tile.row, tile.stop), tile.column_tile * COLUMNS, N, ACTIVATION)
