@@ -113,4 +113,6 @@ def operand(args: Arguments, name: str, w: PackedWeight, axes: str) -> Operand:
         factors, format = factors.detach(), Format(*format[:2], "divisor" if divide else "scale")
     elif divide:
         raise ValueError(f"{name}.divide is True; {kind!r} has no factors, so it needs to be False")
+    if 1 in codes.shape:  # such an axis may have any stride, and the kernels read a row's off it
+        codes = codes.flatten().view(codes.shape)
     return Operand(as_bytes(codes), scales, factors, format)

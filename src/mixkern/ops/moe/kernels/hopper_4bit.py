@@ -145,7 +145,7 @@ def _sum(
         _fetch(xs, X, live, 2 * width, early)
         async_copy.commit_group()
     codes = gl.load(Scales, blocks < across, 0)
-    largest = gl.zeros(codes.shape, gl.int32, codes.type.layout)
+    largest = gl.zeros_like(codes.to(gl.int32))
     acc = gl.zeros([COLUMNS, ROWS], gl.float32, SUM)
     for step in range((width + BYTES - 1) // BYTES):
         scales.store(scale_pairs(codes, shift, SCALING))

@@ -23,10 +23,11 @@ ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(128)
 
 @planned
 def expand(w: Operand, dtype: torch.dtype) -> Tensor:
-    *members, N, row_bytes = w.data.shape
+    *members, N, _ = w.data.shape
     out = allocate(w.data, *members, N, K := w.columns, dtype=dtype)
     tiles = (members[0] if members else 1) * cdiv(N, ROWS.value) * cdiv(K, COLUMNS.value)
-    weights = Stored(*stored(w)[:-1], (N * row_bytes, row_bytes, 1))
+    *tensors, strides = stored(w)
+    weights = Stored(*tensors, strides if members else (0, *strides))
     launch(expand_kernel, (tiles,), weights, out, N, K, across_of(w), *w.format, gpu_of(out).fp8)
     return out
 

@@ -27,16 +27,16 @@ class Stored(NamedTuple):
     pointer: Any
     block_scales: Any
     factors: Any
-    parts: int  # how many factors a member has
-    strides: tuple[int, ...]  # last: Triton 3.6 loses a nested tuple's constants if tensors follow
+    # Last, since Triton 3.6 loses a nested tuple's constants if other fields follow or are ones.
+    strides: tuple[int, ...]  # the data's; then how many factors a member has
 
 
 def stored(x: Operand) -> Stored:
     data, scales, factors, _ = x
     scales = data if scales is None else scales
     if factors is None:
-        return Stored(data, scales, scales, 1, data.stride())
-    return Stored(data, scales, factors, factors.shape[-1], data.stride())
+        return Stored(data, scales, scales, (*data.stride(), 1))
+    return Stored(data, scales, factors, (*data.stride(), factors.shape[-1]))
 
 
 def across_of(x: Operand) -> int:
@@ -78,7 +78,8 @@ def row_factors(
     if FACTOR == "":
         return 1.0
     else:
-        at = group.to(tl.int64) * x.parts + rows // (N // x.parts)
+        parts = x.strides[len(x.strides) - 1]
+        at = group.to(tl.int64) * parts + rows // (N // parts)
         return as_factors(tl.load(x.factors + at, live, 1.0), FACTOR)
 
 
