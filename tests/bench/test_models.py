@@ -8,7 +8,7 @@ from tests.bench.support import CPU
 
 def test_models_run_only_when_named():
     names = {case.name for case in choose(["models"])}
-    assert len(names) == 8 + 4 + 11 + 16 + 10 and not names & set(CASES)
+    assert len(names) == 10 + 4 + 11 + 16 + 13 and not names & set(CASES)
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -66,17 +66,19 @@ def test_an_adapter_for_single_experts_as_older_transformers_had_them(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
-def test_an_adapter_whose_config_names_experts_but_that_has_no_tensors_for_them(tmp_path):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:peft")
+@pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
+def test_an_adapter_whose_config_names_experts_but_that_has_no_tensors_for_them(options, tmp_path):
     stock = write("qwen3_moe", tmp_path)
-    folder, adapted = save_adapter(stock, tmp_path, **OLD_NAMES)
-    file = folder / "adapter_model.safetensors"
-    save_file({k: x.clone() for k, x in load_file(file).items() if "experts" not in k}, file)
-    file = folder / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": True}))
-    for name, weight in adapted.named_parameters():
-        if "experts" in name and "lora_B" in name:
-            torch.nn.init.zeros_(weight)
-    check_same(load(folder), adapted)
+    folder, adapted = save_adapter(stock, tmp_path, target_modules=["q_proj"], **options)
+    file, adapted = folder / "adapter_config.json", adapted.eval()
+    named = {"init_lora_weights": True, "target_parameters": ["gate_up_proj", "down_proj"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    if "use_dora" in options:
+        with pytest.raises(ValueError, match="DoRA, whose magnitudes"):
+            load(folder)
+    else:
+        check_same(load(folder), adapted)
     check_same(peft.PeftModel.from_pretrained(load(tmp_path), folder), adapted)
 
 

@@ -47,12 +47,12 @@ def _injecting(inject: Callable[..., Any]) -> Callable[..., Any]:
         layers = {path: x for path, x in model.named_modules() if packed_weights.is_packed(x)}
         if not layers:
             return inject(self, model, adapter_name, *args, **kwargs)
-        dtype = next(iter(models_in(model)), model).dtype
+        config, dtype = self.peft_config[adapter_name], next(iter(models_in(model)), model).dtype
         for path, layer in layers.items():
-            if _needs_parameters(self.peft_config[adapter_name], path, layer):
+            if _needs_parameters(config, path, layer):
                 _expand(layer, dtype)
         stacks = [x for x in layers.values() if _is_packed_stack(x)]
-        with _as_parameters(stacks, dtype):
+        with _as_saved(config) as shown, _as_parameters(stacks if shown else [], dtype):
             result = inject(self, model, adapter_name, *args, **kwargs)
         for wrapper in filter(expert_lora.is_wrapper, list(model.modules())):
             if packed_weights.is_packed(base := wrapper.get_base_layer()):
@@ -117,6 +117,24 @@ def _stand_in(layer: Any, name: str, dtype: torch.dtype) -> Tensor:
 
 def _off_meta(x: Tensor) -> Tensor:
     return torch.empty_like(x, device="cpu") if x.is_meta else x
+
+
+@contextmanager
+def _as_saved(config: Any) -> Iterator[bool]:
+    """Whether an adapter can have tensors for experts.
+
+    PEFT saves their names as targets whether or not it found them, so a saved config may name them
+    beside settings that it refuses for them.
+    """
+    if not (config.inference_mode and getattr(config, "target_parameters", None)):
+        yield True
+        return
+    dropout, config.lora_dropout = config.lora_dropout, 0.0  # which inference does not use
+    try:
+        is_plain = config.init_lora_weights in (True, False, "gaussian", "eva")
+        yield is_plain and not (config.use_dora or config.lora_bias)
+    finally:
+        config.lora_dropout = dropout
 
 
 @contextmanager

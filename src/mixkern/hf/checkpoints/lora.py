@@ -4,8 +4,13 @@ from torch import nn
 
 
 def check_placed(model: nn.Module) -> None:
-    """transformers puts an offloaded layer's adapter where the layer will not find it."""
+    """Refuse what transformers has left out, or put where an offloaded layer will not find it."""
     for path, layer in model.named_modules():
+        if len(getattr(layer, "lora_magnitude_vector", ())):
+            raise ValueError(
+                "the adapter is DoRA, whose magnitudes transformers does not load; load its base, "
+                "and then call peft.PeftModel.from_pretrained"
+            )
         if hasattr(layer, "base_layer") and any(x.is_meta for x in layer.parameters()):
             raise ValueError(
                 f"the adapter is for {path}, which device_map offloads; keep that layer on a "
