@@ -109,6 +109,7 @@ def weight(module: Any, name: str) -> PackedWeight:
     codes, scales, factors = (
         None if key is None else _numbers(buffers.get(key), packed.dtypes[key]) for key in keys
     )
+    assert codes is not None
     if codes.ndim == 4:  # gpt-oss's have an axis for the blocks
         codes = codes.flatten(2)
     return PackedWeight(format, codes, scales, factors, divide)
@@ -154,6 +155,7 @@ def _show_dtypes(module: Any, state: dict[str, Tensor], prefix: str, _: Any) -> 
 def _take_bits(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, dtype in module._mixkern_packed.dtypes.items():
         if (tensor := state.get(prefix + name)) is not None:
-            if tensor.dtype == torch.float32 and tensor.to(dtype).float().equal(tensor):
-                tensor = tensor.to(dtype) if dtype.is_floating_point else tensor  # widened scales
+            widened = tensor.dtype == torch.float32 != dtype and dtype.is_floating_point
+            if widened and tensor.to(dtype).float().equal(tensor):
+                tensor = tensor.to(dtype)
             state[prefix + name] = _bits(prefix + name, tensor, dtype)

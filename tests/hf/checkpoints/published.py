@@ -78,6 +78,11 @@ def modelopt_fp8(key, weight):
     return _named(key, weight=codes, weight_scale=scale, input_scale=torch.rand(())), values
 
 
+def modelopt_rows(key, weight):
+    codes, values = _fp8(weight, scales := weight.abs().amax(1, keepdim=True) / 448)
+    return _named(key, weight=codes, weight_scale=scales[:, 0]), values
+
+
 def compressed_nvfp4(key, weight):
     codes, values, scales, second = _nvfp4(weight)
     stored = dict(weight_global_scale=1 / second[None], input_global_scale=torch.rand(1))
@@ -186,6 +191,9 @@ CASES = {
         ),
     ),
     "modelopt-fp8": _case(QWEN, modelopt_fp8, dict(_MODELOPT, quant_algo="FP8")),
+    "modelopt-rows": _case(
+        QWEN, modelopt_rows, dict(_MODELOPT, quant_algo="FP8_PER_CHANNEL_PER_TOKEN")
+    ),
     "modelopt-dense": _case(LLAMA, modelopt_fp8, export=dict(quant_algo="FP8")),
     "modelopt-mixed": _case(
         NEMOTRON, {".experts.": modelopt_nvfp4, "": modelopt_fp8}, export=_MIXED

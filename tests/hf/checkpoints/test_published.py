@@ -211,6 +211,24 @@ def test_damage_is_named(name, original, tmp_path):
         mixkern.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "name", slow_but("compressed-nvfp4", among=[*KINDS, "v4-nvidia", "kimi-k2"])
+)
+def test_one_layers_experts_expanded_and_changed(name, original, tmp_path):
+    """As merging an adapter into them leaves them."""
+    model = load(original(name)[0], packed="all")
+    packed_weights.expand(experts := model.model.layers[1].mlp.experts, torch.float32)
+    experts.down_proj.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path)
+    check_same(again := load(tmp_path, packed="all"), model)
+    assert packed_layers(again) == packed_layers(model)
+    settings = settings_in(tmp_path)
+    assert "model.layers.1.mlp.experts" in settings.get(
+        "ignore", settings.get("modules_to_not_convert")
+    )
+    assert "layers.1.ffn.experts" not in settings.get("quantized_layers", ())
+
+
 def test_experts_in_unlike_formats_are_expanded(tmp_path, caplog):
     config, _, _ = CASES["modelopt-fp8"]
     rules = {"1.mlp.experts.2": published.modelopt_nvfp4, "": published.modelopt_fp8}
@@ -218,6 +236,16 @@ def test_experts_in_unlike_formats_are_expanded(tmp_path, caplog):
     check_same(model := load(tmp_path), stock)
     assert packed_layers(model) == {"model.layers.0.mlp.experts"}
     assert "model.layers.1.mlp.experts is expanded" in caplog.text
+
+
+def test_the_librarys_own_way_to_ask_for_expanded_weights(original):
+    pytest.importorskip("compressed_tensors")
+    folder, stock = original("compressed-int4")
+    model = load(
+        folder, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False)
+    )
+    assert not packed_layers(model)
+    check_same(model, stock)
 
 
 def test_arguments_that_cannot_work(original, tmp_path):

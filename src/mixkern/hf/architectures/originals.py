@@ -23,7 +23,11 @@ _FIXED_MIXER = {"d_ssm": None, "D_has_hdim": False, "rmsnorm": True, "norm_befor
 def translate(config: dict[str, Any]) -> dict[str, Any] | None:
     """transformers' form of a `config.json`, if it is one of these."""
     if config.get("model_type") == "kimi_k2":
-        return {k: x for k, x in config.items() if k != "auto_map"} | {"model_type": "deepseek_v3"}
+        return config | {"model_type": "deepseek_v3"}
+    if config.get("model_type") == "kimi_k25" and (
+        text := translate(config.get("text_config") or {})
+    ):
+        return config | {"text_config": text}
     return _mamba2(config) if _is_mamba_ssm(config) else None
 
 

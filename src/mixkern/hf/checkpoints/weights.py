@@ -124,9 +124,12 @@ class Packable(Weight):
         return tensor.reshape(shape).contiguous()
 
     def read(self, device: Device, dtype: torch.dtype) -> Tensor:
-        codes, *rest = (x and self.read_field(i).to(device) for i, x in enumerate(self.fields))
+        scales, factors = (
+            self.read_field(i).to(device) if self.fields[i] else None for i in (1, 2)
+        )
+        codes = self.read_field(0).to(device)
         codes = codes.flatten(2) if self.TRANSPOSED else codes
-        values = PackedWeight(self.format, codes, *rest, self.divide).dequantize(dtype)
+        values = PackedWeight(self.format, codes, scales, factors, self.divide).dequantize(dtype)
         return values.mT.contiguous() if self.TRANSPOSED else values
 
 
