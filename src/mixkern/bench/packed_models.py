@@ -10,11 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from mixkern.bench import published
 from mixkern.bench.case import Setup
+from mixkern.bench.packed_weights import random_weight
 from mixkern.ops.quant import PackedWeight
 
 _STACKS = "gate_up_proj", "down_proj"
-_FP8 = torch.float8_e4m3fn
-_SPREAD, _E2M1_SPREAD = 0.02, 2.93  # of transformers' own random weights, and of random codes
 
 
 def build(name: str, layers: int, setup: Setup, training: bool = True, *, format: str) -> Any:
@@ -35,7 +34,7 @@ def build(name: str, layers: int, setup: Setup, training: bool = True, *, format
     if model.config.model_type == "gpt_oss":
         published.steady(model)
     for module, own in shapes.items():
-        packed_weights.hold(module, {x: _random(format, own[x], setup.device) for x in own})
+        packed_weights.hold(module, {x: random_weight(format, own[x], setup.device) for x in own})
         if isinstance(module, nn.Linear):
             packed_linear.convert(module, setup.dtype)
     if training:
@@ -52,24 +51,9 @@ def pack_experts(model: Any, stock: Any) -> None:
         weights = {}
         for name in _STACKS:
             values = getattr(twin.mlp.experts, name).mT
-            weights[name] = _random("mxfp4", values.shape, values.device)
+            weights[name] = random_weight("mxfp4", values.shape, values.device)
             values.copy_(weights[name].dequantize(values.dtype))
         packed_weights.hold(layer.mlp.experts, weights)
-
-
-def _random(format: str, shape: torch.Size, device: torch.device) -> PackedWeight:
-    *E, N, K = shape
-    draw = functools.partial(torch.randint, dtype=torch.uint8, device=device)
-    if format == "block_fp8":
-        codes = torch.randn(shape, device=device).mul_(64).clamp_(-448, 448).to(_FP8)
-        scales = torch.rand(*E, -(-N // 128), -(-K // 128), device=device) + 0.5
-        return PackedWeight(format, codes, scales * (_SPREAD / 64))
-    codes = draw(256, (*E, N, K // 2))
-    if format == "mxfp4":  # 2^-8 and 2^-7
-        return PackedWeight(format, codes, draw(119, 121, (*E, N, K // 32)))
-    scales = (torch.rand(*E, N, K // 16, device=device) + 0.5).mul_(128).to(_FP8)
-    factors = torch.full((*E, 1), _SPREAD / _E2M1_SPREAD / 128, device=device)
-    return PackedWeight(format, codes, scales, factors)
 
 
 def expand_at_each_use(model: Any) -> Any:
