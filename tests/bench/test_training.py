@@ -37,6 +37,7 @@ def test_a_case_is_right_before_and_after_its_timing(name):
         assert result.status == "ok" and result.ms > 0, result
 
 
+@pytest.mark.slow
 def test_lora_on_packed_experts_is_right_and_counts_all_memory():
     pytest.importorskip("peft")
     case = choose(["lora-gpt-oss-20b-mxfp4"])[0]
