@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 
 # The partitions of the "hopper" kernels are written for this shape. A step is 128 bytes deep.
 HOPPER_TILES = Tiles(128, 256, 64, 4, 4, 168)
-PACKED_TILES = HOPPER_TILES._replace(depth=128, stages=3)
+PACKED_TILES = Tiles(256, 128, 64, 4, 4, 168)
 _HOPPER = Choice("hopper", HOPPER_TILES)
 _HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
 _GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 NVFP4_SHIFT = gl.constexpr(8)  # its largest scale is under 2^9
+MX_SHIFT = gl.constexpr(63)  # so that its scales may lie anywhere from 2^-62 to 2^64
 _TIMES = gl.constexpr("mul.rn.bf16x2 $0, $1, $3;")
 _LESS_136_TIMES = gl.constexpr("""{
     .reg .b32 code;
@@ -47,3 +48,26 @@ def scaled(codes: gl.tensor, scales: gl.tensor, ELEMENT: gl.constexpr) -> gl.ten
     """An MMA's left operand, from tensors in its layout that hold each pair twice."""
     PTX: gl.constexpr = _LESS_136_TIMES if ELEMENT == "int4" else _TIMES
     return gl.inline_asm_elementwise(PTX, "=r,r,r,r,r", [codes, scales], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def _twice(pairs: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+    x = gl.join(pairs, pairs).reshape([pairs.shape[0], 2 * pairs.shape[1]])
+    return gl.convert_layout(x, LEFT, assert_trivial=True)
+
+
+@gluon.jit
+def decode_bytes(
+    codes: gl.tensor, scales: gl.tensor, LEFT: gl.constexpr, ELEMENT: gl.constexpr
+) -> gl.tensor:
+    """The left operand, of codes and `scale_pairs` in shared memory. A byte is one of its pairs."""
+    COLUMNS: gl.constexpr = codes.shape[0]
+    BYTES: gl.constexpr = codes.shape[1]
+    BLOCKS: gl.constexpr = scales.shape[1]
+    by_byte = (
+        gl.zeros([COLUMNS, 2 * BYTES], gl.uint32, LEFT).reshape([COLUMNS, BYTES, 2]).split()[0]
+    )
+    pairs = code_pairs(codes.load(by_byte.type.layout).to(gl.uint32) * 0x1001, ELEMENT)
+    by_block = by_byte.reshape([COLUMNS, BLOCKS, BYTES // BLOCKS])
+    by_block += scales.load(gl.SliceLayout(2, by_block.type.layout))[:, :, None]
+    return scaled(_twice(pairs, LEFT), _twice(by_block.reshape(pairs.shape), LEFT), ELEMENT)

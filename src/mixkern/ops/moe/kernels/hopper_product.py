@@ -92,7 +92,7 @@ def multiply(
     )
 
 
-def up_to_any_stop(out: Tensor, parts: int) -> object:
+def up_to_any_stop(out: Tensor, parts: int, columns: int = PIECE.value) -> object:
     """Address a row, cut into equal parts, as (FAR, stop, part, FAR − stop + row, column).
 
     TMA then drops the rows from `stop` on, which are the next group's. The first axis takes FAR
@@ -100,7 +100,7 @@ def up_to_any_stop(out: Tensor, parts: int) -> object:
     """
     row, width = out.stride(0), out.shape[1] // parts
     shape = 2**31 - 2**16, 2**31 - 2**16, parts, FAR.value, width
-    block = 1, 1, 1, PIECE.value, PIECE.value
+    block = 1, 1, 1, PIECE.value, columns
     return describe(out, block, shape, (2**34 - row, row, width, row, 1))
 
 

@@ -39,8 +39,10 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def _row_tiles(start: gl.tensor, stop: gl.tensor, fixed: gl.tensor) -> gl.tensor:
-    return (stop - start + ROWS - 1) // ROWS if fixed is None else fixed
+def _row_tiles(
+    start: gl.tensor, stop: gl.tensor, fixed: gl.tensor, TALL: gl.constexpr
+) -> gl.tensor:
+    return (stop - start + TALL - 1) // TALL if fixed is None else fixed
 
 
 @gluon.jit
@@ -51,36 +53,44 @@ def _group_stop(work: Work, group: gl.tensor, start: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _settle(work: Work, place: Place, fixed: gl.tensor) -> Place:
+def _settle(work: Work, place: Place, fixed: gl.tensor, TALL: gl.constexpr) -> Place:
     group, start, stop, index = place
-    count = _row_tiles(start, stop, fixed) * work.column_tiles
+    count = _row_tiles(start, stop, fixed, TALL) * work.column_tiles
     while (index >= count) & (group <= work.E):
         index -= count
         group += 1
         start = stop
         stop = _group_stop(work, group, start)
-        count = _row_tiles(start, stop, fixed) * work.column_tiles
+        count = _row_tiles(start, stop, fixed, TALL) * work.column_tiles
     return Place(group, start, stop, index)
 
 
 @gluon.jit
-def first_place(work: Work, fixed: gl.tensor = None) -> Place:
-    """`fixed` is each group's number of row tiles, if its size does not decide that."""
+def first_place(work: Work, fixed: gl.tensor = None, TALL: gl.constexpr = ROWS) -> Place:
+    """`fixed` is each group's number of row tiles, if its size and their TALL rows do not."""
     zero = gl.to_tensor(0)
-    return _settle(work, Place(zero, zero, _group_stop(work, zero, zero), gl.program_id(0)), fixed)
+    return _settle(
+        work, Place(zero, zero, _group_stop(work, zero, zero), gl.program_id(0)), fixed, TALL
+    )
 
 
 @gluon.jit
-def next_place(work: Work, place: Place, fixed: gl.tensor = None) -> Place:
+def next_place(
+    work: Work, place: Place, fixed: gl.tensor = None, TALL: gl.constexpr = ROWS
+) -> Place:
     """After the last tile its group is past E."""
     index = place.index + gl.num_programs(0)
-    return _settle(work, Place(place.group, place.start, place.stop, index), fixed)
+    return _settle(work, Place(place.group, place.start, place.stop, index), fixed, TALL)
 
 
 @gluon.jit
-def locate(work: Work, place: Place, fixed: gl.tensor = None) -> tuple[gl.tensor, gl.tensor]:
+def locate(
+    work: Work, place: Place, fixed: gl.tensor = None, TALL: gl.constexpr = ROWS
+) -> tuple[gl.tensor, gl.tensor]:
     """The row tile and the column tile."""
-    return in_bands(place.index, _row_tiles(place.start, place.stop, fixed), work.column_tiles)
+    return in_bands(
+        place.index, _row_tiles(place.start, place.stop, fixed, TALL), work.column_tiles
+    )
 
 
 @gluon.constexpr_function

@@ -154,8 +154,8 @@ def product_kernel(
             left = as_fp8(load_stored(w, first, DEPTH), ELEMENT)
             part = dot(left, as_fp8(load_stored(x, first, DEPTH), X_ELEMENT).T)
             if SCALING == "block" or SCALING == "square":
-                given = tl.load(w.scales + first // 128, wanted, 0)
-                part *= as_scales(given, SCALING, HAS_FP8)[:, None]
+                scales = tl.load(w.scales + first // 128, wanted, 0)
+                part *= as_scales(scales, SCALING, HAS_FP8)[:, None]
             if X_SCALING != "tensor":
                 part *= tl.load(x.scales + first // 128, live, 0.0)[None, :]
             acc += part

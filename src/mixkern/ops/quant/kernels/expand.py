@@ -9,7 +9,6 @@ from mixkern._device.arithmetic import narrow
 from mixkern._device.gpu import cdiv, gpu_of
 from mixkern._device.plans import allocate, launch, planned
 from mixkern.ops.quant.kernels.values import (
-    Stored,
     across_of,
     load_values,
     row_factors,
@@ -26,8 +25,9 @@ def expand(w: Operand, dtype: torch.dtype) -> Tensor:
     *members, N, _ = w.data.shape
     out = allocate(w.data, *members, N, K := w.columns, dtype=dtype)
     tiles = (members[0] if members else 1) * cdiv(N, ROWS.value) * cdiv(K, COLUMNS.value)
-    *tensors, strides = stored(w)
-    weights = Stored(*tensors, strides if members else (0, *strides))
+    weights = stored(w)
+    if not members:
+        weights = weights._replace(strides=(0, *weights.strides))
     launch(expand_kernel, (tiles,), weights, out, N, K, across_of(w), *w.format, gpu_of(out).fp8)
     return out
 
