@@ -23,6 +23,9 @@ leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map
 has_global_hooks = _has_any_global_hook
 # What `autocast` makes of a function: its module, its name, and its name for what it calls.
 AUTOCAST_WRAPPER = "torch.amp.autocast_mode", "decorate_autocast", "func"
+# The ops behind SDPA on the CPU, on (B, H, T, D). Unlike SDPA, they give and take the lse.
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _PLAIN = Tensor, nn.Parameter
 _keys = cast(Any, torch._C.DispatchKey)
 _UNUSUAL_KEYS = ~torch._C.DispatchKeySet(_keys.BackendSelect).add(_keys.ADInplaceOrView).raw_repr()
@@ -207,6 +210,25 @@ def causal_flash_attention(q: Tensor, k: Tensor, v: Tensor, left: int, right: in
     return torch.ops.aten._flash_attention_forward(
         q, k, v, None, None, T, T, 0.0, True, False, window_size_left=left, window_size_right=right
     )[0]
+
+
+def cudnn_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The op behind SDPA's cuDNN backend, on (B, H, T, D). It also gives the lse, (B, H, T)."""
+    found = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return found[0], found[1].squeeze(3)
+
+
+def cudnn_attention_backward(
+    given: Sequence[Tensor], lse: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v. `given` is the output's gradient, those three and the output."""
+    seed = lse.new_empty((), dtype=torch.int64)  # only dropout reads it
+    lengths = given[1].shape[2], given[2].shape[2]
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+        *given, lse.unsqueeze(3), seed, seed, None, None, None, *lengths, 0.0, causal, scale=scale
+    )
 
 
 def cpu_allocations(call: Callable[[], Any]) -> list[int]:

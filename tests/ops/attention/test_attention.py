@@ -331,7 +331,7 @@ def test_torch_backend_skips_keys_outside_the_window():
     def flops(**options):
         q, k, v, _ = inputs(B=1, Tq=4096, Tk=4096, Hq=1, Hkv=1, D=8).values()
         with FlopCounterMode(display=False) as counter:
-            portable.forward(q, k, v, None, None, Rule(0, 4096, 0, **options, scale=1, softcap=0))
+            portable.forward(q, k, v, None, None, Rule(0, 4096, 0, **options, scale=1, softcap=9))
         return counter.get_total_flops()
 
     assert flops(left=63, right=0) < flops(left=4096, right=4096) / 10
@@ -343,7 +343,7 @@ def test_torch_backend_is_linear_in_rows_of_unequal_length():
         rule = Rule(0, ints(T, T // 2), None, left=63, right=0, scale=1, softcap=0)
         with FlopCounterMode(display=False) as counter:
             out, lse = portable.forward(q, k, v, None, None, rule)
-            portable.backward(out, lse, q, k, v, None, None, rule, False)
+            portable.backward(out, lse, out, lse, q, k, v, None, None, rule, False)
         return counter.get_total_flops()
 
     assert flops(5120) < 11 * flops(512)

@@ -124,9 +124,9 @@ def _backward(
         dlse = torch.zeros_like(lse) if dlse is None else dlse
         words = words_of(call.dropout, q, k)
         if some and packing is not None:
-            found = portable_packed.backward(dout, dlse, *inputs, packing, words)
+            found = portable_packed.backward(dout, dlse, out, lse, *inputs, packing, words)
         else:
-            found = portable.backward(dout, dlse, *inputs, bias_grad, words)
+            found = portable.backward(dout, dlse, out, lse, *inputs, bias_grad, words)
     return [gradient for gradient, wanted in zip(found, needs, strict=True) if wanted]
 
 

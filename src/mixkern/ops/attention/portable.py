@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.masks import FAR
+from mixkern.ops.attention import portable_fused
 from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.portable_dropout import Words
 
@@ -25,6 +26,8 @@ def forward(
     rule: Rule,
     words: Words | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if bias is None and words is None and (fused := portable_fused.forward(q, k, v, sinks, rule)):
+        return fused
     B, Tq, Hq, _ = q.shape
     blocks = Blocks(q, k, v, sinks, bias, rule, words)
     out = q.new_zeros(B, Tq, Hq, v.shape[3])
@@ -42,6 +45,8 @@ def forward(
 def backward(
     dout: Tensor,
     dlse: Tensor,
+    out: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -52,6 +57,9 @@ def backward(
     words: Words | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k, v, sinks and bias. The last two are empty unless given and wanted."""
+    plain = q.is_cpu and sinks is None and bias is None and words is None and not dlse.any()
+    if plain and (fused := portable_fused.backward(dout, out, lse, q, k, v, rule)):
+        return fused[0], fused[1], fused[2], q.new_empty(0), q.new_empty(0)
     B, Tq, Hq, _ = q.shape
     blocks = Blocks(q, k, v, sinks, bias, rule, words)
     dtype = wide(q.dtype)

@@ -35,6 +35,8 @@ def forward(
 def backward(
     dout: Tensor,
     dlse: Tensor,
+    out: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -48,9 +50,10 @@ def backward(
     wide_sinks = None if sinks is None else sinks.to(wide(q.dtype))
     dsinks = q.new_empty(0) if wide_sinks is None else torch.zeros_like(wide_sinks)
     for rows, keys, own in _sequences(rule, packing, q.shape[1], k.shape[1]):
-        inputs = dout[:, rows], dlse[:, :, rows], q[:, rows], k[:, keys], v[:, keys], wide_sinks
+        results = dout[:, rows], dlse[:, :, rows], out[:, rows], lse[:, :, rows]
+        inputs = q[:, rows], k[:, keys], v[:, keys], wide_sinks
         own_bias, own_words = _cut(bias, words, rows, keys)
-        grads = portable.backward(*inputs, own_bias, own, False, own_words)
+        grads = portable.backward(*results, *inputs, own_bias, own, False, own_words)
         dq[:, rows], dk[:, keys], dv[:, keys] = grads[:3]
         dsinks += grads[3]
     return dq, dk, dv, dsinks if sinks is None else dsinks.to(sinks.dtype), q.new_empty(0)
