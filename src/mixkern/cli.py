@@ -14,9 +14,9 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 
 from mixkern import info as backends
 from mixkern._versions.packages import installed
-from mixkern.bench import output, record, report
+from mixkern.bench import output, record, report, summary
 from mixkern.bench.case import Case, Setup
-from mixkern.bench.cases import FAMILIES, MODELS, choose
+from mixkern.bench.cases import FAMILIES, MODELS, SWEEP, choose
 from mixkern.bench.first_call import FirstCall, time_first_call
 from mixkern.bench.run import Row, run_case
 
@@ -50,7 +50,7 @@ def bench(
         typer.Argument(
             metavar="[FAMILY or CASE]...",
             help=f"Cases from --list, or any of {', '.join(FAMILIES)} (all of these by default), "
-            f"or models ({', '.join(MODELS)}).",
+            f"models ({', '.join(MODELS)}) or sweep ({', '.join(SWEEP)}).",
             show_default=False,
         ),
     ] = None,
@@ -93,9 +93,9 @@ def bench(
         raise typer.BadParameter(str(error)) from None
     console = Console(markup=False, highlight=False, emoji=False)
     if list_cases:
+        known = FAMILIES | MODELS | SWEEP
         report.show_cases(
-            console,
-            {name: [c for c in every if c in cases] for name, every in (FAMILIES | MODELS).items()},
+            console, {name: [c for c in every if c in cases] for name, every in known.items()}
         )
         return
 
@@ -117,6 +117,8 @@ def bench(
 
         def show_rows(rows: list[Row]) -> None:
             report.show_rows(console, rows)
+            for line in summary.lines(rows):
+                console.print(line)
             _plot(plot, about, rows)
 
         _run(cases, lambda case, announce: run_case(case, setup, peers, announce), save, show_rows)

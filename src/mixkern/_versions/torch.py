@@ -212,6 +212,15 @@ def causal_flash_attention(q: Tensor, k: Tensor, v: Tensor, left: int, right: in
     )[0]
 
 
+def packed_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int
+) -> Tensor:
+    """The same op on causal sequences that lie end to end, (T, H, D)."""
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, offsets, offsets, longest, longest, 0.0, True, False
+    )[0]
+
+
 def cudnn_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:

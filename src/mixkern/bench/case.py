@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -94,6 +94,7 @@ class Work:
     peers: Sequence[Peer] = ()
     baseline: Peer | None = None  # other work, such as a copy, to show for scale; timed as it is
     timed: Callable[[Call], Call] = _unchanged  # adds the backward pass to a call
+    calls: int = 1  # that one timed call makes
     own_clock: bool = False  # whether a timed call returns its own milliseconds
     uncounted: int = 0  # bytes of its peak memory that are not reported
 
@@ -125,10 +126,11 @@ class Case:
     best_of: int = 0  # for long calls: the wall time of the fastest of this many
     wall: bool = False  # time the host too, not only the GPU
     graph: bool = False  # time calls that follow each other in a CUDA graph
+    brief: bool = False  # time it for a fifth as long
 
-    def and_backward(self) -> tuple["Case", "Case"]:
+    def and_backward(self, **options: Any) -> tuple[Self, Self]:
         """This case, and the same with its backward pass."""
-        build = partial(self.build, backward=True)
+        build = partial(self.build, backward=True, **options)
         return self, replace(self, name=f"{self.name}+bwd", build=build)
 
     def sizes_for(self, setup: Setup) -> dict[str, int]:

@@ -15,15 +15,20 @@ CPU_CALLS = range(3, 51)
 CPU_SECONDS = 0.2
 
 
-def milliseconds(call: Call, setup: Setup, wall: bool, graph: bool = False) -> float:
+def milliseconds(
+    call: Call, setup: Setup, wall: bool, graph: bool = False, brief: bool = False
+) -> float:
+    share = 0.2 if brief else 1
     if not setup.gpu:
-        return _cpu_time(call)
+        return _cpu_time(call, share * CPU_SECONDS)
     if wall:
         call()
         return statistics.median(_wall_time(call) for _ in range(3))
     from triton.testing import do_bench, do_bench_cudagraph
 
-    return float((do_bench_cudagraph if graph else do_bench)(call, return_mode="median"))
+    if graph:
+        return float(do_bench_cudagraph(call, rep=20 * share, return_mode="median"))
+    return float(do_bench(call, warmup=25 * share, rep=100 * share, return_mode="median"))
 
 
 def fastest(call: Call, setup: Setup, calls: int) -> float:
@@ -46,9 +51,9 @@ def _wall_time(call: Call) -> float:
     return (time.perf_counter() - start) * 1e3 / WALL_CALLS
 
 
-def _cpu_time(call: Call) -> float:
+def _cpu_time(call: Call, seconds: float) -> float:
     times: list[float] = []
-    while len(times) < CPU_CALLS[0] or (len(times) < CPU_CALLS[-1] and sum(times) < CPU_SECONDS):
+    while len(times) < CPU_CALLS[0] or (len(times) < CPU_CALLS[-1] and sum(times) < seconds):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

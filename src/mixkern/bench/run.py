@@ -120,9 +120,9 @@ def _measure(result: Result, call: Call, work: Work, case: Case, setup: Setup) -
         if case.best_of:
             times.append(fastest(call, setup, case.best_of))
         else:
-            times.append(milliseconds(call, setup, case.wall, case.graph))
+            times.append(milliseconds(call, setup, case.wall, case.graph, case.brief))
         peak = peak_bytes(call, setup)
-    result.ms, result.mib = times[0], (peak - work.uncounted) / 2**20
+    result.ms, result.mib = times[0] / work.calls, (peak - work.uncounted) / 2**20
 
 
 def _badness(error: Error) -> float:

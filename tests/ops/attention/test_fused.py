@@ -55,6 +55,12 @@ def test_plain_calls_take_it(dtype, Tq, options):
         check_against_reference(attention, tensors, "torch", **more, **options)
 
 
+@pytest.mark.usefixtures("only_fused")
+@pytest.mark.parametrize("Tq", [1, 70, 90, 120])
+def test_narrower_values_take_it(Tq):
+    check_against_reference(attention, plain(Tq=Tq, D=24, Dv=16), "torch", causal=True)
+
+
 def test_every_small_mask_matches_the_reference():
     q, k, v = plain(B=1, Tq=3, Tk=4, D=2, dtype=torch.float64).values()
     sides = -1, 0, 1, 3

@@ -16,6 +16,7 @@ from mixkern.bench.cases import (
     quant,
     sparse,
     ssd,
+    sweep,
     training,
 )
 
@@ -37,12 +38,16 @@ MODELS: dict[str, list[Case]] = {
     "generate": models.GENERATE,
     "generation": generation.CASES,
 }
+# Many more shapes of the same operations. These too run only when named, or as "sweep".
+SWEEP: dict[str, list[Case]] = sweep.FAMILIES
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 
 
 def choose(names: Iterable[str]) -> list[Case]:
     """The cases of these families and names, in the order given, each once."""
-    known = FAMILIES | MODELS | {"models": [case for cases in MODELS.values() for case in cases]}
+    known = FAMILIES | MODELS | SWEEP
+    for name, families in ("models", MODELS), ("sweep", SWEEP):
+        known[name] = [case for cases in families.values() for case in cases]
     known |= {case.name: [case] for cases in known.values() for case in cases}
     chosen: dict[str, Case] = {}
     for name in names:
@@ -51,7 +56,8 @@ def choose(names: Iterable[str]) -> list[Case]:
             hint = f" Did you mean {' or '.join(close)}?" if close else ""
             raise ValueError(
                 f"{name!r} is no family or case.{hint} "
-                f"The families are {', '.join(FAMILIES)} and models; --list shows the cases."
+                f"The families are {', '.join(FAMILIES)}, models and sweep; "
+                "--list shows the cases."
             )
         chosen |= {case.name: case for case in known[name]}
     return list(chosen.values())

@@ -1,4 +1,4 @@
-"""Causal attention, as gpt-oss, Gemma and Llama use it."""
+"""Causal attention, as gpt-oss, Gemma, Llama, DeepSeek and others use it."""
 
 import functools
 import itertools
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
-from mixkern._versions.torch import causal_flash_attention
+from mixkern._versions.torch import causal_flash_attention, packed_flash_attention
 from mixkern.bench.case import Call, Case, Peer, Setup, Work, compiled
-from mixkern.bench.checking import sampled, spans
+from mixkern.bench.checking import sampled, spans, spread
 
 
 def causal(
@@ -23,12 +23,15 @@ def causal(
     Hq: int,
     Hkv: int,
     D: int,
+    Dv: int | None = None,
     window: int | None = None,
     softcap: float | None = None,
     with_sinks: bool = False,
     backward: bool = False,
+    calls: int = 1,
 ) -> Work:
-    q, k, v = setup.randn(B, T, Hq, D), setup.randn(B, T, Hkv, D), setup.randn(B, T, Hkv, D)
+    Dv = Dv or D
+    q, k, v = setup.randn(B, T, Hq, D), setup.randn(B, T, Hkv, D), setup.randn(B, T, Hkv, Dv)
     inputs = {"q": q, "k": k, "v": v}
     if with_sinks:
         inputs["sinks"] = torch.randn(Hq, device=setup.device)
@@ -52,13 +55,15 @@ def causal(
 
     reach = min(window or T, T)
     pairs = reach * (reach + 1) // 2 + (T - reach) * reach
-    timed = _with_backward(inputs, backward)  # before the peers take views of the inputs
+    timed = _with_backward(inputs, backward, calls)  # before the peers take views of the inputs
     return Work(
-        call=functools.partial(attend, **inputs, backend=setup.backend),
+        # As users call it: "triton" would keep it from handing a pass to cuDNN.
+        call=functools.partial(attend, **inputs, backend="auto" if setup.gpu else setup.backend),
         check=sampled(inputs, pick, exact),
-        flops=_flops(B * Hq * D * pairs, backward),
+        flops=_flops(B * Hq * pairs, D, Dv, backward),
         peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap, backward),
         timed=timed,
+        calls=calls,
     )
 
 
@@ -67,17 +72,20 @@ def causal(
 SHARES = (1, 0.0625, 0.366, 0.793, 0.147, 0.624, 0.854, 0.152, 0.2635)
 
 
-def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool = False) -> Work:
-    lengths = [round(share * longest) for share in SHARES]
+def packed(
+    setup: Setup, longest: int, Hq: int, Hkv: int, D: int, repeats: int = 1, backward: bool = False
+) -> Work:
+    lengths = [round(share * longest) for share in SHARES] * repeats
     offsets = [0, *itertools.accumulate(lengths)]
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=setup.device)
     heads = {"q": Hq, "k": Hkv, "v": Hkv}
     inputs = {name: setup.randn(offsets[-1], H, D) for name, H in heads.items()}
-    rows = {name: setup.randn(3, longest, H, D) for name, H in heads.items()}
-    # The first and the last queries of each document, with the keys that they see.
+    rows = {name: setup.randn(3 * repeats, longest, H, D) for name, H in heads.items()}
+    # The first and the last queries of some documents, with the keys that they see.
+    documents = [offsets[i : i + 2] for i in spread(len(lengths), len(SHARES))]
     samples = [
         (slice(stop - 16, stop), slice(start, stop), (stop - start) ** 0.5)
-        for start, end in itertools.pairwise(offsets)
+        for start, end in documents
         for stop in (start + 16, end)
     ]
 
@@ -101,26 +109,46 @@ def packed(setup: Setup, longest: int, Hq: int, Hkv: int, D: int, backward: bool
         q, k, v = rows.values()
         return mixkern.attention(q, k, v, causal=True, backend=setup.backend)
 
+    def flash() -> Tensor:
+        q, k, v = inputs.values()
+        return packed_flash_attention(q, k, v, cu_seqlens, longest)
+
+    def one_by_one() -> Tensor:
+        runs = zip(
+            *(x.transpose(0, 1)[None].split(lengths, 2) for x in inputs.values()), strict=True
+        )
+        sdpa = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        return torch.cat([sdpa(*x).squeeze(0).transpose(0, 1) for x in runs])
+
     return Work(
         call=call,
         check=sampled(inputs, pick, exact),
-        flops=_flops(Hq * D * sum(n * (n + 1) // 2 for n in lengths), backward),
+        flops=_flops(Hq * sum(n * (n + 1) // 2 for n in lengths), D, D, backward),
+        peers=[Peer("SDPA flash", flash) if setup.gpu else Peer("SDPA", one_by_one)],
         baseline=Peer("dense", _with_backward(rows, backward)(dense)),
         timed=_with_backward(inputs, backward),
     )
 
 
-def _flops(products: int, backward: bool) -> int:
+def _flops(pairs: int, D: int, Dv: int, backward: bool) -> int:
     """By the usual count, forward has two matrix products and backward five."""
-    return 2 * products * (7 if backward else 2)
+    return 2 * pairs * (4 * D + 3 * Dv if backward else D + Dv)
 
 
-def _with_backward(inputs: dict[str, Tensor], backward: bool) -> Callable[[Call], Call]:
-    """Like `case.with_backward`, but a peer may leave the sinks unused."""
+def _with_backward(
+    inputs: dict[str, Tensor], backward: bool, calls: int = 1
+) -> Callable[[Call], Call]:
+    """Like `case.with_backward`, but a peer may leave the sinks unused.
+
+    Several short calls share one backward pass, as a model's layers do, and so its host time.
+    """
     if not backward:
         return lambda call: call
-    leaves, seed = [x.requires_grad_() for x in inputs.values()], torch.randn_like(inputs["q"])
-    return lambda call: lambda: torch.autograd.grad(call(), leaves, seed, allow_unused=True)
+    q, leaves = inputs["q"], [x.requires_grad_() for x in inputs.values()]
+    seeds = [q.new_empty(*q.shape[:-1], inputs["v"].shape[-1]).normal_()] * calls
+    return lambda call: (
+        lambda: torch.autograd.grad([call() for _ in seeds], leaves, seeds, allow_unused=True)
+    )
 
 
 def _peers(
@@ -171,6 +199,8 @@ def _peers(
     if q.shape[3] > 256:  # too wide for cuDNN and both flash kernels
         return [] if window else [Peer("SDPA efficient", efficient, less)]
     peers = [] if window else [Peer("cuDNN", cudnn, less)]
+    if q.shape[3] != v.shape[3]:  # neither flash kernel takes that
+        return peers
     peers.append(Peer("SDPA flash", flash, less))
     # Flex is slow to compile. It is left out where those two do the whole job, and in backward,
     # where it is the slowest.
@@ -252,6 +282,34 @@ CASES = [
         {"B": 1, "T": 8192} | _PLAIN,
         "causal",
         small={"T": 1024, "Hq": 8, "Hkv": 2},
+    ).and_backward(),
+    *Case(
+        "attn-gpt2",
+        causal,
+        {"B": 16, "T": 1024, "Hq": 12, "Hkv": 12, "D": 64},
+        "causal",
+        small={"B": 2, "T": 256, "Hq": 2, "Hkv": 2},
+    ).and_backward(calls=8),
+    *Case(
+        "attn-llama-512",
+        causal,
+        {"B": 32, "T": 512} | _PLAIN,
+        "causal",
+        small={"B": 2, "T": 128, "Hq": 4, "Hkv": 1},
+    ).and_backward(calls=8),
+    *Case(
+        "attn-mla",
+        causal,
+        {"B": 1, "T": 8192, "Hq": 32, "Hkv": 32, "D": 192, "Dv": 128},
+        "causal",
+        small={"T": 256, "Hq": 2, "Hkv": 2},
+    ).and_backward(),
+    *Case(
+        "attn-qwen35",
+        causal,
+        {"B": 2, "T": 8192, "Hq": 16, "Hkv": 2, "D": 256},
+        "causal",
+        small={"T": 256, "Hq": 2, "Hkv": 1},
     ).and_backward(),
     *Case(
         "attn-packed",

@@ -12,8 +12,11 @@ from mixkern.bench.case import Case, Peer, Setup, Work
 from mixkern.bench.checking import sampled, spread
 
 
-def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) -> Work:
-    q, sinks = setup.randn(B, 1, Hq, D), torch.randn(Hq, device=setup.device)
+def step(
+    setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int, with_sinks: bool = False
+) -> Work:
+    q = setup.randn(B, 1, Hq, D)
+    sinks = torch.randn(Hq, device=setup.device) if with_sinks else None
     k_cache, v_cache = (setup.randn(B * keys // page, page, Hkv, D) for _ in range(2))
     table = torch.randperm(len(k_cache), device=setup.device).int().view(B, -1)
     lengths = table.new_full((B,), keys)
@@ -24,7 +27,7 @@ def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) 
         queries = q[rows].view(len(rows), Hkv, -1, D).transpose(1, 2).double()
         k, v = (x[table[rows]].flatten(1, 2).double() for x in (k_cache, v_cache))
         out, lse = mixkern.attention(queries, k, v, return_lse=True, backend="reference")
-        kept = torch.sigmoid(lse - sinks.view(Hkv, -1))
+        kept = torch.sigmoid(lse - (-torch.inf if sinks is None else sinks.view(Hkv, -1)))
         return (out.transpose(1, 2) * kept[..., None]).reshape(len(rows), 1, Hq, D)
 
     @functools.cache
@@ -49,7 +52,7 @@ def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) 
         sinks=sinks,
         backend=setup.backend,
     )
-    less = "unpaged, no sinks"
+    less = "unpaged, no sinks" if with_sinks else "unpaged"
     return Work(
         call=call,
         check=sampled({"q": q}, lambda out: out[rows], exact),
@@ -59,12 +62,13 @@ def step(setup: Setup, B: int, keys: int, page: int, Hq: int, Hkv: int, D: int) 
 
 
 _OSS = {"page": 16, "Hq": 64, "Hkv": 8, "D": 64}
+_with_sinks = functools.partial(step, with_sinks=True)
 _ABOUT = "shuffled pages, sinks, in a CUDA graph"
 
 CASES = [
     Case(
         "decode-batch",
-        step,
+        _with_sinks,
         {"B": 32, "keys": 8192} | _OSS,
         _ABOUT,
         small={"B": 4, "keys": 512},
@@ -72,10 +76,18 @@ CASES = [
     ),
     Case(
         "decode-long",
-        step,
+        _with_sinks,
         {"B": 1, "keys": 131072} | _OSS,
         _ABOUT,
         small={"keys": 4096},
+        graph=True,
+    ),
+    Case(
+        "decode-one",
+        step,
+        {"B": 1, "keys": 2048, "page": 16, "Hq": 32, "Hkv": 8, "D": 128},
+        "shuffled pages, in a CUDA graph",
+        small={"keys": 256},
         graph=True,
     ),
 ]

@@ -1,4 +1,4 @@
-"""Grouped matrix products, and gpt-oss-20b's expert layer."""
+"""Grouped matrix products, and layers of experts."""
 
 import functools
 import itertools
@@ -17,6 +17,18 @@ from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work, with_backwa
 from mixkern.bench.checking import sampled, spread
 
 SAMPLE_ROWS = 6
+
+
+def _quantize(make: Callable[..., mixkern.Quantizer], w: Tensor, setup: Setup) -> GroupedTensor:
+    return GroupedTensor.create_and_quantize(w.unbind(), make(backend=setup.backend))
+
+
+# Each packs (E, N, K) weights into something that `moe_experts` takes and that has `dequantize`.
+FORMATS: dict[str, Callable[[Tensor, Setup], Any]] = {
+    "fp8": functools.partial(_quantize, mixkern.Float8BlockQuantizer),
+    "mxfp4": functools.partial(_quantize, mixkern.MXFP4Quantizer),
+    "nvfp4": functools.partial(_quantize, mixkern.NVFP4Quantizer),
+}
 
 
 def zipf_sizes(groups: int, total: int) -> list[int]:
@@ -165,6 +177,54 @@ def gpt_oss(setup: Setup, T: int, E: int, k: int, D: int, mxfp4: bool, backward:
     )
 
 
+def swiglu(
+    setup: Setup,
+    T: int,
+    E: int,
+    k: int,
+    D: int,
+    inner: int,
+    packing: str | None = None,
+    backward: bool = False,
+) -> Work:
+    """Most models' experts, with plain weights or in one of the `FORMATS`."""
+    hidden = setup.randn(T, D)
+    logits, ids = torch.randn(T, E, device=setup.device).topk(k)
+    shares = logits.softmax(1).to(setup.dtype)
+    up, down = (setup.randn(E, N, K).mul_(K**-0.5) for N, K in ((2 * inner, D), (D, inner)))
+    held: list[Any] = [up, down]
+    values = held
+    if packing:
+        held = [FORMATS[packing](w, setup) for w in held]
+        values = [torch.stack([*w.dequantize(torch.float32)]) for w in held]
+    inputs = {"hidden": hidden, "shares": shares, "up": values[0], "down": values[1]}
+    ends = [0, T - 1]
+
+    def exact(hidden: Tensor, shares: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        used, renumbered = ids[ends].unique(return_inverse=True)
+        routing = hidden[ends].double(), renumbered, shares[ends]
+        weights = up[used].double(), down[used].double()
+        return mixkern.moe_experts(*routing, *weights, backend="reference")
+
+    def pytorch() -> Tensor:
+        experts, order = ids.flatten().sort()
+        every = torch.arange(E, device=setup.device)
+        stops = torch.searchsorted(experts, every, right=True, out_int32=True)
+        gate, linear = F.grouped_mm(hidden[order // k], up.mT, offs=stops).chunk(2, 1)
+        rows = F.grouped_mm(F.silu(gate) * linear, down.mT, offs=stops)
+        return (rows.index_select(0, order.argsort()).view(T, k, D) * shares[..., None]).sum(1)
+
+    return Work(
+        call=lambda: mixkern.moe_experts(
+            hidden, ids, shares, held[0], held[1], backend=setup.backend
+        ),
+        check=sampled(inputs, lambda out: out[ends], exact),
+        flops=(18 if backward else 6) * T * k * D * inner,
+        peers=[Peer("grouped_mm", pytorch, "not quantized" if packing else None)],
+        timed=with_backward(inputs, hidden, backward),
+    )
+
+
 WIDE = {"E": 32, "rows": 1024, "N": 4096, "K": 4096}
 NARROW = {"E": 8, "rows": 64, "N": 256, "K": 256}
 LAYER = {"E": 32, "k": 4, "D": 2880}
@@ -212,4 +272,11 @@ LAYERS = [
         "MXFP4 weights, which transformers has expanded",
         SMALL_LAYER,
     ),
+    *Case(
+        "moe-fine",
+        swiglu,
+        {"T": 24576, "E": 128, "k": 8, "D": 1536, "inner": 256},
+        "narrow SwiGLU experts",
+        {"T": 128, "E": 16, "D": 96, "inner": 32},
+    ).and_backward(),
 ]

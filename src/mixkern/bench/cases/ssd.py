@@ -44,9 +44,21 @@ def _inputs(
 
 
 def scan(
-    setup: Setup, b: int, T: int, H: int, P: int, N: int, G: int, backward: bool = False
+    setup: Setup,
+    b: int,
+    T: int,
+    H: int,
+    P: int,
+    N: int,
+    G: int,
+    sliced: bool = False,
+    backward: bool = False,
 ) -> Work:
     inputs = _inputs(setup, (b, T), H, P, N, G)
+    if sliced:
+        parts = setup.randn(b, T, H * P + 2 * G * N).split([H * P, G * N, G * N], 2)
+        for name, part in zip("xBC", parts, strict=True):
+            inputs[name] = part.view(inputs[name].shape).detach()
     if setup.gpu:
         peer = Peer("mamba-ssm", lambda: _mamba_scan(inputs))
     else:
@@ -226,6 +238,13 @@ CASES = [
         {"b": 1, "T": 32768, "H": 128, **_HEAD, "G": 8},
         "with D",
         small={"T": 3072, "H": 6, "G": 2},
+    ).and_backward(),
+    *Case(
+        "ssd-falcon",
+        functools.partial(scan, sliced=True),
+        {"b": 2, "T": 8192, "H": 32, "P": 128, "N": 256, "G": 2},
+        "with D, slices of one projection",
+        small={"b": 1, "T": 256, "H": 2, "P": 32},
     ).and_backward(),
     *Case(
         "ssd-small",

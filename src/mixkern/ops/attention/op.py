@@ -1,6 +1,7 @@
 """Attention's registered ops, and its autograd."""
 
 import functools
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from mixkern._core.autograd import (
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.ops import define_op
+from mixkern._core.tracing import step
 from mixkern.ops.attention import portable, portable_packed
 from mixkern.ops.attention.inputs import Attention, Packing, Rule, check_counts
 from mixkern.ops.attention.portable_dropout import words_of
@@ -67,6 +69,13 @@ def _on_kernels(call: Attention, backend: str) -> bool:
     return use_kernels(operation, backend, call.q, sizes)
 
 
+def _suits_cudnn(call: Attention, backend: str, backward: bool) -> bool:
+    """If so the pass is one `step`, so that a replay too looks at PyTorch's switches."""
+    q, _, v, sinks, bias, rule, packing, dropout = call
+    plain = backend == "auto" and sinks is bias is packing is dropout is None
+    return plain and _kernels().suits_cudnn(q, v, rule, backward)
+
+
 @functools.cache  # an import statement would add a microsecond to every call
 def _kernels() -> ModuleType:
     from mixkern.ops.attention.kernels import launch
@@ -94,6 +103,8 @@ def _empty_results(call: Attention, *_: Any) -> tuple[Tensor, Tensor]:
 def _forward(call: Attention, backend: str, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
     q, k, v, sinks, bias, rule, packing = _prepared(call, hidden)
     if _on_kernels(call, backend):
+        if _suits_cudnn(call, backend, False):
+            return step(_kernels().forward_on_cudnn, q, k, v, rule)
         return _kernels().forward(q, k, v, sinks, bias, rule, packing, call.dropout)
     words = words_of(call.dropout, q, k)
     if packing is not None:
@@ -119,6 +130,9 @@ def _backward(
     inputs, bias_grad = (q, k, v, sinks, bias, rule), needs[-1]
     some = q.numel() > 0 and k.numel() > 0  # otherwise only the sinks get a gradient
     if some and _on_kernels(call, backend):
+        if dlse is None and _suits_cudnn(call, backend, True):
+            found = step(_kernels().backward_on_cudnn, dout, out, lse, q, k, v, rule)
+            return list(compress(found, needs))
         found = _kernels().backward(dout, dlse, out, lse, *inputs, packing, call.dropout, bias_grad)
     else:
         dlse = torch.zeros_like(lse) if dlse is None else dlse

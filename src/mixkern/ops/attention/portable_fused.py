@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import wide
@@ -34,7 +35,8 @@ def forward(
             return None
         out, lse = found
     else:
-        out, lse = q.new_zeros(q.shape), q.new_full((B, Hq, Tq), -torch.inf, dtype=wide(q.dtype))
+        out = q.new_zeros(B, Tq, Hq, v.shape[3])
+        lse = q.new_full((B, Hq, Tq), -torch.inf, dtype=wide(q.dtype))
         for batch, first, pieces in parts:
             if (found := _attend(q[batch, first:], k[batch], v[batch], pieces, rule.scale)) is None:
                 return None
@@ -54,18 +56,19 @@ def backward(
     if (parts := _parts(q, v, rule)) is None:
         return None
     dtype = wide(q.dtype)  # the kernel would add up 16-bit gradients in 16 bits
+    D, Dv = q.shape[3], v.shape[3]
     totals: list[Tensor] = []
     for batch, first, pieces in parts:
         rows, own_lse = (batch, slice(first, None)), lse[batch, :, first:]
         if not own_lse.isfinite().all():
             return None
-        d_mixed, queries, mixed = (_heads_first(x[rows], dtype) for x in (dout, q, out))
+        d_mixed, queries, mixed = (_heads_first(x[rows], dtype, D) for x in (dout, q, out))
         for keys, causal in pieces:
-            seen = (_heads_first(x[batch, keys], dtype) for x in (k, v))
+            seen = (_heads_first(x[batch, keys], dtype, D) for x in (k, v))
             found = cpu_attention_backward(
                 d_mixed, queries, *seen, mixed, own_lse, 0.0, causal, scale=rule.scale
             )
-            grads = [x.transpose(1, 2) for x in found]
+            grads = [x.transpose(1, 2) for x in (*found[:2], found[2][..., :Dv])]
             if grads[0].shape == q.shape and grads[1].shape == k.shape:
                 return [x.to(q.dtype).contiguous() for x in grads]
             totals = totals or [x.new_zeros(x.shape, dtype=dtype) for x in (q, k, v)]
@@ -76,7 +79,7 @@ def backward(
 
 def _parts(q: Tensor, v: Tensor, rule: Rule) -> list[Part] | None:
     (B, Tq, _, D), (_, Tk, _, Dv) = q.shape, v.shape
-    if not q.is_cpu or rule.softcap or rule.scale <= 0 or Dv != D or not q.numel():
+    if not q.is_cpu or rule.softcap or rule.scale <= 0 or not Dv <= D <= 2 * Dv or not q.numel():
         return None
     if not torch.backends.cuda.flash_sdp_enabled():  # it is the CPU kernel's switch too
         return None
@@ -105,7 +108,7 @@ def _parts(q: Tensor, v: Tensor, rule: Rule) -> list[Part] | None:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, pieces: list[tuple[slice, bool]], scale: float
 ) -> tuple[Tensor, Tensor] | None:
-    (B, Tq, Hq, D), (_, Tk, Hkv, _) = q.shape, k.shape
+    (B, Tq, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
     # Few CPUs have float16 products, and the kernel's stand-in for them is slow.
     dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
     q = q.contiguous()  # the output takes its strides
@@ -114,13 +117,14 @@ def _attend(
     results = []
     for keys, causal in pieces:
         own_k, own_v = (k, v) if keys.stop - keys.start == Tk else (k[:, keys], v[:, keys])
-        own_k, own_v = _heads_first(own_k, dtype), _heads_first(own_v, dtype)
+        own_k, own_v = _heads_first(own_k, dtype, D), _heads_first(own_v, dtype, D)
         out, lse = cpu_attention(queries, own_k, own_v, 0.0, causal, scale=scale)
         if not lse.all():  # it gives 0 for a row of −inf, and for a short row of NaN
             return None
+        out = out if Dv == D else out[..., :Dv]
         results.append((out, lse))
     if Tq == 1:
-        return out.reshape(q.shape), lse.reshape(B, Hq, 1)
+        return out.reshape(B, 1, Hq, Dv), lse.reshape(B, Hq, 1)
     if len(results) == 2:
         before, lse_before = results[0]
         share = (lse_before - lse).sigmoid_()[..., None]
@@ -129,9 +133,11 @@ def _attend(
     return out.transpose(1, 2), lse
 
 
-def _heads_first(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The kernel takes each head for a matrix with contiguous rows, and does not check."""
-    if x.stride(3) != 1 or x.stride(1) < x.shape[3]:
+def _heads_first(x: Tensor, dtype: torch.dtype, D: int) -> Tensor:
+    """The kernel takes each head for a matrix with contiguous rows of D, and does not check."""
+    if x.shape[3] < D:
+        x = F.pad(x, (0, D - x.shape[3]))
+    if x.stride(3) != 1 or x.stride(1) < D:
         x = x.clone(memory_format=torch.contiguous_format)
     return _cast(x, dtype).transpose(1, 2)
 

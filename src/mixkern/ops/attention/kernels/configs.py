@@ -21,6 +21,30 @@ WIDE_PASSES = {
     "k": (32, 2, 6, 9),
     "v": (64, 2, 5, 6),
 }
+# cuDNN builds a plan for each new shape, so it gets only lengths that are multiples of this. A rule
+# that counted calls instead would change a shape's results midway through a run.
+CUDNN_STEP = 256
+CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
+# By the head sizes, the longest sequence at which cuDNN is faster on Hopper: forward and backward.
+CUDNN_UP_TO = {
+    (64, 64): (1024, 1024),
+    (128, 128): (512, 512),
+    (192, 128): (math.inf, math.inf),
+    (256, 256): (0, math.inf),
+}
+
+
+class Plain(NamedTuple):
+    """Self-attention with no option but `causal`."""
+
+    batch: int
+    length: int
+    heads: int
+    group: int
+    dim: int
+    v_dim: int
+    element_bytes: int
+    causal: bool
 
 
 class Problem(NamedTuple):
@@ -155,6 +179,15 @@ def choose(
     if hopper:
         return Choice("hopper", hopper_tiles(problem, gpu))
     return Choice("triton", tiles(problem, gpu))
+
+
+@chooser
+def prefer_cudnn(problem: Plain, gpu: Gpu, backward: bool) -> bool:
+    """Whether cuDNN takes the pass, if PyTorch's switches and the strides allow it."""
+    batch, length, heads, _, dim, v_dim, element_bytes, _ = problem
+    if not gpu.hopper or element_bytes != 2 or batch * heads * length**2 < CUDNN_LOGITS:
+        return False
+    return length <= CUDNN_UP_TO.get((dim, v_dim), (0, 0))[backward]
 
 
 def _suits_hopper(problem: Problem) -> bool:

@@ -1,20 +1,56 @@
-"""Attention's two passes, each on the kernels that `configs.choose` picks."""
+"""Attention's two passes, each on the kernels that `configs` picks."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mixkern._core.cache import entry
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, allocate_like, planned, rehearsed
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import backward as triton_backward
-from mixkern.ops.attention.kernels import configs, hopper_backward, hopper_forward, hopper_wide
+from mixkern.ops.attention.kernels import (
+    configs,
+    cudnn,
+    hopper_backward,
+    hopper_forward,
+    hopper_wide,
+)
 from mixkern.ops.attention.kernels import forward as triton_forward
 from mixkern.ops.attention.kernels.backward_bias import bias_gradient
 from mixkern.ops.attention.kernels.backward_rows import prepare
 from mixkern.ops.attention.paged.inputs import Cache
 from mixkern.ops.attention.paged.kernels import decode
+
+
+def suits_cudnn(q: Tensor, v: Tensor, rule: Rule, backward: bool) -> bool:
+    """For a call with nothing but a rule. A replay keeps the answer, so only shapes decide it."""
+    (B, T, Hq, D), (_, Tk, Hkv, Dv) = q.shape, v.shape
+    if T % configs.CUDNN_STEP or Tk != T or rule.softcap or {*map(type, rule[:3])} != {int}:
+        return False
+    if rule[:3] != (0, T, 0) or rule.left < T - 1 or 0 < rule.right < T - 1:
+        return False
+    problem = configs.Plain(B, T, Hq, Hq // Hkv, D, Dv, q.element_size(), rule.right == 0)
+    known = entry(suits_cudnn, problem, q.get_device(), backward)
+    if known.value is None:
+        known.value = configs.prefer_cudnn(problem, gpu_of(q), backward)
+    return known.value
+
+
+def forward_on_cudnn(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    if cudnn.takes(rule, q, k, v):
+        return cudnn.forward(q, k, v, rule)
+    return forward(q, k, v, None, None, rule, None, None)
+
+
+def backward_on_cudnn(
+    dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, rule: Rule
+) -> list[Tensor]:
+    dout, out, lse = dout.contiguous(), out.contiguous(), lse.contiguous()
+    if cudnn.takes(rule, q, k, v, dout, out):
+        return cudnn.backward(dout, out, lse, q, k, v, rule)
+    return [*backward(dout, None, out, lse, q, k, v, None, None, rule, None, None, False)[:3]]
 
 
 @planned

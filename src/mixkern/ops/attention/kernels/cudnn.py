@@ -1,0 +1,51 @@
+"""Plain attention on cuDNN, for the passes in which `configs.prefer_cudnn` finds it faster."""
+
+import torch
+from torch import Tensor
+from torch.backends import cuda, cudnn
+
+from mixkern._device.gpu import tma_ready
+from mixkern._versions.torch import cudnn_attention, cudnn_attention_backward
+from mixkern.ops.attention.inputs import Rule
+
+OLDEST = 91900  # the version that the choice was measured on
+REACH = 2**31  # elements that an int32 offset addresses
+
+
+def takes(rule: Rule, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
+    """Whether PyTorch's switches allow cuDNN now, and it can read these tensors in place."""
+    if torch.are_deterministic_algorithms_enabled() or not cudnn.enabled:
+        return False
+    if not all(map(_readable, (q, k, v, *others))) or (cudnn.version() or 0) < OLDEST:
+        return False
+    params = cuda.SDPAParams(*_heads_first(q, k, v), None, 0.0, rule.right == 0, True)
+    return cuda.can_use_cudnn_attention(params)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    out, lse = cudnn_attention(*_heads_first(q, k, v), rule.right == 0, rule.scale)
+    # Autograd would refuse to let a caller write to a view that was made here.
+    return out.transpose(1, 2).contiguous().detach(), lse.contiguous().detach()
+
+
+def backward(
+    dout: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, rule: Rule
+) -> list[Tensor]:
+    """`out` and `lse` may come from any kernel. They and `dout` are contiguous."""
+    given = _heads_first(dout, q, k, v, out)
+    grads = cudnn_attention_backward(given, lse, rule.right == 0, rule.scale)
+    return [x.transpose(1, 2).contiguous() for x in grads]
+
+
+def _readable(x: Tensor) -> bool:
+    """PyTorch finds a plan by the inputs' strides alone, and takes the output's to follow them.
+
+    Ours is (B, T, H, D), so with another order we could get the plan of a user's own call.
+    """
+    (B, T, H, D), (batch, token, head, _) = x.shape, x.stride()
+    ordered = batch >= T * token and token >= H * head and head >= D
+    return ordered and B * batch < REACH and tma_ready(x)
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
