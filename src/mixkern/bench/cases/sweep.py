@@ -115,10 +115,11 @@ def _scans(
     packed: Callable[..., Work],
     models: dict[str, dict[str, int]],
     usual: str,
-    **more: Any,
+    unit: tuple[str, ...],
 ) -> Iterator[Shape]:
     """Short rows and one long row of each model; and of the `usual` one, float16 and documents."""
-    shape = functools.partial(_shape, kind=family, small={"T": 96, "longest": 48}, **more)
+    small = {"T": 96, "longest": 48}
+    shape = functools.partial(_shape, small=small, kind=family, unit=unit)
     for model, sizes in models.items():
         for T in 256, TOKENS:
             yield shape(f"{family}/{model}/{T}", rows, {"b": TOKENS // T, "T": T} | sizes, "rows")

@@ -18,12 +18,14 @@ def takes(rule: Rule, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
         return False
     if not all(map(_readable, (q, k, v, *others))) or (cudnn.version() or 0) < OLDEST:
         return False
-    params = cuda.SDPAParams(*_heads_first(q, k, v), None, 0.0, rule.right == 0, True)
+    q, k, v = _heads_first(q, k, v)
+    params = cuda.SDPAParams(q, k, v, None, 0.0, rule.right == 0, True)
     return cuda.can_use_cudnn_attention(params)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    out, lse = cudnn_attention(*_heads_first(q, k, v), rule.right == 0, rule.scale)
+    q, k, v = _heads_first(q, k, v)
+    out, lse = cudnn_attention(q, k, v, rule.right == 0, rule.scale)
     # Autograd would refuse to let a caller write to a view that was made here.
     return out.transpose(1, 2).contiguous().detach(), lse.contiguous().detach()
 
