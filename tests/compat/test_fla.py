@@ -54,6 +54,7 @@ def test_signature(name):
 
 @every_function
 @pytest.mark.parametrize("T", [1, 70])
+@pytest.mark.filterwarnings("ignore:transpose_state_layout")
 @pytest.mark.parametrize("layout", [None, "state_v_first", "transpose_state_layout"])
 def test_values_and_states_in_either_layout(name, T, layout):
     inputs, options = make(name, T=T), {"scale": 0.3, "use_qk_l2norm_in_kernel": True}
@@ -180,3 +181,12 @@ def test_it_compiles_as_one_graph(name, T):
 def test_what_cannot_be_honoured_raises(name, change, error, message):
     with pytest.raises(error, match=message):
         call(name, make(name, T=9), **change)
+
+
+@every_function
+def test_the_layouts_old_name_warns_and_excludes_the_new(name):
+    inputs = make(name, T=1) | {"initial_states": None}
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        call(name, inputs, transpose_state_layout=True)
+    with pytest.raises(ValueError, match="transpose_state_layout"):
+        call(name, inputs, transpose_state_layout=False, state_v_first=True)

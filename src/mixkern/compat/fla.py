@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def chunk_gated_delta_rule(
         g = _gate(args, g, _required("A_log", kwargs.get("A_log")), kwargs.get("dt_bias"))
     beta = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = _Call((q, k, v, g, beta), scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
+    v_first = _values_first(state_v_first, kwargs)
     results = call.run(initial_state, v_first, output_final_state, q.dtype)
     if not return_intermediate_states:
         return results
@@ -105,7 +106,7 @@ def chunk_kda(
         g = _gate(args, g, kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound)
     beta = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = _Call((q, k, v, g, beta), scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
+    v_first = _values_first(state_v_first, kwargs)
     results = call.run(initial_state, v_first, output_final_state, q.dtype)
     if not return_intermediate_states:
         return results
@@ -150,7 +151,7 @@ def fused_recurrent_gated_delta_rule(
         g = _widened(g)[..., None] + gk
     beta = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = _Call((q, k, v, g, beta), scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
+    v_first = _values_first(state_v_first, kwargs)
     return call.run(initial_state, v_first, output_final_state, v.dtype)
 
 
@@ -181,7 +182,7 @@ def fused_recurrent_kda(
         g = _gate(args, g, A_log, dt_bias, lower_bound)
     beta = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = _Call((q, k, v, g, beta), scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
+    v_first = _values_first(state_v_first, kwargs)
     return call.run(initial_state, v_first, output_final_state, v.dtype)
 
 
@@ -250,6 +251,20 @@ def _check_keywords(given: dict[str, Any], known: tuple[str, ...], cp_context: A
             raise TypeError(
                 f"{name} is given; it needs to be left out, as mixkern cannot honour it"
             )
+
+
+def _values_first(state_v_first: bool, given: dict[str, Any]) -> bool:
+    if "transpose_state_layout" not in given:
+        return state_v_first
+    if state_v_first:
+        raise ValueError(
+            "transpose_state_layout is given; with state_v_first it needs to be left out"
+        )
+    if not torch.compiler.is_compiling():  # a warning would break the graph
+        warnings.warn(
+            "transpose_state_layout is now state_v_first", DeprecationWarning, stacklevel=3
+        )
+    return given["transpose_state_layout"]
 
 
 def _check_tensors(

@@ -139,9 +139,9 @@ def flash_attn_varlen_func(
 
     if block_table is not None:
         if not (dropout or alibi_slopes is not None or needs_grad(q, k, v)):
-            pages = block_table, cu_seqlens_k.diff()
-            keywords = options.keywords | {"cu_seqlens_q": cu_seqlens_q}
-            return _run(lambda *x: as_results(attention_paged(*x, *pages, **keywords)), q, k, v)
+            pages = {"page_table": block_table, "kv_lens": cu_seqlens_k.diff()}
+            given: dict[str, Any] = options.keywords | pages | {"cu_seqlens_q": cu_seqlens_q}
+            return _run(lambda *x: as_results(attention_paged(*x, **given)), q, k, v)
         k, v = _gathered(k, v, block_table, keys)
     attend = functools.partial(packed, options, rows, keys)
     if alibi_slopes is not None or (return_attn_probs and dropout):  # these pad the sequences
@@ -171,9 +171,19 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with kv (Tk, 2, Hkv, D)."""
     k, v = _unstack("kv", kv, "Tk 2 Hkv D")
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rest = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, *rest, return_attn_probs)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        *rest,
+        return_attn_probs,
+    )
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -191,9 +201,10 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with qkv (T, 3, H, D)."""
     q, k, v = _unstack("qkv", qkv, "T 3 H D")
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     rest = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, dropout_p, *rest, return_attn_probs)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, *rest, return_attn_probs
+    )
 
 
 def _run(
