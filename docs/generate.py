@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 import mixkern
-from mixkern.compat import fla, mamba_ssm
+from mixkern.compat import fla, flash_attn, mamba_ssm
 from mixkern.hf.architectures import ARCHITECTURES, WRAPPERS
 from mixkern.hf.architectures.row import Architecture
 
@@ -128,7 +128,7 @@ def entry(module, name):
 
 def api():
     index, sections = [], []
-    for module in (mixkern, mixkern.distributed, fla, mamba_ssm):
+    for module in (mixkern, mixkern.distributed, fla, flash_attn, mamba_ssm):
         names = [x for x in module.__all__ if not inspect.ismodule(getattr(module, x))]
         names.sort(key=lambda name: (name[0].isupper(), name))
         links = [f"[`{x}`](#{(module.__name__ + x).replace('.', '').lower()})" for x in names]
