@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,11 @@ def as_rows(x: Tensor, kept: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
 
 
+def widened(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    """Each in this dtype. A `to` that changes nothing takes as long as a small product."""
+    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
+
+
 def in_window(start: Tensor | None, end: Tensor | None, rows: slice, keys: Tensor) -> Tensor:
     """Which of the positions `keys` each of these rows sees."""
     seen = torch.ones(rows.stop - rows.start, len(keys), dtype=torch.bool, device=keys.device)
@@ -34,10 +40,13 @@ def in_window(start: Tensor | None, end: Tensor | None, rows: slice, keys: Tenso
     return seen
 
 
-def span(start: Tensor | None, end: Tensor | None, rows: slice, length: int) -> tuple[int, int]:
-    """The shortest run of keys that holds the windows of all these rows."""
-    first = 0 if start is None else max(int(start[rows].min()), 0)
-    return first, length if end is None else min(int(end[rows].max()), length)
+def span(
+    start: Tensor | None, end: Tensor | None, rows: slice, length: int
+) -> tuple[int, int, bool]:
+    """The shortest run of keys that holds these rows' windows, and whether those differ."""
+    starts = {0} if start is None else set(start[rows].tolist())
+    ends = {length} if end is None else set(end[rows].tolist())
+    return max(min(starts), 0), min(max(ends), length), len(starts) + len(ends) > 2
 
 
 def silu_slope(x: Tensor) -> Tensor:

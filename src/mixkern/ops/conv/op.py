@@ -101,12 +101,13 @@ def step(call: Convolution, backend: str, indices: Tensor | None) -> Tensor:
         from mixkern.ops.conv.kernels import forward
 
         return forward.step(call, indices)
+    if backend != "reference":
+        return through_pool(portable.step, call, indices)[0]
 
     def advance(call: Convolution, _: bool) -> tuple[Tensor, Tensor]:
         assert call.initial is not None
         state, x, W = call.initial, call.x[:, None], call.weight.shape[1]
-        reached = call._replace(x=x, initial=state[:, state.shape[1] - (W - 1) :])
-        y, _final = exact(reached) if backend == "reference" else portable.forward(reached, False)
+        y, _final = exact(call._replace(x=x, initial=state[:, state.shape[1] - (W - 1) :]))
         return y[:, 0].clone(), torch.cat([state, x.to(state.dtype)], dim=1)[:, 1:]
 
     return through_pool(advance, call, indices)[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.portable import silu_slope
+from mixkern._core.portable import silu_slope, widened
 from mixkern._core.sequences import Run, runs_of, state_count
 from mixkern.ops.conv.inputs import Convolution
 
@@ -26,6 +26,19 @@ def forward(call: Convolution, keep_final: bool) -> tuple[Tensor, Tensor]:
         if keep_final and run.final is not None:
             final[run.final] = _inputs(call, run, run.stop, run.stop)
     return y, final
+
+
+def step(call: Convolution, _: bool) -> tuple[Tensor, Tensor]:
+    """y and the new states, for a call with no T axis."""
+    assert call.initial is not None
+    held, W = call.initial.shape[1], call.weight.shape[1]
+    window = torch.cat([call.initial, call.x.unsqueeze(1)], 1)
+    reached = window if held < W else window[:, -W:]
+    reached, weight, bias = widened(wide(call.x.dtype), reached, call.weight, call.bias)
+    y = (reached * weight.T).sum(1)
+    y = y if bias is None else y.add_(bias)
+    y = F.silu(y, inplace=True) if call.silu else y
+    return y.to(call.x.dtype).contiguous(), window.narrow(1, 1, held)
 
 
 def backward(call: Convolution, dy: Tensor, dfinal: Tensor | None) -> Gradients:

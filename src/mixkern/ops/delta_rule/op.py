@@ -91,7 +91,7 @@ def step(call: Rule, backend: str, indices: Tensor | None) -> Tensor:
 
         return tokens.step(call, indices)
     if backend != "reference":
-        return portable.step(call, indices)
+        return through_pool(portable.step, call, indices)[0]
     q, k, v, g, beta = (x[:, None] for x in call[:5])
     call = call._replace(q=q, k=k, v=v, g=g, beta=beta)
     return through_pool(exact, call, indices)[0][:, 0].clone()

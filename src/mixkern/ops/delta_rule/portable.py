@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.pools import from_pool
+from mixkern._core.portable import widened
 from mixkern._core.sequences import Run, runs_of, state_count
 from mixkern.ops.delta_rule.decays import ByChannel, ByHead, after, before, decay, onward, up_to
 from mixkern.ops.delta_rule.inputs import NORM_EPS, Rule
@@ -159,32 +159,23 @@ def backward(call: Rule, do: Tensor, dfinal: Tensor | None) -> Gradients:
     return dq, dk, *others, dinitial
 
 
-def step(call: Rule, indices: Tensor | None) -> Tensor:
-    """`call` has no T axis, and its initial states are updated."""
-    pool, dtype = call.initial, wide(call.v.dtype)
-    assert pool is not None
-
-    def advance(states: Tensor) -> tuple[Tensor, Tensor]:
-        states = states.to(dtype).contiguous()
-        return _one_token(call, states, *call[:5]).to(call.v.dtype), states
-
-    if indices is None:
-        o, final = advance(pool)
-        if final is not pool:
-            pool.copy_(final)
-    else:
-        o, _, used = from_pool(advance, pool, indices)
-        o[~used] = 0
-    return o
+def step(call: Rule, _: bool) -> tuple[Tensor, Tensor]:
+    """o and the new states, for a call with no T axis. It may overwrite the initial states."""
+    state = widened(wide(call.v.dtype), call.initial)[0].contiguous()
+    o = _one_token(call, state, *call[:5])
+    return o.to(call.v.dtype, copy=True), state  # the caller could not edit a view
 
 
 def _one_token(call: Rule, state: Tensor, *token: Tensor) -> Tensor:
     """Update `state` in place and return o, from a q, k, v, g and beta without a T axis."""
-    q, k, v, g, beta = (x.to(state.dtype) for x in token)
-    q, k = (_for_value_heads(x, v.shape[1], 1)[:, :, None] for x in _queries_and_keys(call, q, k))
-    state.mul_(decay(g if g.ndim == 3 else g[..., None])[..., None])
-    state.addcmul_(k.mT, (v[:, :, None] - k @ state).mul_(beta[..., None, None]))
-    return (q @ state).view(v.shape).clone()  # the caller could not edit a view
+    (q, k, v, g, beta), (b, H, K, V) = widened(state.dtype, *token), state.shape
+    qk = torch.stack([q, k], 2)
+    qk = qk.mul_(_inverse_norm(qk)) if call.normalize else qk
+    q, k = _for_value_heads(qk, H, 1).reshape(b * H, 2, K).chunk(2, 1)
+    state = state.view(b * H, K, V).mul_(decay(g).reshape(b * H, K if g.ndim == 3 else 1, 1))
+    error = v.reshape(b * H, 1, V) - torch.bmm(k, state)
+    state.addcmul_(k.mT, error.mul_(beta.reshape(b * H, 1, 1)))
+    return torch.bmm(q * call.scale, state).view(b, H, V)
 
 
 def _solve(system: Tensor, x: Tensor, upper: bool = False) -> Tensor:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import wide
-from mixkern._core.portable import block_elements, in_window, runs, span
+from mixkern._core.portable import block_elements, in_window, runs, span, widened
 
 _KEYS = 1024  # in a block
 
@@ -23,14 +24,17 @@ def scores(
 ) -> None:
     dtype = out.dtype
     out.fill_(-torch.inf)
-    for rows in runs(0, len(q), _tokens_per_block(q)):
-        queries, gains = q[rows].to(dtype), scale * weights[rows, None].to(dtype)
-        for keys in runs(*span(start, end, rows, len(k)), _KEYS):
-            block = (gains @ (queries @ k[keys].to(dtype).T).relu_())[:, 0]
+    for rows in runs(0, q.shape[0], _tokens_per_block(q)):
+        queries, gains = widened(dtype, q[rows], weights[rows, None])
+        gains, (first, last, differ) = scale * gains, span(start, end, rows, k.shape[0])
+        for keys in runs(first, last, _KEYS):
+            block = torch.bmm(gains, F.linear(queries, k[keys].to(dtype)).relu_()).squeeze(1)
             if k_scale is not None:
                 block *= k_scale[keys].to(dtype)
-            seen = in_window(start, end, rows, torch.arange(keys.start, keys.stop, device=q.device))
-            out[rows, keys] = block.where(seen, -torch.inf)
+            if differ:
+                places = torch.arange(keys.start, keys.stop, device=q.device)
+                block = block.where(in_window(start, end, rows, places), -torch.inf)
+            out[rows, keys] = block
 
 
 def scores_at(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, scale: float) -> Tensor:
@@ -114,7 +118,7 @@ def _add_windows(
         queries, gains = q[rows].to(dtype), weights[rows, :, None].to(dtype)
         # A NaN reaches the gradients through `active` alone, so it stays inside its windows.
         finite_queries = _finite(queries).flatten(0, 1)
-        for keys in runs(*span(start, end, rows, len(k)), _KEYS):
+        for keys in runs(*span(start, end, rows, len(k))[:2], _KEYS):
             block = k[keys].to(dtype)
             seen = in_window(start, end, rows, torch.arange(keys.start, keys.stop, device=q.device))
             hidden = ~seen[:, None]

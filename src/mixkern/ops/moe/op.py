@@ -14,7 +14,7 @@ from mixkern._core.autograd import (
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.ops import define_op
-from mixkern.ops.moe import layer, portable
+from mixkern.ops.moe import layer, portable, portable_step
 from mixkern.ops.moe.inputs import Experts, Product, Routes
 from mixkern.ops.moe.layer import empty_weight_gradient, weight_gradient
 
@@ -93,6 +93,8 @@ def _experts(
         out = steps.for_few_tokens(call, expert_ids, b_up)
         if out is not None:
             return [out]
+    if not keep and steps is portable and portable_step.takes(call):
+        return [portable_step.forward(call, expert_ids, b_up)]
     return list(layer.forward(call, backend, steps, expert_ids, b_up, keep))
 
 

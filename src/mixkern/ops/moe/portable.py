@@ -46,7 +46,7 @@ def activated_matmul(
             product.masked_fill_(product > activation.limit, torch.inf)
             up = _gate_and_up(product, activation)[1]
             up.masked_fill_(up < -activation.limit, -torch.inf)
-        out[rows] = _activate(product, activation)
+        out[rows] = activate(product, activation)
         if kept is not None:
             kept[rows] = product
     return out, kept
@@ -94,7 +94,7 @@ def activation_gradient(
     dkept, dweights = torch.zeros_like(kept), torch.zeros_like(weights)
     for e, rows in _groups(sizes, len(kept)):
         x, weight = kept[rows].to(weights.dtype), weights[rows, None]
-        inner = _activate(x, activation)
+        inner = activate(x, activation)
         dweights[rows] = (inner * dinner[rows]).sum(1)
         if bias is not None:
             dweights[rows] += dout[rows].to(x.dtype) @ bias[e].to(x.dtype)
@@ -192,7 +192,7 @@ def _factors(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor, str]:
     return gate, up, activation.name
 
 
-def _activate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return x.relu().square()
     gate, up, name = _factors(x, activation)

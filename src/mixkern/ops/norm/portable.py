@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.portable import as_rows, runs, silu_slope, through_unit_rms, unit_rms
+from mixkern._core.portable import as_rows, runs, silu_slope, through_unit_rms, unit_rms, widened
 from mixkern.ops.norm.inputs import Norm
 
 BLOCK = 1 << 20  # elements
@@ -19,15 +19,13 @@ def forward(call: Norm, residual: Tensor | None) -> tuple[Tensor, ...]:
     if residual is not None:
         total = torch.add(call.x, residual, out=call.x.new_empty(call.x.shape))
         return *forward(call._replace(x=total), None), total
-    y, gains = call.x.new_empty(call.x.shape), _gains(call)
-    for rows, x, z in _blocks(call.x, call.z):
-        if z is None:
-            out = _normed(call, x)[0] * gains
-        elif call.options.norm_before_gate:
-            out = _normed(call, x)[0] * gains * _gate(call, z)
-        else:
-            out = _normed(call, x * _gate(call, z))[0] * gains
-        as_rows(y)[rows] = out
+    x, gains = call.x, _gains(call)
+    if 0 < x.numel() <= BLOCK:
+        y = _normalize(call, gains, *widened(wide(x.dtype), x, call.z))
+        return (y.to(x.dtype).contiguous(),)
+    y = x.new_empty(x.shape)
+    for rows, *block in _blocks(x, call.z):
+        as_rows(y)[rows] = _normalize(call, gains, *block)
     return (y,)
 
 
@@ -43,7 +41,7 @@ def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None)
         if dweight is not None:
             dweight += (grad * after * normed).sum(0)
         dnormed, groups = (_groups(call, v) for v in (grad * after * gains, normed))
-        dgated = through_unit_rms(dnormed, groups, scale).flatten(1)
+        dgated = through_unit_rms(dnormed, groups, scale.view(*groups.shape[:2], 1)).flatten(1)
         as_rows(dx)[rows] = dgated * before if passed is None else dgated + passed
         if dz is not None:
             dgate = grad * normed * gains if gate_last else dgated * x
@@ -52,12 +50,23 @@ def backward(call: Norm, weight_learns: bool, dy: Tensor, dtotal: Tensor | None)
     return dx, dweight, dz
 
 
+def _normalize(call: Norm, gains: Any, x: Tensor, z: Tensor | None) -> Tensor:
+    if z is None:
+        return _normed(call, x)[0] * gains
+    if call.options.norm_before_gate:
+        return _normed(call, x)[0] * gains * _gate(call, z)
+    return _normed(call, x * _gate(call, z))[0] * gains
+
+
 def _gate(call: Norm, z: Tensor) -> Tensor:
     return z.sigmoid() if call.options.sigmoid else F.silu(z)
 
 
 def _gains(call: Norm) -> Any:
-    return 1.0 if call.weight is None else call.weight.to(wide(call.x.dtype)) + call.options.offset
+    if call.weight is None:
+        return 1.0
+    (weight,), offset = widened(wide(call.x.dtype), call.weight), call.options.offset
+    return weight + offset if offset else weight
 
 
 def _blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
@@ -68,9 +77,11 @@ def _blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
 
 
 def _groups(call: Norm, x: Tensor) -> Tensor:
-    return x.unflatten(1, (x.shape[1] // call.size, call.size))
+    return x.unflatten(-1, (x.shape[-1] // call.size, call.size))
 
 
 def _normed(call: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
+    if call.size == x.shape[-1]:
+        return unit_rms(x, call.options.eps)
     normed, scale = unit_rms(_groups(call, x), call.options.eps)
-    return normed.flatten(1), scale
+    return normed.flatten(-2), scale

@@ -14,7 +14,7 @@ from mixkern._core.autograd import (
 from mixkern._core.backends import use_kernels
 from mixkern._core.checks import wide
 from mixkern._core.ops import define_op
-from mixkern._core.pools import Forward, through_pool
+from mixkern._core.pools import through_pool
 from mixkern._core.sequences import any_tokens, state_count
 from mixkern.ops.ssd import portable, reference
 from mixkern.ops.ssd.inputs import Scan
@@ -91,9 +91,10 @@ def step(call: Scan, backend: str, indices: Tensor | None) -> Tensor:
         from mixkern.ops.ssd.kernels.step import step
 
         return step(call, indices)
+    if backend != "reference":
+        return through_pool(portable.step, call, indices)[0]
     x, dt, B, C, z = (
         v if v is None else v[:, None] for v in (call.x, call.dt, call.B, call.C, call.z)
     )
     call = call._replace(x=x, dt=dt, B=B, C=C, z=z)  # type: ignore[arg-type]
-    forward: Forward[Scan] = exact if backend == "reference" else portable.forward
-    return through_pool(forward, call, indices)[0][:, 0].clone()
+    return through_pool(exact, call, indices)[0][:, 0].clone()

@@ -13,7 +13,7 @@ from torch import Tensor, einsum
 
 from mixkern._core.autograd import Gradients
 from mixkern._core.checks import wide
-from mixkern._core.portable import silu_slope
+from mixkern._core.portable import silu_slope, widened
 from mixkern._core.sequences import Run, runs_of, state_count
 from mixkern.ops.ssd.inputs import Scan
 
@@ -78,7 +78,7 @@ class _Chunks(NamedTuple):
 
 
 def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
-    x, delta, D = call.x, _steps_of(call)[0], _skip(call)
+    x, delta, D = call.x, _step_sizes(call)[0], _skip(call)
     y = x.new_zeros(x.shape)
     count = state_count(x, call.cu_seqlens) if keep_final else 0
     final = delta.new_empty(count, *x.shape[2:], call.B.shape[3])
@@ -96,8 +96,26 @@ def forward(call: Scan, keep_final: bool) -> tuple[Tensor, Tensor]:
     return y, final
 
 
+def step(call: Scan, _: bool) -> tuple[Tensor, Tensor]:
+    """y and the new states, for a call with no T axis. It may overwrite the initial states."""
+    assert call.initial is not None
+    (b, H, P, N), G, dtype = call.initial.shape, call.B.shape[1], wide(call.x.dtype)
+    state, x, B, C, A = widened(dtype, call.initial, call.x, call.B, call.C, call.A)
+    state, delta = state.contiguous(), _step_sizes(call)[0]
+    rows = state.mul_((delta * A).exp_().view(b, H, 1, 1)).view(b * G, H // G * P, N)
+    rows.addcmul_((x * delta.unsqueeze(2)).reshape(*rows.shape[:2], 1), B.reshape(b * G, 1, N))
+    y = torch.bmm(C.reshape(b * G, 1, N), rows.mT).view(b, H, P)
+    if (D := call.D) is not None:
+        y.addcmul_(x, D if D.ndim == 2 else D.unsqueeze(1))
+    if call.z is not None:
+        y.mul_(F.silu(call.z.to(dtype)))
+    return y.to(call.x.dtype, copy=True), state  # the caller could not edit a view
+
+
 def backward(call: Scan, dy: Tensor, dfinal: Tensor | None) -> Gradients:
-    x, B, z, (delta, slope), D = call.x, call.B, call.z, _steps_of(call), _skip(call)
+    x, B, z, (delta, soft, raw), D = call.x, call.B, call.z, _step_sizes(call), _skip(call)
+    slope = (delta == soft) * (raw.sigmoid() if call.softplus else 1)
+    del soft, raw
     dx, dB, dC, dz, dinitial = (
         None if v is None else v.new_zeros(v.shape) for v in (x, B, call.C, z, call.initial)
     )
@@ -184,19 +202,12 @@ def _state(call: Scan, run: Run, states: Tensor | None, rows: slice | None) -> T
     return states[rows].to(dtype).unflatten(1, (G, H // G))
 
 
-def step_sizes(
-    dt: Tensor, bias: Tensor | None, softplus: bool, low: float, high: float
-) -> tuple[Tensor, Tensor]:
-    """δ, and its derivative with respect to dt, in dt's dtype."""
-    raw = dt if bias is None else dt + bias.to(dt.dtype)
-    soft = F.softplus(raw, threshold=50) if softplus else raw
-    delta = soft.clamp(low, high)
-    return delta, (delta == soft) * (raw.sigmoid() if softplus else 1)
-
-
-def _steps_of(call: Scan) -> tuple[Tensor, Tensor]:
-    dt = call.dt.to(wide(call.x.dtype))
-    return step_sizes(dt, call.dt_bias, call.softplus, call.low, call.high)
+def _step_sizes(call: Scan) -> tuple[Tensor, Tensor, Tensor]:
+    """δ, δ before its clamp, and that before its softplus."""
+    dt, bias = widened(wide(call.x.dtype), call.dt, call.dt_bias)
+    raw = dt if bias is None else dt + bias
+    soft = F.softplus(raw, threshold=50) if call.softplus else raw
+    return soft.clamp(call.low, call.high), soft, raw
 
 
 def _skip(call: Scan) -> Tensor | None:
