@@ -9,19 +9,20 @@ from tests.hf import tiny
 PLAIN = dict(scale=None, softcap=None, sinks=None)
 
 
-def heads(v_dim=8):
+def heads(v_dim=8, queries=1):
     torch.manual_seed(0)
-    return torch.randn(3, 6, 1, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, v_dim)
+    return torch.randn(3, 6, queries, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, v_dim)
 
 
+@pytest.mark.parametrize(("queries", "window"), [(1, 7), (3, None), (3, 5)])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("v_dim", [8, 4])
 @pytest.mark.parametrize(
     "options", [{}, dict(softcap=0.5, scale=0.9), dict(sinks=torch.linspace(-1, 2, 6))]
 )
-def test_it_is_attention(options, v_dim, padded):
+def test_it_is_attention(options, v_dim, padded, queries, window):
     bounds = [torch.tensor([0, 3, 0]), torch.tensor([7, 6, 0])] * padded  # the last row is empty
-    mask, given = Mask((1, 7), 7, 6, *bounds), heads(v_dim)
+    mask, given = Mask((queries, 7), window, 7 - queries, *bounds), heads(v_dim, queries)
     exact = [x.transpose(1, 2).double() for x in given]
     expected = mixkern.attention(*exact, **options, **mask.arguments("cpu"), backend="reference")
     tiny.assert_close(attend_last(*given, mask, PLAIN | options), expected.float())

@@ -47,7 +47,8 @@ def attend(
         refuse_unread()
     if dropout and module.training:  # some layers pass their rate in evaluation too
         options["dropout"] = dropout
-    if is_cpu_step(query) and (out := attend_last(query, key, value, mask, options)) is not None:
+    is_step = is_cpu_step(query, token_axis=2)
+    if is_step and (out := attend_last(query, key, value, mask, options)) is not None:
         return out, None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return attend_heads(q, k, v, mask, options), None

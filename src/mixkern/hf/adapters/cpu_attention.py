@@ -1,4 +1,4 @@
-"""Attention for one token on the CPU, where `attention`'s checks and blocks outlast its work."""
+"""Attention for a step or a draft on the CPU, where `attention`'s checks outlast its work."""
 
 from typing import Any
 
@@ -7,33 +7,39 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixkern._core.checks import autocasting, wide
+from mixkern._core.portable import widened
 from mixkern.hf.inputs.masks import Mask
 
 
 def attend_last(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]
 ) -> Tensor | None:
-    """(B, H, T, D) in, (B, 1, H, D) out. None unless one query sees all keys but the padding."""
+    """(B, H, T, D) in, (B, T, H, D) out. None unless a few queries follow the cached keys."""
     (B, H, T, D), (_, heads, keys, Dv) = q.shape, v.shape
-    if (T, keys) != mask.lengths or not mask.hides_only_padding or "dropout" in options:
+    if (T, keys) != mask.lengths or not mask.is_step or "dropout" in options:
         return None
+    scale, softcap, sinks, seen = options["scale"], options["softcap"], options["sinks"], mask.seen
     # The heads of a group stand as the queries of one head, which reads its keys once.
-    q, scale = q.reshape(B, heads, -1, D), options["scale"]
-    softcap, sinks = options["softcap"], options["sinks"]
     if softcap is None and sinks is None and Dv == D:
-        out = F.scaled_dot_product_attention(q, k, v, mask.real_keys, scale=scale)
-        return out.reshape(B, 1, H, D).contiguous()
+        if T == 1:
+            out = F.scaled_dot_product_attention(
+                q.reshape(B, heads, -1, D), k, v, seen, scale=scale
+            )
+            return out.reshape(B, 1, H, D).contiguous()
+        out = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).contiguous()
     if autocasting(q):
         return None
-    dtype = wide(q.dtype)
-    scores = (q.to(dtype) @ k.to(dtype).mT).mul_(D**-0.5 if scale is None else scale)
-    if softcap:
-        scores.div_(softcap).tanh_().mul_(softcap)
-    if mask.real_keys is not None:
-        scores = scores.where(mask.real_keys, -torch.inf)
+    given, scale = q.dtype, D**-0.5 if scale is None else scale
+    q, k, v, sinks = widened(wide(given), q, k, v, sinks)
+    scores = torch.bmm(q.reshape(B * heads, -1, D), k.flatten(0, 1).mT).view(B, H, T, keys)
+    scores = scores.mul_(scale / softcap).tanh_().mul_(softcap) if softcap else scores.mul_(scale)
+    if seen is not None:
+        scores = scores.where(seen, -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.to(dtype).view(heads, -1, 1).expand(B, -1, -1, 1)], -1)
-    weights = scores.softmax(-1)[..., :keys]
-    if sinks is None and mask.real_keys is not None:  # a row may be all padding
-        weights = weights.where(mask.real_keys, 0)
-    return (weights @ v.to(dtype)).view(B, 1, H, Dv).to(q.dtype)
+        scores = torch.cat([scores, sinks.view(H, 1, 1).expand(B, H, T, 1)], -1)
+    weights = scores.softmax(-1).narrow(-1, 0, keys)
+    if sinks is None and seen is not None:  # a row may be all padding
+        weights = weights.where(seen, 0)
+    out = torch.bmm(weights.reshape(B * heads, -1, keys), v.flatten(0, 1))
+    return out.view(B, H, T, Dv).transpose(1, 2).to(given).contiguous()

@@ -18,7 +18,7 @@ from mixkern.ops.delta_rule import delta_rule, delta_rule_step
 def mix_qwen3_5(mixer: Any, *args: Any, **kwargs: Any) -> Tensor:
     hidden, recurrence = _begin(mixer, *args, **kwargs)
     widths = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
-    qkv = recurrence.convolve(mixer.in_proj_qkv(hidden)).split(widths, -1)
+    qkv = recurrence.convolve(mixer.in_proj_qkv(hidden)).split_with_sizes(widths, -1)
     g, beta = _decay(mixer, mixer.in_proj_a(hidden)), mixer.in_proj_b(hidden).sigmoid()
     y = _rule(mixer, recurrence, qkv, g, beta)
     return mixer.out_proj(mixer.norm(y, mixer.in_proj_z(hidden).view(y.shape)).flatten(2))

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from mixkern.hf.adapters import probing
 from mixkern.hf.adapters.adapter import Adapter
-from mixkern.hf.adapters.plain import has_settings, is_plain, keeping_dtype
+from mixkern.hf.adapters.cpu_norm import normalize_step
+from mixkern.hf.adapters.plain import has_settings, is_cpu_step, is_plain, keeping_dtype
 from mixkern.hf.patching.classes import has_own_forward, stock_class, stock_forward
 from mixkern.ops.norm import gated_rms_norm
 
@@ -37,6 +38,9 @@ def normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
     if torch.compiler.is_compiling() or kwargs or not _takes(norm, form, args):
         return stock_forward(norm)(norm, *args, **kwargs)
     x, gate = args
+    if is_cpu_step(x):
+        y = normalize_step(x, norm.weight, form.eps)
+        return y.mul_(_ACTIVATIONS[form.activation](gate.float())).to(x.dtype)
     with keeping_dtype(x):
         return gated_rms_norm(
             x, norm.weight, gate, eps=form.eps, norm_before_gate=True, activation=form.activation

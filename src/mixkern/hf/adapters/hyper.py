@@ -17,6 +17,7 @@ from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import (
     has_settings,
     is_bare,
+    is_cpu_step,
     is_plain,
     keeping_dtype,
     sole_input,
@@ -65,10 +66,10 @@ def find(model: nn.Module, options: Options) -> Iterator[Layer | Left]:
 
 def collapse(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
     x = sole_input(args, kwargs)
-    if x is None or not _is_as_probed(module) or x.ndim != 4 or x.shape[2] != module.hc_mult:
+    if x is None or is_cpu_step(x) or not _is_as_probed(module):
         return stock_forward(module)(module, *args, **kwargs)
     weights = module.fn, module.base, module.scale
-    if not all(map(is_plain, weights)):
+    if x.ndim != 4 or x.shape[2] != module.hc_mult or not all(map(is_plain, weights)):
         return stock_forward(module)(module, x)
     norm_eps = getattr(module.input_norm, module._mixkern_state.norm.eps)
     with keeping_dtype(x):
@@ -79,7 +80,8 @@ def collapse(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Te
 
 def run_layer(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     stock, mixing = stock_forward(layer), layer._mixkern_state
-    if torch.compiler.is_compiling() or not has_settings(layer, mixing.settings):
+    stays_stock = torch.compiler.is_compiling() or (args and is_cpu_step(args[0]))
+    if stays_stock or not has_settings(layer, mixing.settings):
         return stock(layer, *args, **kwargs)
     return stock(_deferring(layer, mixing.connections), *args, **kwargs)
 

@@ -9,6 +9,8 @@ from transformers import Cache
 
 from mixkern._core.backends import LIMITS
 from mixkern.hf.adapters.adapter import Adapter
+from mixkern.hf.adapters.cpu_norm import normalize_step
+from mixkern.hf.adapters.plain import is_cpu_step, is_plain
 from mixkern.hf.adapters.recurrence import Recurrence, convolve, filter_width, rates_of
 from mixkern.hf.inputs.batch import Batch
 from mixkern.ops.norm import gated_rms_norm
@@ -30,26 +32,26 @@ def mix(
         projected = mixer.in_proj(hidden * mixer.ssm_in_multiplier) * mixer.mup_vector
     else:
         projected = mixer.in_proj(hidden)
-    z, xBC, dt = projected.split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
+    widths = [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
+    z, xBC, dt = projected.split_with_sizes(widths, -1)
     y = _scan(mixer, recurrence, recurrence.hide(recurrence.convolve(xBC)), dt).flatten(2)
     y = mixer.norm(y, z) if getattr(mixer, "mamba_rms_norm", True) else y * F.silu(z)
     return mixer.out_proj(y.to(hidden.dtype))
 
 
 def normalize(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
-    return gated_rms_norm(
-        hidden_states,
-        norm.weight,
-        gate,
-        eps=norm.variance_epsilon,
-        group_size=getattr(norm, "group_size", len(norm.weight) // getattr(norm, "n_groups", 1)),
-        norm_before_gate=getattr(norm, "norm_before_gate", False),
-    )
+    x, weight, eps = hidden_states, norm.weight, norm.variance_epsilon
+    size = getattr(norm, "group_size", None) or len(weight) // getattr(norm, "n_groups", 1)
+    before = getattr(norm, "norm_before_gate", False)
+    if is_cpu_step(x) and is_plain(x) and is_plain(weight) and gate is not None and not before:
+        groups = (x * F.silu(gate.float())).unflatten(-1, (-1, size))
+        return normalize_step(groups, None, eps).flatten(-2).mul_(weight).to(x.dtype)
+    return gated_rms_norm(x, weight, gate, eps=eps, group_size=size, norm_before_gate=before)
 
 
 def _scan(mixer: Any, recurrence: Recurrence, xBC: Tensor, dt: Tensor) -> Tensor:
     width = mixer.n_groups * mixer.ssm_state_size
-    x, B, C = xBC.split([mixer.intermediate_size, width, width], -1)
+    x, B, C = xBC.split_with_sizes([mixer.intermediate_size, width, width], -1)
     A, limits = rates_of(mixer, torch.float32), tuple(mixer.time_step_limit)
     steps = {"dt_bias": mixer.dt_bias, "dt_softplus": True, "dt_limit": limits}
     if recurrence.real is not None:

@@ -15,6 +15,7 @@ from mixkern.hf.adapters.adapter import Adapter, Layer
 from mixkern.hf.adapters.plain import (
     has_settings,
     is_bare,
+    is_cpu_step,
     is_plain,
     is_plain_linear,
     plain_operands,
@@ -101,7 +102,7 @@ def _whole(x: Tensor, gate_first: bool, activation: str, *operands: Any) -> Tens
 
 def _is_step(x: Tensor) -> bool:
     """Decoding is bound by the host, which launches stock's two kernels sooner than our one."""
-    return x.ndim > 1 and x.shape[-2] == 1 and not torch.is_grad_enabled()
+    return (x.ndim > 1 and x.shape[-2] == 1 and not torch.is_grad_enabled()) or is_cpu_step(x)
 
 
 def _is_unchanged(mlp: Any) -> bool:

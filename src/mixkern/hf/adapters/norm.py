@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mixkern._versions.torch import member
 from mixkern.hf.adapters import gated_norm, probing
 from mixkern.hf.adapters.adapter import Adapter, Layer
+from mixkern.hf.adapters.cpu_norm import normalize_step
 from mixkern.hf.adapters.plain import (
     has_settings,
     is_bare,
@@ -80,18 +81,12 @@ def normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def apply(gain: Gain, x: Tensor) -> Tensor:
-    if is_cpu_step(x) and not torch.is_autocast_enabled("cpu"):
-        return _apply_directly(gain, x)
-    with keeping_dtype(x):
-        y = rms_norm(x, gain.weight, eps=gain.eps, offset=gain.offset)
+    if is_cpu_step(x):
+        y = normalize_step(x, gain.weight, gain.eps, gain.offset)
+    else:
+        with keeping_dtype(x):
+            y = rms_norm(x, gain.weight, eps=gain.eps, offset=gain.offset)
     return y if (dtype := gain.dtype(x)) == y.dtype else y.to(dtype)
-
-
-def _apply_directly(gain: Gain, x: Tensor) -> Tensor:
-    if not gain.offset and (gain.weight is None or gain.weight.dtype == x.dtype):
-        return torch.rms_norm(x, x.shape[-1:], gain.weight, gain.eps)
-    weight = None if gain.weight is None else gain.weight.float() + gain.offset
-    return torch.rms_norm(x.float(), x.shape[-1:], weight, gain.eps).to(gain.dtype(x))
 
 
 def absorbable(norm: Any) -> Gain | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mixkern._core.checks import autocasting
 from mixkern._core.ops import full_precision
 from mixkern._versions.torch import has_hooks, member, own_modules
+from mixkern.hf.inputs.masks import DRAFT
 
 _TYPES = (Tensor, nn.Parameter)
 # Stock layers round float64 to float32 here and there, and no kernel computes in it.
@@ -36,11 +37,12 @@ def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     return args[0] if is_plain(args[0]) else None
 
 
-def is_cpu_step(x: Any) -> bool:
-    """Whether x is one token's, on the CPU, where an operation's checks outlast its work."""
-    if type(x) is not Tensor or not x.is_cpu or torch.is_grad_enabled():
+def is_cpu_step(x: Any, token_axis: int = 1) -> bool:
+    """Whether x is one token's or a draft's, on the CPU, where checks outlast an operation."""
+    if type(x) is not Tensor or not x.is_cpu or torch.is_grad_enabled() or x.ndim < 3:
         return False
-    return 1 in x.shape[1:-1] and not torch.compiler.is_compiling() and postponer.get() is None
+    is_short = x.shape[token_axis] <= DRAFT or x.shape[-2] == 1  # a norm may take heads first
+    return is_short and not torch.compiler.is_compiling() and postponer.get() is None
 
 
 def is_bare(module: nn.Module) -> bool:

@@ -80,7 +80,7 @@ class Recurrence:
         """For runs of channels that lie in separate tensors. Only a cache needs them joined."""
         widths = [x.shape[-1] for x in parts]
         if self.cache is not None:
-            return list(self.convolve(torch.cat(parts, -1)).split(widths, -1))
+            return list(self.convolve(torch.cat(parts, -1)).split_with_sizes(widths, -1))
         runs = [(sum(widths[:i]), sum(widths[: i + 1])) for i in range(len(parts))]
         return [self.convolve(x, run) for x, run in zip(parts, runs, strict=True)]
 
@@ -95,8 +95,8 @@ class Recurrence:
         if self.cache is None:
             return whole(**tokens, **others, seq_idx=self.seq_idx)
         if self.is_step:
-            token = {name: x[:, 0] for name, x in tokens.items()}
-            return step(self.layer.recurrent_states[0], **token, **others)[:, None]
+            token = {name: x.squeeze(1) for name, x in tokens.items()}
+            return step(self.layer.recurrent_states[0], **token, **others).unsqueeze(1)
         state = self.layer.recurrent_states[0].clone() if self.continues else None
         others["return_final_states"] = True
         # Assisted generation asks for the states after each of the last tokens, to roll back to.
@@ -140,7 +140,7 @@ def convolve(
         weight, bias = weight[slice(*channels)], None if bias is None else bias[slice(*channels)]
     if step is None:
         return causal_conv1d(x.mT, weight, bias, **options).mT
-    return causal_conv1d_step(step, x[..., 0], weight, bias, **options)[..., None]
+    return causal_conv1d_step(step, x.squeeze(2), weight, bias, **options).unsqueeze(2)
 
 
 def rates_of(mixer: Any, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,8 @@ from mixkern.hf.inputs.images import Images
 from mixkern.hf.inputs.pages import Pages
 from mixkern.hf.refusals import refuse, refuse_if, refuse_unread
 
+DRAFT = 16  # the most tokens that a pass on the CPU may have to count as a step
+
 _OVERLAY = "a mask other than causal, sliding or padding (chunked or bidirectional)"
 _ARGUMENTS = ("causal", "window", "q_offset", "kv_start", "kv_end", "bias")
 
@@ -60,23 +62,29 @@ class Mask:
         return replace(self, lengths=lengths, q_offset=offset, bias=bias, dropped=dropped)
 
     @functools.cached_property
-    def hides_only_padding(self) -> bool:
-        """Whether it is for one query, which comes last and whose window holds all the keys."""
+    def is_step(self) -> bool:
+        """Whether it is for one query or a draft's, which come last and together span all keys."""
         queries, keys = self.lengths
-        is_last = queries == 1 and isinstance(self.q_offset, int) and self.q_offset == keys - 1
+        is_last = isinstance(self.q_offset, int) and self.q_offset == keys - queries
+        is_short = queries == 1 or 1 < queries <= min(DRAFT, keys - 1)
         others = self.bias, self.segments, self.images, self.pages
         is_bounded = (self.kv_start is None) == (self.kv_end is None)
         is_plain = is_bounded and all(x is None for x in others)
-        return is_last and is_plain and (self.window or keys) >= keys
+        return is_last and is_short and is_plain and (self.window or keys) > keys - queries
 
     @functools.cached_property
-    def real_keys(self) -> Tensor | None:
-        """(B, 1, 1, Tk) bool on the CPU, made once for all layers. None if there is no padding."""
+    def seen(self) -> Tensor | None:
+        """A step's mask as bool on the CPU, made once for all layers. None if it hides nothing."""
+        (queries, keys), seen = self.lengths, None
+        if queries > 1:
+            seen = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril_(keys - queries)
+            seen = seen.triu_(keys - queries - self.window + 1) if self.window else seen
         if self.kv_start is None or self.kv_end is None:
-            return None
-        start, end = (x.cpu()[:, None, None, None] for x in (self.kv_start, self.kv_end))
-        slots = torch.arange(self.lengths[1], device="cpu")
-        return (slots >= start) & (slots < end)
+            return seen
+        start, end = (x.cpu().reshape(-1, 1, 1, 1) for x in (self.kv_start, self.kv_end))
+        slots = torch.arange(keys, device="cpu")
+        real = (slots >= start) & (slots < end)
+        return real if seen is None else real & seen
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """For one layer. A model may be spread over several devices."""

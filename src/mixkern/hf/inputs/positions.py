@@ -21,7 +21,7 @@ def default_positions(
 def own_slots(cached: Tensor | int, tokens: Tensor) -> Tensor:
     """(1, T)."""
     cached = cached.to(tokens.device) if isinstance(cached, Tensor) else cached
-    return torch.arange(tokens.shape[1], device=tokens.device)[None] + cached
+    return torch.arange(tokens.shape[1], device=tokens.device).unsqueeze(0) + cached
 
 
 def first_slots(batch: Batch, device: torch.device) -> Tensor | int:

@@ -12,10 +12,10 @@ from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.compressor import Groups, compress, group_tokens
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, row_starts, split_heads
 from mixkern.hf.adapters.deepseek.rotary import Rotation
-from mixkern.hf.adapters.plain import keeping_dtype, sole_input
+from mixkern.hf.adapters.norm import Gain, apply
+from mixkern.hf.adapters.plain import sole_input
 from mixkern.hf.inputs.batch import Batch
 from mixkern.ops.indexer import indexer_topk
-from mixkern.ops.norm import rms_norm
 from mixkern.ops.sparse_attention import sparse_attention
 
 
@@ -101,8 +101,7 @@ def normalize(norm: Any, x: Tensor) -> Tensor:
     """The stock norm would keep a float32 copy of the queries for their gradient."""
     if sole_input((x,), {}) is None:
         return F.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon).to(x.dtype)
-    with keeping_dtype(x):
-        return rms_norm(x, eps=norm.variance_epsilon)
+    return apply(Gain(None, norm.variance_epsilon, 0.0, False), x)
 
 
 def _sizes(module: Any) -> list[tuple[str, int, int]]:

@@ -18,7 +18,7 @@ from mixkern.hf.inputs.batch import Batch
 from mixkern.ops.indexer import indexer_topk
 from mixkern.ops.sparse_attention import sparse_attention
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, (B, T, pairs)
+Angles = tuple[Tensor, Tensor]  # cos and sin, (B, T, 1, pairs)
 
 
 def attend(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -36,14 +36,14 @@ def index(
     indexer: Any, hidden: Tensor, q_latent: Tensor | None, angles: Angles, interleaved: bool
 ) -> tuple[Tensor, ...]:
     """The pass's index keys. With `q_latent`, also its index queries and their weights."""
-    keys = rotate_front(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles, interleaved)
+    keys = rotate_front(indexer.k_norm(indexer.wk(hidden)).unsqueeze(2), angles, interleaved)
     if q_latent is None:
-        return (keys[:, :, 0],)
+        return (keys.squeeze(2),)
     q = rotate_front(
         indexer.wq_b(q_latent).unflatten(-1, (indexer.n_heads, -1)), angles, interleaved
     )
     weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-    return keys[:, :, 0], q.flatten(0, 1), weights.flatten(0, 1)
+    return keys.squeeze(2), q.flatten(0, 1), weights.flatten(0, 1)
 
 
 def _attend(
@@ -60,7 +60,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     batch = check_pass(module, mixkern_batch)
     hidden, cache = hidden_states, past_key_values if cache is None else cache
-    cos, sin = (x[..., : module.qk_rope_head_dim // 2] for x in position_embeddings)
+    cos, sin = angles_of(position_embeddings, module.qk_rope_head_dim)
     keys, topk = Keys(batch, hidden, cache, module.layer_idx, None), module.config.index_topk
     choosing = (keys.width if batch.documents is None else batch.documents.longest) > topk
 
@@ -69,14 +69,15 @@ def _attend(
     up_keys, up_values, value_bias = up_projections(module, hidden)
     q = absorb(module, unabsorbed, up_keys, (cos, sin))
     kv = latents(module, hidden, (cos, sin)).to(q.dtype)
-    index_keys = kv[..., :1]  # a layer that shares indices has none, but a cache needs values
-    if module.indexer is not None:
+    if module.indexer is None:
+        index_keys = kv[..., :1]  # a layer that shares indices has none, but a cache needs values
+    else:
         asked = q_latent if choosing else None
         index_keys, *queries = module.indexer(hidden, asked, (cos, sin), interleaved)
     if cache is not None:
         # As keys and values they are cropped, reordered and offloaded by every kind of cache.
-        cached = cache.update(kv[:, None], index_keys[:, None].to(q.dtype), module.layer_idx)
-        kv, index_keys = (x[:, 0] for x in cached)
+        given = kv.unsqueeze(1), index_keys.unsqueeze(1).to(q.dtype)
+        kv, index_keys = (x.select(1, 0) for x in cache.update(*given, module.layer_idx))
 
     indices = ranges = None
     if not choosing:
@@ -114,13 +115,13 @@ def up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor 
         weight = (images[:-1] - images[-1]).T
         # A bias on the keys cancels in the softmax.
         value_bias = images[-1].view(module.num_heads, -1)[:, widths[0] :]
-    keys, values = weight.unflatten(0, (module.num_heads, -1)).split(widths, 1)
+    keys, values = weight.unflatten(0, (module.num_heads, -1)).split_with_sizes(widths, 1)
     return keys, values, value_bias
 
 
 def absorb(module: Any, q: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
     """(B · T, H, rank + rotary)."""
-    plain, rotary = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
+    plain, rotary = q.split_with_sizes([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
     absorbed = torch.einsum("bthd,hdc->bthc", plain, up_keys)
     return torch.cat([absorbed, _rotate(rotary, angles, True)], -1).flatten(0, 1)
 
@@ -128,19 +129,25 @@ def absorb(module: Any, q: Tensor, up_keys: Tensor, angles: Angles) -> Tensor:
 def latents(module: Any, hidden: Tensor, angles: Angles) -> Tensor:
     """(B, T, rank + rotary)."""
     widths = [module.kv_lora_rank, module.qk_rope_head_dim]
-    latent, rotary = module.kv_a_proj_with_mqa(hidden).split(widths, -1)
-    rotary = _rotate(rotary[:, :, None], angles, True)[:, :, 0]
+    latent, rotary = module.kv_a_proj_with_mqa(hidden).split_with_sizes(widths, -1)
+    rotary = _rotate(rotary.unsqueeze(2), angles, True).squeeze(2)
     return torch.cat([module.kv_a_layernorm(latent), rotary], -1)
+
+
+def angles_of(embeddings: tuple[Tensor, Tensor], width: int) -> Angles:
+    cos, sin = (x[..., None, : width // 2] for x in embeddings)
+    return cos, sin
 
 
 def rotate_front(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     width = 2 * angles[0].shape[-1]
-    return torch.cat([_rotate(x[..., :width], angles, interleaved), x[..., width:]], -1)
+    front, rest = x.split_with_sizes([width, x.shape[-1] - width], -1)
+    return torch.cat([_rotate(front, angles, interleaved), rest], -1)
 
 
 def _rotate(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     """RoPE on (B, T, H, 2 · pairs). Queries and keys come out in the same order, as halves."""
-    cos, sin = (angle[:, :, None] for angle in angles)
+    cos, sin = angles
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 

@@ -27,7 +27,7 @@ class Rotation:
     def __call__(self, x: Tensor, undo: bool = False) -> Tensor:
         """x is (B, T, H, D). The products are in float32."""
         width = self.cos.shape[-1] * (1 + self.is_step)
-        plain, pairs = x.split([x.shape[-1] - width, width], -1)
+        plain, pairs = x.split_with_sizes([x.shape[-1] - width, width], -1)
         if self.is_step:
             angles = self.cos, -self.sin if undo else self.sin
             with keeping_dtype(x):  # the kernel needs keys too

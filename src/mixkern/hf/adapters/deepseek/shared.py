@@ -31,7 +31,7 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None, Tensor | None]:
     batch, hidden, config = check_pass(module, mixkern_batch), hidden_states, module.config
-    cos, sin = (x[..., : config.qk_rope_head_dim // 2] for x in position_embeddings)
+    cos, sin = latent.angles_of(position_embeddings, config.qk_rope_head_dim)
     q = split_heads(module, module.q_proj(hidden), module.qk_head_dim)
     q = module.softmax_scaling(q, position_ids, head_dim_first=False)
     up_keys, up_values, value_bias = latent.up_projections(module, hidden)
