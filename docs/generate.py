@@ -115,7 +115,10 @@ def members(kind):
 def entry(module, name):
     value = getattr(module, name)
     yield f"### {module.__name__}.{name}"
-    if name not in RESULTS:
+    if hasattr(value, "_fields"):
+        defaults = {key: f"{key} = {x}" for key, x in value._field_defaults.items()}
+        yield f"```text\n{name}({', '.join(defaults.get(x, x) for x in value._fields)})\n```"
+    elif name not in RESULTS:
         yield signature(name, value.__init__ if inspect.isclass(value) else value)
     yield markdown(value.__doc__)
     for key, member in members(value) if inspect.isclass(value) else ():

@@ -12,6 +12,7 @@ from tests.ops.attention.paged.cases import paged
 from tests.ops.cross_entropy import cases as cross_entropy
 from tests.ops.hyper import cases as hyper
 from tests.ops.moe import cases as moe
+from tests.ops.packed import packed
 from tests.ops.recurrent import cases as ssd
 from tests.ops.sparse import inputs as sparse
 from tests.support import DEVICE, randn
@@ -71,6 +72,23 @@ def _gated_step(x, gate, up, bias, **rest):
 def _step(T):
     weights = {"gate": randn(24, 64), "up": randn(24, 64), "bias": randn(24)}
     return {"x": randn(T, 64), "norm_weight": randn(64), "residual": randn(T, 24)} | weights
+
+
+def _packed(T):
+    w = packed("mxfp4", 24, 64)
+    return {
+        "x": randn(T, 64),
+        "bias": randn(24),
+        "codes": w.codes,
+        "scales": w.scales.view(torch.uint8),
+    }
+
+
+def _on_packed(function):
+    def call(x, bias, codes, scales, **options):
+        return function(x, mixkern.PackedWeight("mxfp4", codes, scales), bias, **options)
+
+    return call
 
 
 def _indexer(T):
@@ -143,6 +161,8 @@ CALLS = {
         lambda T: {"gate": randn(T, 64), "up": randn(T, 64), "weight": randn(8, 64) / 8},
     ),
     "linear_step": Call(_gated_step, _step, False),
+    "linear_step-packed": Call(_on_packed(mixkern.linear_step), _packed, False),
+    "packed_linear": Call(_on_packed(mixkern.packed_linear), _packed),
     "rotary_append": Call(
         mixkern.rotary_append, _turned_and_appended, False, ("k_cache", "v_cache")
     ),

@@ -48,6 +48,10 @@ def training():
     out.backward(out)
 
 
+def sorting():
+    kernels.route(torch.zeros(8192, 2, dtype=torch.int64), 128)
+
+
 def activated(rows, activation, w_format=None):
     """The first product of a layer, with its gather, bias and kept values."""
 
@@ -78,6 +82,7 @@ def one_token():
 def once():
     yield "one token", one_token
     yield "training", training
+    yield "sorting", sorting
     yield product(4, "mxfp4", backward=True)
     yield product(4, x_format="block-2d", backward=True)
     yield product(1024, "int4")

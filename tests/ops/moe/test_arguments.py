@@ -92,6 +92,7 @@ def test_too_many_groups_for_the_kernels():
 @pytest.mark.parametrize("sizes", [(-7, 4, 2**31 - 1), (2**31 - 1,) * 3])
 def test_sizes_that_cannot_be_checked_are_cut_down_to_what_fits(sizes):
     x, w, _, bias = product((3, 3, 4), spare=0).values()
-    out = op.multiply((), Product(counts(*sizes), Operand(x), Operand(w)), "triton", bias, BF16)
+    call = Product(counts(*sizes), Operand(x), Operand(w))
+    out = op.multiply((), call, "triton", call, bias, BF16)
     fitting = counts(0, 4, 6) if sizes[0] < 0 else counts(10, 0, 0)
     assert_accurate(out, grouped_matmul(x, w, fitting, bias=bias, backend="reference"), BF16)

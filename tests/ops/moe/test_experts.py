@@ -189,3 +189,19 @@ def test_compiles_with_tied_weights():
         return (tied if arguments["backend"] == "reference" else compiled)(**arguments)
 
     check_against_reference(call, tensors, "torch", activation="relu2")
+
+
+@needs_triton
+@pytest.mark.parametrize(("slots", "experts"), [(2048, 5), (2500, 63)])
+def test_sorting_in_runs_gives_the_same_routes(slots, experts, monkeypatch):
+    from mixkern.ops.moe import kernels, portable
+
+    monkeypatch.setattr(kernels.configs, "MANY_SLOTS", 0)
+    ids = torch.randint(-1, experts + 1, (slots // 4, 4)).to(DEVICE)
+    for got, want in zip(kernels.route(ids, experts), portable.route(ids, experts), strict=True):
+        assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradients_without_biases(backend):
+    check_layer(layer() | {"b_up": None, "b_down": None}, backend)

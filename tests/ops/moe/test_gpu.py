@@ -79,6 +79,24 @@ def test_hopper_layer(hopper, activation, limit, by_columns):
     check_layer(tensors, "triton", activation=activation, limit=limit)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_hopper_layer_gathers_in_both_passes(hopper, by_columns):
+    """A token that no expert takes is never read."""
+    tensors = layer(T=5000, D=400, inner=272) | {"b_up": None, "b_down": None}
+    for name in ("w_up", "w_down") if by_columns else ():
+        tensors[name] = tensors[name].mT.contiguous().mT
+    tensors["expert_ids"][0], tensors["hidden"][0] = -1, torch.nan
+    check_layer(tensors, "triton")
+
+
+def test_sorting_more_runs_than_one_step_sums():
+    from mixkern.ops.moe import kernels, portable
+
+    ids = torch.randint(-1, 513, (40_000, 8), device="cuda")
+    for got, want in zip(kernels.route(ids, 512), portable.route(ids, 512), strict=True):
+        assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("activation", ["swiglu", "gelu_tanh", "gpt_oss"])
 def test_hopper_fp8_layer(hopper, activation):
     """The backends round the same values, but for a few that lie next to a tie."""

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from tests.ops.moe.cases import check, check_layer, layer, product
+from mixkern import grouped_matmul
+from tests.ops.moe.cases import check, check_layer, counts, layer, product
 from tests.ops.packed import KINDS, packed
-from tests.support import BACKENDS, DTYPES, needs_triton
+from tests.support import BACKENDS, DTYPES, needs_triton, randn
 
 
 def check_product(kind, backend, sizes, N, K, **options):
@@ -38,7 +39,11 @@ def test_moe_experts(kind, backend):
 @pytest.mark.gpu
 @needs_triton
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("sizes", [(4, 0, 3, 5), (12, 30, 0, 1), (700, 0, 129, 1, 500)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(4, 0, 3, 5), (12, 30, 0, 1), (50, 33, 1), (90, 0, 140), (700, 0, 129, 1, 300)],
+    ids=str,
+)
 def test_wide_products(sizes, kind):
     check_product(kind, "triton", sizes, 2000, 2208)
 
@@ -59,3 +64,10 @@ def test_wide_products(sizes, kind):
 @pytest.mark.parametrize("T", [5, 1500])
 def test_wide_experts(T, kind, activation, limit, inner, dtype):
     check_experts(kind, "triton", activation, limit, T=T, D=2048, inner=inner, dtype=dtype)
+
+
+def test_frozen_weights_keep_no_rows_for_the_backward_pass():
+    x, kept = randn(3, 64).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        grouped_matmul(x, packed("int4", 2, 6, 64), counts(1, 2))
+    assert kept and x.data_ptr() not in {t.data_ptr() for t in kept}

@@ -95,6 +95,15 @@ def test_state_sizes_with_a_skip_for_each_channel(backend, P, N, dtype):
     check_against_reference(mixkern.ssd, inputs, backend, **SOFT, **FINAL)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuts", [None, [0, 1, 1, 130, 700, 6400]], ids=["pieces", "documents"])
+def test_a_wide_state_with_every_option(cuts):
+    sequences = cuts and len(cuts) - 1
+    inputs = scan_inputs(1, 6400, 2, 80, 1, 208, torch.bfloat16, EVERY_OPTION, sequences)
+    inputs["cu_seqlens"] = cuts and torch.tensor(cuts, device=DEVICE)
+    check_against_reference(mixkern.ssd, inputs, "triton", gradients=False, **SOFT, **FINAL)
+
+
 @pytest.mark.slow
 @every_backend
 @settings(max_examples=4)

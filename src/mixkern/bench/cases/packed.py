@@ -1,4 +1,4 @@
-"""Products with weights in the published formats."""
+"""Grouped products with weights in the published formats."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from mixkern.bench.packed_weights import FORMATS, random_weight
 FEW_ROWS = 16
 
 
-def _exact(w: PackedWeight, members: list[int] | Tensor) -> Tensor:
+def _exact(w: PackedWeight, members: list[int]) -> Tensor:
     parts = (None if x is None else x.view(torch.uint8)[members].view(x.dtype) for x in w[1:4])
     return PackedWeight(w.format, *parts).dequantize(torch.float64, backend="reference")  # type: ignore[arg-type]
 
@@ -44,44 +44,14 @@ def grouped(setup: Setup, E: int, rows: int, N: int, K: int, *, format: str) -> 
     )
 
 
-def prefill(setup: Setup, T: int, E: int, k: int, D: int, inner: int, *, format: str) -> Work:
-    hidden, ends = setup.randn(T, D), [0, T - 1]
-    logits, ids = torch.randn(T, E, device=setup.device).topk(k)
-    shares = logits.softmax(1).to(setup.dtype)
-    weights = [random_weight(format, s, setup.device) for s in ((E, 2 * inner, D), (E, D, inner))]
-    layer = partial(mixkern.moe_experts, hidden, ids, shares, backend=setup.backend)
-
-    def exact(hidden: Tensor) -> Tensor:
-        used, renumbered = ids[ends].unique(return_inverse=True)
-        routing = hidden[ends].double(), renumbered, shares[ends]
-        up, down = (_exact(w, used) for w in weights)
-        return mixkern.moe_experts(*routing, up, down, backend="reference")
-
-    return Work(
-        call=partial(layer, *weights),
-        check=sampled({"hidden": hidden}, lambda out: out[ends], exact),
-        flops=6 * T * k * D * inner,
-        baseline=Peer("expanded", partial(layer, *(w.dequantize(setup.dtype) for w in weights))),
-    )
-
-
 CASES = [
-    *(
-        Case(
-            f"packed-{format.replace('_', '-')}-{rows}",
-            partial(grouped, format=format),
-            {"E": 32, "rows": rows, "N": 4096, "K": 4096},
-            "a grouped product",
-            {"E": 4, "rows": min(rows, 32), "N": 256, "K": 256},
-        )
-        for rows in (4, 1024)
-        for format in FORMATS
-    ),
     Case(
-        "moe-fp8-prefill",
-        partial(prefill, format="block_fp8"),
-        {"T": 8192, "E": 128, "k": 8, "D": 2048, "inner": 768},
-        "experts in block FP8",
-        {"T": 64, "E": 8, "k": 2, "D": 256, "inner": 128},
-    ),
+        f"packed-{format.replace('_', '-')}-{rows}",
+        partial(grouped, format=format),
+        {"E": 32, "rows": rows, "N": 4096, "K": 4096},
+        "a grouped product",
+        {"E": 4, "rows": min(rows, 32), "N": 256, "K": 256},
+    )
+    for rows in (4, 1024)
+    for format in FORMATS
 ]

@@ -13,6 +13,7 @@ import torch
 
 from mixkern.bench.case import Case, Setup, Work
 from mixkern.bench.cases import attention, decode, delta_rule, moe, ssd
+from mixkern.bench.packed_weights import FORMATS
 
 PYTORCH = {"cuDNN", "SDPA", "SDPA flash", "SDPA efficient", "grouped_mm"}
 TOKENS = 32768  # of a batch, however long its rows
@@ -151,7 +152,7 @@ def _experts() -> Iterator[Shape]:
         yield layer(model, 16)
         yield from layer(model, 8192).and_backward()
     yield from layer("qwen3", 8192, half=True).and_backward()
-    for packing in moe.FORMATS:
+    for packing in FORMATS:
         yield from (layer("qwen3", T, packing) for T in (16, 8192))
 
 

@@ -66,7 +66,11 @@ def grouped_matmul(
         values = _exact_rows(x, source), _exact_weights(w, weights)
         return reference.grouped_matmul(*values, group_sizes, bias).to(source.dtype)
     call = Product(group_sizes, rows, weights)
-    return op.multiply((source, weights.data, bias), call, backend, bias, source.dtype)
+    # Only the weights' gradient reads the rows.
+    saved = (
+        call if needs_grad(weights.data) else Product(group_sizes, Operand(group_sizes), weights)
+    )
+    return op.multiply((source, weights.data, bias), saved, backend, call, bias, source.dtype)
 
 
 @replayed

@@ -9,6 +9,11 @@ from mixkern.ops.quant import GroupedTensor
 from mixkern.ops.quant.operands import Operand, format_of
 
 GPT_OSS_SLOPE = 1.702
+Gather = tuple[Tensor | None, Tensor | None]  # the tokens of each of two operands
+
+
+def gathered(x: Tensor, tokens: Tensor | None) -> Tensor:
+    return x if tokens is None else x.index_select(0, tokens)
 
 
 def operand_of(group: GroupedTensor, shape: tuple[int, ...]) -> Operand:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mixkern._core.autograd import Needs
 from mixkern._core.checks import wide
 from mixkern._device.plans import planned
-from mixkern.ops.moe.inputs import Activation, Experts, Routes, operand_of
+from mixkern.ops.moe.inputs import Activation, Experts, Gather, Routes, operand_of
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
 from mixkern.ops.quant.operands import Operand, format_of
 from mixkern.ops.quant.recipe import SQUARES
@@ -104,28 +104,29 @@ def backward(
     # gradient is a product with the activation, and the projection's result need not be kept.
     weights = expert_weights.flatten()[slots].to(wide(hidden.dtype))
     dout = dout.contiguous()
-    dy = dout.index_select(0, tokens)
-    inner = input_gradient(dy, down, 3)
+    if fp8 or b_down is not None:
+        dy = dout.index_select(0, tokens)
+        inner = input_gradient(dy, down, 3)
+    else:  # only a bias's gradients read the gathered rows
+        dy, inner = dout, steps.input_gradient(dout, down, sizes, tokens)
     dkept, by_row = steps.activation_gradient(inner, kept, weights, dy, b_down, sizes, activation)
     if needs_weights:
         dweights = torch.where(rows < 0, 0, by_row[rows])
     if needs_b_down:
         db_down = steps.bias_gradient(dy, sizes, weights)
-    # For the lowest peak, `dkept` goes before the second weight's gradient comes, and `dy` is
-    # gathered again for that.
+    # For the lowest peak, `dy` goes now, and `dkept` before the second weight's gradient comes.
     del dy
 
     if needs_hidden:
         dhidden = steps.combine(input_gradient(dkept, up, 1), rows, None)
     if needs_up:
-        dw_up = weight_gradient(steps, dkept, hidden.index_select(0, tokens), sizes, up.data)
+        dw_up = weight_gradient(steps, dkept, hidden, sizes, up.data, (None, tokens))
     if needs_b_up:
         db_up = steps.bias_gradient(dkept, sizes)
     del dkept
 
     if needs_down:
-        dy = dout.index_select(0, tokens)
-        dw_down = weight_gradient(steps, dy, inner, sizes, down.data)
+        dw_down = weight_gradient(steps, dout, inner, sizes, down.data, (tokens, None))
     return [x for x in (dhidden, dweights, dw_up, dw_down, db_up, db_down) if x is not None]
 
 
@@ -134,10 +135,17 @@ def _by_columns(w: Tensor) -> bool:
     return w.stride(1) == 1 and w.stride(2) > 1
 
 
-def weight_gradient(steps: ModuleType, dout: Tensor, x: Tensor, sizes: Tensor, w: Tensor) -> Tensor:
+def weight_gradient(
+    steps: ModuleType,
+    dout: Tensor,
+    x: Tensor,
+    sizes: Tensor,
+    w: Tensor,
+    tokens: Gather = (None, None),
+) -> Tensor:
     if _by_columns(w):
-        return steps.weight_gradient(x, dout, sizes).mT
-    return steps.weight_gradient(dout, x, sizes)
+        return steps.weight_gradient(x, dout, sizes, tokens[::-1]).mT
+    return steps.weight_gradient(dout, x, sizes, tokens)
 
 
 def empty_weight_gradient(w: Tensor) -> Tensor:

@@ -69,8 +69,9 @@ def _product_backward(call: Product, backend: str, needs: Needs, dout: Tensor) -
 
 @differentiable(_product_backward)
 def multiply(
-    call: Product, backend: str, bias: Tensor | None, dtype: torch.dtype
+    saved: Product, backend: str, call: Product, bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensors]:
+    """`saved` is what the backward pass gets of the call."""
     return _product(call, backend, bias, dtype), ()
 
 

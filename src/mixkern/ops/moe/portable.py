@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.portable import activated, through_activation
-from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Routes
+from mixkern.ops.moe.inputs import GPT_OSS_SLOPE, Activation, Gather, Routes, gathered
 from mixkern.ops.quant.operands import Operand, member
 from mixkern.ops.quant.portable_operands import expand
 
@@ -53,8 +53,9 @@ def activated_matmul(
     return out, kept
 
 
-def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
-    """Each group's dout · w."""
+def input_gradient(dout: Tensor, w: Operand, sizes: Tensor, tokens: Tensor | None = None) -> Tensor:
+    """Each group's dout[tokens] · w."""
+    dout = gathered(dout, tokens)
     out = dout.new_zeros(len(dout), w.columns)
     for e, rows in _groups(sizes, len(dout)):
         weight = _member(w, e, dout.dtype)
@@ -62,8 +63,11 @@ def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
     return out
 
 
-def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
-    """Each group's doutᵀ · x."""
+def weight_gradient(
+    dout: Tensor, x: Tensor, sizes: Tensor, tokens: Gather = (None, None)
+) -> Tensor:
+    """Each group's doutᵀ · x. One of the two may have tokens that pick its rows."""
+    dout, x = map(gathered, (dout, x), tokens)
     out = x.new_zeros(len(sizes), dout.shape[1], x.shape[1])
     for e, rows in _groups(sizes, len(x)):
         torch.mm(dout[rows].T, x[rows], out=out[e])

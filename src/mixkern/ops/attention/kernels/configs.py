@@ -25,12 +25,12 @@ WIDE_PASSES = {
 # that counted calls instead would change a shape's results midway through a run.
 CUDNN_STEP = 256
 CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
-# By the head sizes, the longest sequence at which cuDNN is faster on Hopper: forward and backward.
-CUDNN_UP_TO = {
-    (64, 64): (1024, 1024),
-    (128, 128): (512, 512),
-    (192, 128): (math.inf, math.inf),
-    (256, 256): (0, math.inf),
+# By the head sizes, the lengths at which cuDNN is faster on Hopper: forward and backward.
+CUDNN_LENGTHS = {
+    (64, 64): (range(2049), range(1025)),
+    (128, 128): (range(513), range(512, 2049)),
+    (192, 128): (range(2**31), range(2**31)),
+    (256, 256): (range(0), range(4096, 2**31)),
 }
 
 
@@ -187,7 +187,7 @@ def prefer_cudnn(problem: Plain, gpu: Gpu, backward: bool) -> bool:
     batch, length, heads, _, dim, v_dim, element_bytes, _ = problem
     if not gpu.hopper or element_bytes != 2 or batch * heads * length**2 < CUDNN_LOGITS:
         return False
-    return length <= CUDNN_UP_TO.get((dim, v_dim), (0, 0))[backward]
+    return length in CUDNN_LENGTHS.get((dim, v_dim), ((), ()))[backward]
 
 
 def _suits_hopper(problem: Problem) -> bool:

@@ -14,7 +14,7 @@ class Problem(NamedTuple):
     gated: bool
     element_bytes: int
     contiguous: bool  # whether all the weights are; packed ones also need alignment and like dtypes
-    packed: bool = False
+    packed_bits: int = 0
 
 
 class Tiles(NamedTuple):
@@ -36,7 +36,7 @@ _GROUPED = Choice("grouped", Tiles(0, 0, 0, 0, 0))  # the grouped product has it
 @chooser
 def choose(problem: Problem, gpu: Gpu) -> Choice | None:
     """None leaves the products to cuBLAS, which takes packed weights expanded."""
-    if problem.packed:
+    if problem.packed_bits:
         if problem.rows == 1 and problem.contiguous and problem.K % 16 == 0:
             return Choice("packed", _packed_tiles(problem))
         return _GROUPED if problem.rows <= MOST_ROWS else None
@@ -61,7 +61,9 @@ def _vector_tiles(problem: Problem, gpu: Gpu) -> Tiles:
 
 def _packed_tiles(problem: Problem) -> Tiles:
     """Several rows of weights share the work of loading x, which is larger than each of them."""
-    warps = min(power_of_2(cdiv(problem.K, 1024)), 4 if problem.K <= 2**13 else 8)
+    if problem.packed_bits == 8:
+        return Tiles(1, 4, 512, min(power_of_2(cdiv(problem.K, 512)), 8), 1)
+    warps = min(power_of_2(cdiv(problem.K, 1024)), 4 if problem.K <= 2**14 else 8)
     return Tiles(1, 4 if problem.gated else 8, 512, warps, 1)
 
 

@@ -26,7 +26,8 @@ def forward(call: Linear) -> Tensor:
         aligned = all(weight.data_ptr() % 16 == 0 for weight in weights)
         contiguous = aligned and len({None if s is None else s.dtype for s in scales}) == 1
     sizes = x.numel() // K, call.shape[-1], K, activation is not None, x.element_size()
-    choice = configs.choose(configs.Problem(*sizes, contiguous, bool(format.scaling)), gpu_of(x))
+    bits = 8 // format.per_byte if format.scaling else 0
+    choice = configs.choose(configs.Problem(*sizes, contiguous, bits), gpu_of(x))
     if choice is None or choice.kernel == "grouped":
         return portable.forward(call, "triton", _grouped if choice else _expanded)
     if choice.kernel == "matrix":  # its tiles go from memory to the tensor cores unchanged

@@ -9,6 +9,7 @@ from mixkern.ops.quant.operands import Format
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
 # With fewer multiplications a call is over before the host has built Hopper's descriptors.
 HOPPER_WORK = 2**32
+MANY_SLOTS = 8192
 
 
 class Problem(NamedTuple):
@@ -45,6 +46,7 @@ HOPPER_TILES = Tiles(128, 256, 64, 4, 4, 168)
 PACKED_TILES = Tiles(256, 128, 64, 4, 4, 168)
 _HOPPER = Choice("hopper", HOPPER_TILES)
 _HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
+_PACKED = Choice("hopper_packed", PACKED_TILES)
 _GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))
 _GRADIENT_FLOAT32 = Choice("triton", Tiles(32, 32, 32, 4, 2))
 # These are the up projection's. A program of the down projection has half as many columns.
@@ -73,6 +75,12 @@ def choose(
     return Choice("triton", _product_tiles(group_rows, element_bytes, gpu))
 
 
+@chooser
+def choose_sort(slots: int, experts: int) -> Literal["by_expert", "by_run"]:
+    """The first reads all the ids for each expert. The second takes three launches."""
+    return "by_run" if slots > MANY_SLOTS and experts <= 1022 else "by_expert"
+
+
 def _for_hopper(problem: Problem) -> Choice | None:
     rows, groups, N, K, element_bytes, out_bytes, rows_ready, weights_ready, weights, name = problem
     large = rows > FEW_ROWS * groups and rows * N * K >= HOPPER_WORK
@@ -80,12 +88,8 @@ def _for_hopper(problem: Problem) -> Choice | None:
         return None
     if not weights.scaling:
         return _HOPPER
-    if element_bytes == 2:  # MXFP8's scales would not fit beside its codes
-        return (
-            None
-            if (weights.scaling, weights.per_byte) == ("mx", 1)
-            else Choice("hopper_packed", PACKED_TILES)
-        )
+    if element_bytes == 2:  # it reads scales of short blocks only for 4-bit codes
+        return None if weights.scaling == "mx" and weights.per_byte == 1 else _PACKED
     # Each half of a tile has to lie under one of the weights' scales.
     whole = name not in GATES or N % HOPPER_TILES.columns == 0
     fits = element_bytes == 1 and weights.scaling in ("tensor", "square") and whole

@@ -8,6 +8,7 @@ from torch import Tensor
 from mixkern._device.arithmetic import dot, narrow
 from mixkern._device.gpu import cdiv, gpu_of, tma_ready
 from mixkern._device.plans import allocate, launch, planned
+from mixkern.ops.moe.inputs import Gather, gathered
 from mixkern.ops.moe.kernels import configs, hopper_gradient
 from mixkern.ops.moe.kernels.groups import (
     find_tile,
@@ -16,7 +17,7 @@ from mixkern.ops.moe.kernels.groups import (
     in_bands,
     most_row_tiles,
 )
-from mixkern.ops.moe.kernels.product import matmul
+from mixkern.ops.moe.kernels.product import is_ready, matmul
 from mixkern.ops.quant.kernels.values import (
     RowPointers,
     across_of,
@@ -31,10 +32,10 @@ from mixkern.ops.quant.operands import Operand
 SUMMED = tl.constexpr(64)  # the side of a tile of the bias's gradient
 
 
-def input_gradient(dout: Tensor, w: Operand, sizes: Tensor) -> Tensor:
+def input_gradient(dout: Tensor, w: Operand, sizes: Tensor, tokens: Tensor | None = None) -> Tensor:
     if not w.quantized:
-        return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype)
-    return _quantized_input_gradient(dout, w, sizes)
+        return matmul(Operand(dout), Operand(w.data.mT), sizes, None, dout.dtype, tokens)
+    return _quantized_input_gradient(gathered(dout, tokens), w, sizes)
 
 
 @planned
@@ -106,15 +107,19 @@ def input_gradient_kernel(
 
 
 @planned
-def weight_gradient(dout: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
-    (M, N), K, E, gpu = dout.shape, x.shape[1], len(sizes), gpu_of(x)
+def weight_gradient(
+    dout: Tensor, x: Tensor, sizes: Tensor, tokens: Gather = (None, None)
+) -> Tensor:
+    M = len(dout if tokens[0] is None else tokens[0])
+    N, K, E, gpu = dout.shape[1], x.shape[1], len(sizes), gpu_of(x)
     out, sizes = allocate(x, E, N, K), sizes.contiguous()
-    width, ready = x.element_size(), tma_ready(dout) and tma_ready(x)
+    width, ready = x.element_size(), all(map(is_ready, (dout, x), tokens))
     problem = configs.Problem(M, E, N, K, width, width, ready, tma_ready(out))
     kernel, tiles = configs.choose("weight_gradient", problem, gpu)
     if kernel == "hopper":
-        hopper_gradient.weight_gradient(dout, x, sizes, out, tiles, gpu)
+        hopper_gradient.weight_gradient(dout, x, tokens, M, sizes, out, tiles, gpu)
         return out
+    dout, x = map(gathered, (dout, x), tokens)
     launch(
         weight_gradient_kernel,
         (E * cdiv(N, tiles.rows) * cdiv(K, tiles.columns),),

@@ -3,12 +3,13 @@
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from mixkern._device.gpu import Gpu, cdiv
 from mixkern._device.hopper import Ring, describe, mma_layout
 from mixkern._device.plans import launch
-from mixkern._versions.triton import tma_load
+from mixkern._versions.triton import copy_to_shared, reinterpret, tma_load
+from mixkern.ops.moe.inputs import Gather
 from mixkern.ops.moe.kernels.configs import HOPPER_TILES, Tiles
 from mixkern.ops.moe.kernels.hopper_tiles import (
     COLUMNS,
@@ -16,6 +17,7 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
     ROWS,
     STAGES,
     STEP_BYTES,
+    Place,
     Work,
     accumulate,
     as_blocks,
@@ -31,23 +33,34 @@ from mixkern.ops.moe.kernels.hopper_tiles import (
 )
 
 DEPTH = gl.constexpr(HOPPER_TILES.depth)
+GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 def weight_gradient(
-    dout: Tensor, x: Tensor, sizes: Tensor, out: Tensor, tiles: Tiles, gpu: Gpu
+    dout: Tensor,
+    x: Tensor,
+    tokens: Gather,
+    M: int,
+    sizes: Tensor,
+    out: Tensor,
+    tiles: Tiles,
+    gpu: Gpu,
 ) -> None:
-    E, N, K = out.shape
+    (E, N, K), (of_dout, of_x) = out.shape, tokens
     launch(
         hopper_gradient_kernel,
         (gpu.multiprocessors,),
-        _from_any_start(dout, tiles.rows),
-        _from_any_start(x, tiles.columns),
+        _from_any_start(dout, tiles.rows)
+        if of_dout is None
+        else (dout, of_dout, dout.stride(0), N),
+        _from_any_start(x, tiles.columns) if of_x is None else (x, of_x, x.stride(0), K),
         describe(out, (1, PIECE.value, PIECE.value)),
         sizes,
         E,
-        len(x),
+        M,
         cdiv(N, tiles.rows),
         cdiv(K, tiles.columns),
+        "dout" if of_dout is not None else "" if of_x is None else "x",
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
     )
@@ -64,6 +77,21 @@ def _from_any_start(x: Tensor, columns: int) -> object:
 
 
 @gluon.jit
+def _tokens(source: gl.tuple, place: Place, row: gl.tensor) -> gl.tensor:
+    """Those of a step's rows, or −1 before the group's first."""
+    rows = row + gl.arange(0, DEPTH, gl.SliceLayout(1, GATHERED))[:, None]
+    return gl.load(source[1] + place.start + rows, rows >= 0, -1)
+
+
+@gluon.jit
+def _gather(source: gl.tuple, tokens: gl.tensor, column: gl.tensor, tile: gl.tensor) -> None:
+    Rows, _, stride, width = source
+    columns = column + gl.arange(0, tile.shape[1], gl.SliceLayout(0, GATHERED))[None, :]
+    pointers = Rows + tokens.to(gl.int64) * stride + columns
+    copy_to_shared(tile, pointers, (tokens >= 0) & (columns < width))
+
+
+@gluon.jit
 def load(
     Dout: tma.tensor_descriptor,
     X: tma.tensor_descriptor,
@@ -71,19 +99,42 @@ def load(
     ring: Ring,
     work: Work,
     row_tiles: gl.tensor,
+    GATHER: gl.constexpr,
 ) -> None:
-    douts, xs = as_blocks(left, Dout, STAGES), as_blocks(ring.tiles, X, STAGES)
+    GATHERED_BYTES: gl.constexpr = 128 * (
+        ROWS if GATHER == "dout" else COLUMNS if GATHER == "x" else 0
+    )
+    picked = Dout if GATHER == "dout" else X
     step = 0
     place = first_place(work, row_tiles)
     while place.group < work.E:
         row_tile, column_tile = locate(work, place, row_tiles)
         size = place.stop - place.start
+        if GATHER != "":
+            ahead = _tokens(picked, place, size - DEPTH)
         for done in range(0, size, DEPTH):
-            filled, row = claim(ring, step, STEP_BYTES), size - done - DEPTH
-            tma_load(Dout, [place.start, row, row_tile * ROWS], filled, douts.index(slot_of(step)))
-            tma_load(X, [place.start, row, column_tile * COLUMNS], filled, xs.index(slot_of(step)))
+            slot, row = slot_of(step), size - done - DEPTH
+            if GATHER != "":
+                tokens, ahead = ahead, _tokens(picked, place, row - DEPTH)
+            filled = claim(ring, step, STEP_BYTES - GATHERED_BYTES)
+            if GATHER == "dout":
+                douts = reinterpret(left, left.dtype, [STAGES, DEPTH, ROWS], left.layout)
+                _gather(Dout, tokens, row_tile * ROWS, douts.index(slot))
+            else:
+                douts = as_blocks(left, Dout, STAGES)
+                tma_load(Dout, [place.start, row, row_tile * ROWS], filled, douts.index(slot))
+            if GATHER == "x":
+                _gather(X, tokens, column_tile * COLUMNS, ring.tiles.index(slot))
+            else:
+                xs = as_blocks(ring.tiles, X, STAGES)
+                tma_load(X, [place.start, row, column_tile * COLUMNS], filled, xs.index(slot))
+            if GATHER != "":
+                async_copy.mbarrier_arrive(filled, increment_count=False)
             step += 1
         place = next_place(work, place, row_tiles)
+    if GATHER != "":
+        async_copy.commit_group()
+        async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -121,17 +172,19 @@ def hopper_gradient_kernel(
     M: gl.tensor,
     row_tiles: gl.tensor,
     column_tiles: gl.tensor,
+    GATHER: gl.constexpr,
 ) -> None:
+    """The operand that GATHER names is no descriptor, but its rows, tokens, stride and width."""
     work = Work(Sizes, E, M, column_tiles)
-    left = matrices(Dout.dtype, 2 * STAGES, [DEPTH, PIECE])
-    ring = ring_of(matrices(X.dtype, STAGES, [DEPTH, COLUMNS]), 1)
+    left = matrices(Out.dtype, 2 * STAGES, [DEPTH, PIECE])
+    ring = ring_of(matrices(Out.dtype, STAGES, [DEPTH, COLUMNS]), 1 if GATHER == "" else 129)
     first, second = matrices(Out.dtype, 2, [PIECE, PIECE]), matrices(Out.dtype, 2, [PIECE, PIECE])
     gl.warp_specialize(
         [
             (multiply, (0, Out, first, left, ring, work, row_tiles)),
             (multiply, (1, Out, second, left, ring, work, row_tiles)),
-            (load, (Dout, X, left, ring, work, row_tiles)),
+            (load, (Dout, X, left, ring, work, row_tiles, GATHER)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1 if GATHER == "" else 4],
+        [232, 40] if GATHER == "" else [216, 72],
     )

@@ -36,10 +36,15 @@ FLOAT_SCALINGS = "tensor", "rows", "block", "square"
 
 @planned
 def matmul(
-    x: Operand, w: Operand, sizes: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Operand,
+    w: Operand,
+    sizes: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tokens: Tensor | None = None,
 ) -> Tensor:
-    out = allocate(x.data, len(x.data), w.data.shape[1], dtype=dtype)
-    _multiply(x, None, w, sizes, bias, PLAIN, out, None)
+    out = allocate(x.data, len(x.data if tokens is None else tokens), w.data.shape[1], dtype=dtype)
+    _multiply(x, tokens, w, sizes, bias, PLAIN, out, None)
     return out
 
 
@@ -60,6 +65,11 @@ def activated_matmul(
     return out, kept
 
 
+def is_ready(x: Tensor, tokens: Tensor | None) -> bool:
+    """Hopper gathers rows 16 bytes at a time, which Triton must be able to tell."""
+    return tma_ready(x) and (tokens is None or x.stride(0) % 16 == 0)
+
+
 def _multiply(
     x: Operand,
     tokens: Tensor | None,
@@ -77,8 +87,7 @@ def _multiply(
         # Float16 is too narrow for some formats' values.
         dtype = torch.bfloat16 if w.quantized and out.dtype != torch.float32 else out.dtype
         x = Operand(decode_rows(x, sizes, dtype))
-    # Gathered rows are copied 16 bytes at a time, which Triton must be able to tell.
-    x_ready = tma_ready(x.data) and (tokens is None or x.data.stride(0) % 16 == 0)
+    x_ready = is_ready(x.data, tokens)
     w_ready = tma_ready(w.data) or (not w.quantized and tma_ready(w.data.mT))
     widths = x.data.element_size(), out.element_size()
     problem = configs.Problem(M, E, N, K, *widths, x_ready, w_ready, w.format, activation.name)

@@ -7,6 +7,7 @@ import torch
 from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
 
 LONGEST_CHUNK = 128
+EARLY_STAGES = 4  # of Hopper's scan, with neither z nor earlier outputs to load
 MIN_SPAN = 2048  # a shorter piece of a row does not repay its summary
 
 
@@ -70,8 +71,8 @@ def heads_a_program(heads: int, programs: int, gpu: Gpu) -> int:
 
 def _forward(problem: Problem, gpu: Gpu) -> Forward:
     columns, span, summaries = power_of_2(problem.N, 64), _span(problem, gpu), _states(problem, gpu)
-    if gpu.hopper and problem.dtype == torch.bfloat16 and columns <= 128 and problem.tma_ready:
-        tiles = Tiles(64, 64, columns, 4, 3 if problem.gated else 4)
+    if gpu.hopper and problem.dtype == torch.bfloat16 and problem.tma_ready:
+        tiles = Tiles(64, 64, min(columns, 128), 4, EARLY_STAGES - problem.gated - (columns > 128))
         return Forward("hopper", tiles, span, summaries)
     if problem.dtype == torch.float32:
         tiles = Tiles(32 if columns <= 128 else 16, 32, columns, 4, 1)

@@ -3,6 +3,8 @@
 Only the state makes one chunk wait for the last, so one warpgroup does nothing but carry it. Ahead
 of it, some warps work out the decays and one fetches the tiles. Behind it, two warpgroups take
 turns to make a chunk's outputs from a copy of its state.
+
+A launch takes up to 128 columns of the state. The next one adds its outputs to those of the last.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +22,7 @@ from mixkern._device.hopper import describe, make_barriers, mma_layout
 from mixkern._device.pieces import piece_at, piece_count
 from mixkern._device.plans import launch
 from mixkern._versions.triton import reinterpret, sync_partition, tma_load, tma_store
-from mixkern.ops.ssd.kernels.configs import Tiles
+from mixkern.ops.ssd.kernels.configs import EARLY_STAGES, Tiles
 from mixkern.ops.ssd.kernels.decay import steps
 from mixkern.ops.ssd.kernels.products import quarantine
 from mixkern.ops.ssd.kernels.states import entering
@@ -41,6 +43,7 @@ class Stages(NamedTuple):
     B: Any
     C: Any
     z: Any
+    partial: Any  # the outputs of the state's earlier columns
     loaded: Any
     drained: Any
 
@@ -125,10 +128,16 @@ def _tabulate(rates: gl.tuple, job: gl.tuple, vectors: gl.tuple) -> None:
 
 @gluon.jit
 def _load(
-    sources: gl.tuple, group: gl.tensor, job: gl.tuple, stages: gl.tuple, vectors: gl.tuple
+    sources: gl.tuple,
+    group: gl.tensor,
+    job: gl.tuple,
+    stages: gl.tuple,
+    vectors: gl.tuple,
+    FIRST: gl.constexpr,
 ) -> None:
-    x, B, C, z = sources
-    size: gl.constexpr = x.block_type.nbytes * (1 if z is None else 2) + B.block_type.nbytes * 2
+    x, B, C, z, y = sources
+    like_x: gl.constexpr = (1 if z is None else 2) + (0 if FIRST == 0 else 1)
+    size: gl.constexpr = x.block_type.nbytes * like_x + B.block_type.nbytes * 2
     step, batch = 0, 0
     for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
         piece = piece_at(job.sequences, index, job.span)
@@ -142,10 +151,12 @@ def _load(
             loaded, place = stages.loaded.index(slot), [piece.row, job.head, start, job.channel]
             mbarrier.expect(loaded, size)
             tma_load(x, place, loaded, stages.x.index(slot))
-            tma_load(B, [piece.row, group, start, 0], loaded, stages.B.index(slot))
-            tma_load(C, [piece.row, group, start, 0], loaded, stages.C.index(slot))
+            tma_load(B, [piece.row, group, start, FIRST], loaded, stages.B.index(slot))
+            tma_load(C, [piece.row, group, start, FIRST], loaded, stages.C.index(slot))
             if z is not None:
                 tma_load(z, place, loaded, stages.z.index(slot))
+            if FIRST != 0:
+                tma_load(y, place, loaded, stages.partial.index(slot))
             step += 1
 
 
@@ -180,12 +191,13 @@ def _carry(
     vectors: gl.tuple,
     P: gl.constexpr,
     N: gl.constexpr,
+    FIRST: gl.constexpr,
 ) -> None:
     initial, final, summaries = edges
     COLUMNS: gl.constexpr = stages.B.shape[4]
     STATE: gl.constexpr = mma_layout(COLUMNS)
     p = job.channel + gl.arange(0, SIDE, gl.SliceLayout(1, STATE))[:, None]
-    n = gl.arange(0, COLUMNS, gl.SliceLayout(0, STATE))[None, :]
+    n = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, STATE))[None, :]
     part, inside = (job.head, p, n), (p < P) & (n < N)
     step, row = 0, 0
     for index in range(gl.program_id(1), piece_count(job.sequences, job.span), gl.num_programs(1)):
@@ -284,6 +296,8 @@ def _outputs(
         hopper.fence_async_shared()
         sync_partition()
     y = hopper.warpgroup_mma(gl.convert_layout(weights, gl.DotOperandLayout(0, SQUARE, 2)), x, y)
+    if stages.partial is not None:
+        y += _tile(stages.partial, slot).load(SQUARE).to(gl.float32)
     if stages.z is not None:
         y *= silu(_tile(stages.z, slot).load(SQUARE).to(gl.float32))
     y = y.to(gl.bfloat16)
@@ -345,6 +359,7 @@ def hopper_scan_kernel(
     group_heads: gl.tensor,
     P: gl.constexpr,
     N: gl.constexpr,
+    FIRST: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     down: gl.constexpr = (P + SIDE - 1) // SIDE
@@ -354,6 +369,7 @@ def hopper_scan_kernel(
         _tiles(B, STAGES),
         _tiles(C, STAGES),
         None if z is None else _tiles(z, STAGES),
+        None if FIRST == 0 else _tiles(y, STAGES),
         make_barriers(STAGES, 1),
         make_barriers(STAGES, 2),
     )
@@ -365,11 +381,11 @@ def hopper_scan_kernel(
     out = (y, y_tensor, _tiles(y, EMITTERS))
     gl.warp_specialize(
         [
-            (_carry, ((initial, final, summaries), job, stages, copies, vectors, P, N)),
+            (_carry, ((initial, final, summaries), job, stages, copies, vectors, P, N, FIRST)),
             (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(0))),
             (_emit, (out, D, job, stages, copies, vectors, P, gl.constexpr(1))),
             (_tabulate, (rates, job, vectors)),
-            (_load, ((x, B, C, z), job.head // group_heads, job, stages, vectors)),
+            (_load, ((x, B, C, z, y), job.head // group_heads, job, stages, vectors, FIRST)),
         ],
         [4, 4, 2, 1],  # warps of the partitions after the first
         [160, 160, 56, 56],  # and their registers
@@ -380,15 +396,18 @@ def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int, tiles: 
     """`tensors` are x, B, C, z and y; `rest` is the arguments that `scan_kernel` takes next."""
     x, B, C, z, y = tensors
     (H, P), side, columns = x.shape[2:], tiles.rows, tiles.columns
-    launch(
-        hopper_scan_kernel,
-        (H * cdiv(P, side), programs),
-        *(_by_head(x, side), _by_head(B, columns), _by_head(C, columns)),
-        *(None if z is None else _by_head(z, side), _by_head(y, side), strided(y)),
-        *(*rest, tiles.stages),
-        num_warps=tiles.warps,
-        maxnreg=128,
-    )
+    rates, D, *others = rest
+    for first in range(0, B.shape[3], columns):
+        last = first + columns >= B.shape[3]
+        launch(
+            hopper_scan_kernel,
+            (H * cdiv(P, side), programs),
+            *(_by_head(x, side), _by_head(B, columns), _by_head(C, columns)),
+            *(_by_head(z, side) if last and z is not None else None, _by_head(y, side), strided(y)),
+            *(rates, D if last else None, *others, first, tiles.stages if last else EARLY_STAGES),
+            num_warps=tiles.warps,
+            maxnreg=128,
+        )
 
 
 def _by_head(x: Tensor, columns: int) -> Any:
