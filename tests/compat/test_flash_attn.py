@@ -1,10 +1,8 @@
 import inspect
-import weakref
 from itertools import pairwise
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from mixkern.compat import flash_attn as compat
 from mixkern.ops.attention import op
@@ -201,56 +199,32 @@ def test_autocast_changes_nothing():
         assert torch.equal(compat.flash_attn_with_kvcache(*inputs), want[1])
 
 
-@pytest.fixture
-def modes(monkeypatch):
-    """Whether each pass of attention ran in deterministic mode."""
-    seen, prepared = [], op._prepared
-    enabled = torch.are_deterministic_algorithms_enabled
-    monkeypatch.setattr(op, "_prepared", lambda *x: seen.append(enabled()) or prepared(*x))
-    return seen
+@pytest.mark.skipif(DEVICE != "cpu", reason="it would compile kernels of its own")
+def test_alibi_keeps_float32s_digits_in_a_long_sequence():
+    q, k, v = randn(3, 1, 3000, 1, 4)
+    options = {"causal": True, "alibi_slopes": torch.tensor([1.7], device=DEVICE)}
+    want = compat.flash_attn_func(q[:, :200], k[:, :200], v[:, :200], **options)
+    assert_accurate(compat.flash_attn_func(q, k, v, **options)[:, :200], want, torch.float32)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a replayed call would skip the spy")
-class TestDeterministic:
-    def test_only_the_backward_pass_is_in_that_mode(self, modes):
-        q, k, v = make((2, 7), (2, 19))
-        hooked = []
-        q.register_hook(hooked.append)
-        out = compat.flash_attn_func(q, k.detach(), v, deterministic=True)
-        grads = [torch.autograd.grad(out, (q, v), out, retain_graph=True) for _ in range(2)]
-        assert modes == [False, True, True] and len(hooked) == 2
-        want = torch.autograd.grad(compat.flash_attn_func(q, k, v), (q, v), out)
-        assert all(map(torch.equal, grads[0] + grads[1], want * 2))
-        assert modes[3:] == [False, False]
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+def test_deterministic_holds_for_its_call_and_leaves_pytorchs_mode_alone(monkeypatch, compiled):
+    seen, prepared = [], op._prepared
 
-    def test_a_checkpoint_drops_its_tensors_and_runs_it_once_more(self, modes):
-        (q, k, v), alive = make((2, 7), (2, 19)), []
+    def spy(call, hidden):
+        seen.append((call.deterministic, torch.are_deterministic_algorithms_enabled()))
+        return prepared(call, hidden)
 
-        def layer(q):
-            q = 2 * q
-            alive.append(weakref.ref(q.untyped_storage()))
-            return compat.flash_attn_func(q, k, v, 0.2, deterministic=True).square()
+    def both(q, k, v, offsets):
+        out = compat.flash_attn_func(q, k, v, deterministic=True)
+        lengths = offsets, offsets, 7, 7
+        return compat.flash_attn_varlen_func(out[0], k[0], v[0], *lengths, deterministic=True)
 
-        torch.manual_seed(1)
-        out = checkpoint(layer, q, use_reentrant=False)
-        assert alive[0]() is None
-        (grad,) = torch.autograd.grad(out.sum(), q)
-        assert modes == [False, False, True]
-        torch.manual_seed(1)
-        assert torch.equal(grad, torch.autograd.grad(layer(q).sum(), q)[0])
-
-    def test_an_error_restores_the_mode(self, monkeypatch):
-        out = compat.flash_attn_func(*make((2, 7), (2, 19)), deterministic=True)
-        monkeypatch.setattr(op, "_prepared", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            out.sum().backward()
-        assert not torch.are_deterministic_algorithms_enabled()
-
-    @pytest.mark.compiles
-    def test_compiled(self, modes):
-        compiled = torch.compile(compat.flash_attn_func, backend="aot_eager")
-        compiled(*make((2, 7), (2, 19)), deterministic=True).sum().backward()
-        assert modes == [False, True]
+    monkeypatch.setattr(op, "_prepared", spy)
+    call = torch.compile(both, fullgraph=True, backend="aot_eager") if compiled else both
+    call(*make((1, 7), (1, 7)), ints(0, 3, 7)).sum().backward()
+    assert seen == [(True, False)] * 4
 
 
 @pytest.mark.gpu

@@ -236,8 +236,10 @@ def cudnn_attention_backward(
     """The gradients of q, k and v. `given` is the output's gradient, those three and the output."""
     seed = lse.new_empty((), dtype=torch.int64)  # only dropout reads it
     lengths = given[1].shape[2], given[2].shape[2]
+    # A plan holds the strides of the output's gradient, but PyTorch's key for it leaves them out.
+    # That key is compared as bytes, so a dropout of −0 keeps our plans apart from those of SDPA.
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-        *given, lse.unsqueeze(3), seed, seed, None, None, None, *lengths, 0.0, causal, scale=scale
+        *given, lse.unsqueeze(3), seed, seed, None, None, None, *lengths, -0.0, causal, scale=scale
     )
 
 

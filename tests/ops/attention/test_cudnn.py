@@ -1,6 +1,7 @@
 """Which passes go to cuDNN. Without a GPU, PyTorch's CPU kernel stands in for it."""
 
 import logging
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -30,7 +31,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not HOPPER, reason="needs Hopper, or no GPU")
 H100, A100 = gpu.Gpu(90, 132, 232448), gpu.Gpu(80, 108, 166912)
-SIZES = dict(configs.CUDNN_UP_TO)
+SIZES = dict(configs.CUDNN_LENGTHS)
 
 
 def stand_in(monkeypatch):
@@ -62,7 +63,7 @@ def passes(monkeypatch):
     if DEVICE == "cpu":
         stand_in(monkeypatch)
     monkeypatch.setattr(configs, "CUDNN_LOGITS", 1)
-    monkeypatch.setattr(configs, "CUDNN_UP_TO", dict.fromkeys(SIZES, (512, 512)))
+    monkeypatch.setattr(configs, "CUDNN_LENGTHS", dict.fromkeys(SIZES, (range(513),) * 2))
     spies = [mock.Mock(wraps=cudnn.forward), mock.Mock(wraps=cudnn.backward)]
     monkeypatch.setattr(cudnn, "forward", spies[0])
     monkeypatch.setattr(cudnn, "backward", spies[1])
@@ -107,7 +108,7 @@ def test_every_head_size_as_slices_of_one_projection(passes, D, Dv, dtype):
 
 @pytest.mark.parametrize("longest", [(0, 512), (512, 0)], ids=str)
 def test_either_backward_pass_takes_the_others_lse(passes, longest):
-    configs.CUDNN_UP_TO[64, 64] = longest
+    configs.CUDNN_LENGTHS[64, 64] = [range(n + 1) for n in longest]
     check(plain())
     assert passes() == tuple(map(bool, longest))
 
@@ -123,6 +124,7 @@ def test_a_gradient_of_the_lse_stays_with_us(passes):
         ({"T": 272}, {}),
         ({"Tk": 512}, {}),
         ({}, {"backend": "triton"}),
+        ({}, {"deterministic": True}),
         ({}, {"window": 255}),
         ({}, {"causal": False, "window": (-1, 254)}),
         ({}, {"softcap": 30.0}),
@@ -153,6 +155,8 @@ def test_other_layouts_stay_with_us(passes, view):
         deterministic,
         lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
         lambda: torch.backends.cudnn.flags(enabled=False),
+        lambda: mock.patch.dict(os.environ, {cudnn.RAGGED: "1"}),
+        lambda: mock.patch("torch.backends.cudnn.version", side_effect=RuntimeError("too old")),
     ],
 )
 def test_pytorchs_switches_hold_in_a_replay(passes, switch):
@@ -168,6 +172,33 @@ def test_pytorchs_switches_hold_in_a_replay(passes, switch):
         with switch():
             check(plain())
         assert passes() == (0, 0)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a replayed call would skip the spy")
+@pytest.mark.parametrize("asked", [False, True])
+def test_deterministic_reaches_the_choice_of_kernel(monkeypatch, asked):
+    def gradients(dout, dlse, out, lse, q, k, v, *rest):
+        assert rest[-1] is asked
+        return q, k, v, None, None
+
+    monkeypatch.setattr(launch, "_partial_gradients", spy := mock.Mock(wraps=gradients))
+    q, k, v = plain(T=8).values()
+    out = attention(q.requires_grad_(), k, v, deterministic=asked)
+    monkeypatch.setattr(op, "_on_kernels", lambda *_: True)
+    out.sum().backward()
+    assert spy.call_count == 1
+
+
+@pytest.mark.gpu
+def test_a_users_own_call_leaves_no_plan_for_other_strides(passes):
+    """PyTorch's key for a plan leaves out the strides of the output's gradient."""
+    tensors = plain(B=3, Hkv=2)
+    leaves = [x.detach().transpose(1, 2).requires_grad_() for x in tensors.values()]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
+    out.backward(randn(*out.shape, dtype=out.dtype))
+    check(tensors)
+    assert passes() == (1, 1)
 
 
 def test_a_checkpointed_pass_repeats(passes):

@@ -95,6 +95,30 @@ def test_any_strides(view, Tq):
 
 
 @pytest.mark.usefixtures("only_fused")
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+def test_sliding_views_keep_contiguous_rows_when_widened(dtype):
+    tensors = plain(D=16, dtype=dtype)
+    tensors["k"] = tensors["k"].as_strided(tensors["k"].shape, (1, 16, 16, 1))
+    check_against_reference(attention, tensors, "torch", causal=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
+@pytest.mark.parametrize("scale", [1.1e4, 1.1e9])
+def test_huge_logits_have_right_gradients(dtype, scale):
+    q, k, v = plain(B=1, Tq=200, Tk=300, dtype=dtype).values()
+    exact = v.double().requires_grad_()
+    attention(q.double(), k.double(), exact, scale=scale, backend="reference").sum().backward()
+    attention(q, k, v.requires_grad_(), scale=scale).sum().backward()
+    assert_accurate(v.grad, exact.grad, dtype, gradient=True)
+
+
+@pytest.mark.usefixtures("only_fused")
+def test_nan_in_a_sink_shows():
+    out = attention(**plain(), sinks=torch.tensor([math.nan, 0, 0, 0]))
+    assert out[:, :, 0].isnan().all() and out[:, :, 1:].isfinite().all()
+
+
+@pytest.mark.usefixtures("only_fused")
 def test_nan_in_padding_has_no_effect():
     tensors, start = plain(Tq=40, Tk=40, D=16), ints(13, 0)
     tensors["k"][0, :13] = tensors["v"][0, :13] = math.nan

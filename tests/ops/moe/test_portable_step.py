@@ -40,3 +40,13 @@ def test_a_nan_stays_with_its_token_and_a_skipped_slot_has_no_effect():
     hidden[0] = hidden[3] = weights[3] = torch.nan
     out = mixkern.moe_experts(hidden, ids, weights, *others, **options)
     assert out[0].isnan().all() and torch.equal(out[1:], expected[1:]) and not out[3].any()
+
+
+def test_one_bfloat16_token_is_rounded_no_more_than_a_batch():
+    (hidden, _, _, *weights), _ = layer(torch.bfloat16, 60, "relu2")
+    routing = hidden, torch.zeros(60, 1, dtype=torch.int64), torch.ones(60, 1)
+    for token in zip(*(x.split(1) for x in routing), strict=True):
+        exact = [x.double() if x.is_floating_point() else x for x in (*token, *weights)]
+        expected = mixkern.moe_experts(*exact, activation="relu2", backend="reference")
+        out = mixkern.moe_experts(*token, *weights, activation="relu2")
+        assert relative_error(out, expected) <= error_bound(torch.bfloat16)

@@ -19,7 +19,6 @@ from mixkern._core.checks import (
     wide,
 )
 from mixkern.compat.flash_attn.attend import Sequences, dense, packed
-from mixkern.compat.flash_attn.deterministic import deterministically
 from mixkern.compat.flash_attn.options import (
     Results,
     as_results,
@@ -61,7 +60,7 @@ def flash_attn_func(
     if return_attn_probs and dropout:
         Tk = k.shape[1]
         weights = _weights(attend, q, k, torch.arange(Tk, device=q.device), Tk, dropout)
-    return _run(functools.partial(attend, dropout=dropout), q, k, v, deterministic, weights)
+    return _run(attend, q, k, v, weights, dropout=dropout, deterministic=bool(deterministic))
 
 
 def flash_attn_kvpacked_func(
@@ -150,7 +149,7 @@ def flash_attn_varlen_func(
     if return_attn_probs and dropout:
         weights = _weights(attend, q, k, keys.locate(k.shape[0])[1], keys.longest, dropout)
         weights = rows.pad(weights, rows.slots(q.shape[0], False))
-    return _run(functools.partial(attend, dropout=dropout), q, k, v, deterministic, weights)
+    return _run(attend, q, k, v, weights, dropout=dropout, deterministic=bool(deterministic))
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -212,11 +211,11 @@ def _run(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    deterministic: bool = False,
     weights: Tensor | None = None,
+    **more: Any,
 ) -> Any:
     with uncast(q):
-        out, *lse = deterministically(attend, q, k, v) if deterministic else attend(q, k, v)
+        out, *lse = attend(q, k, v, **more)
     if not lse:
         return out
     if weights is None:

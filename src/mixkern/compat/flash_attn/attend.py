@@ -8,6 +8,8 @@ from torch import Tensor
 from mixkern.compat.flash_attn.options import Options, Results, as_results
 from mixkern.ops.attention import attention, attention_varlen
 
+FLOAT32_QUERIES = 512  # with more, a bias that they share would cost float32 results their digits
+
 
 def dense(
     options: Options, q: Tensor, k: Tensor, v: Tensor, kv_end: Tensor | None = None, **more: Any
@@ -21,7 +23,8 @@ def dense(
     last = Tk - 1 if kv_end is None else kv_end[:, None, None] - 1
     ahead = torch.arange(Tq + Tk - 1, device=q.device) - last
     bias = -slopes * ahead.abs()
-    if options.right == 0 or Tq == 1:  # the last query's bias is every query's, less a constant
+    if Tq == 1 or (options.right == 0 and (options.half or Tq <= FLOAT32_QUERIES)):
+        # The last query's bias is every query's, less a constant.
         out, *lse = as_results(
             attention(q, k, v, bias=bias[:, :, None, :Tk], **options.keywords, **more)
         )

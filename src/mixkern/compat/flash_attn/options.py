@@ -19,6 +19,7 @@ class Options(NamedTuple):
     softcap: float
     slopes: Tensor | None  # (B or 1, Hq, 1)
     lse: bool
+    half: bool  # whether the caller's tensors are 16-bit
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -55,7 +56,8 @@ def check_options(
         shared = getattr(alibi_slopes, "ndim", 1) == 1
         args.small("alibi_slopes", alibi_slopes, "Hq" if shared else "B Hq")
         alibi_slopes = alibi_slopes.detach().to(wide(q.dtype)).reshape(-1, Hq, 1)
-    return Options(softmax_scale, left, 0 if causal else right, softcap, alibi_slopes, bool(lse))
+    right, half = 0 if causal else right, q.dtype.itemsize == 2
+    return Options(softmax_scale, left, right, softcap, alibi_slopes, bool(lse), half)
 
 
 def number(x: Any) -> Any:

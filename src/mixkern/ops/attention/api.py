@@ -42,6 +42,7 @@ def attention(
     q_offset: int | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: Backend = "auto",
 ) -> Any:
     """Softmax attention over logits of `softcap · tanh(scale · q·k / softcap) + bias`.
@@ -66,6 +67,8 @@ def attention(
         dropout: The share of the weights to zero after the softmax, from 0 to under 1. The others
             are divided by 1 − `dropout`. PyTorch's generator for q's device seeds the choice.
         return_lse: Also return each row's log-sum-exp, sink included: float32 (B, Hq, Tq).
+        deterministic: Make this call's gradients repeat bit for bit, as they do in PyTorch's
+            deterministic mode.
         backend: "auto", "triton", "torch" or "reference".
 
     Returns:
@@ -73,6 +76,7 @@ def attention(
     """
     check_backend(backend)
     check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)
     args = Arguments()
     q = args.main("q", q, "B Tq Hq D")
     k = args.main("k", k, "B Tk Hkv D")
@@ -88,7 +92,8 @@ def attention(
     rule = Rule(*bounds, *check_window(causal, window), *check_factors(scale, softcap, D))
     drawn = _draw(dropout, q)
     if backend != "reference":
-        return attend(Attention(q, k, v, sinks, bias, rule, None, drawn), backend, None, return_lse)
+        call = Attention(q, k, v, sinks, bias, rule, None, drawn, deterministic)
+        return attend(call, backend, None, return_lse)
     factors = None if drawn is None else reference.dropout_factors(*drawn, B, Hq, Tq, Tk)
     out, lse = reference.attention(q, k, v, sinks, bias, *rule, factors)
     return (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
@@ -113,6 +118,7 @@ def attention_varlen(
     scale: float | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: Backend = "auto",
 ) -> Any:
     """`attention` within each of several sequences that lie end to end.
@@ -136,6 +142,7 @@ def attention_varlen(
     """
     check_backend(backend)
     check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)
     args = Arguments()
     q = args.main("q", q, "Tq Hq D")
     k = args.main("k", k, "Tk Hkv D")
@@ -167,7 +174,7 @@ def attention_varlen(
         results: Any = (out.to(q.dtype), lse.to(wide(q.dtype))) if return_lse else out.to(q.dtype)
     else:
         packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
-        call = Attention(q, k, v, sinks, None, rule, packing, drawn)
+        call = Attention(q, k, v, sinks, None, rule, packing, drawn, deterministic)
         results = attend(call, backend, hidden_keys, return_lse)
     # Unlike an index, a squeeze has a backward that copies nothing.
     return tuple(x.squeeze(0) for x in results) if return_lse else results.squeeze(0)

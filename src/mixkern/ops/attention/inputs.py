@@ -63,6 +63,7 @@ class Attention(NamedTuple):
     rule: Rule
     packing: Packing | None
     dropout: Dropout | None
+    deterministic: bool  # as if PyTorch's deterministic mode were on
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:

@@ -37,7 +37,7 @@ def attend(call: Attention, backend: str, hidden: Tensor | None, return_lse: boo
 
 def _prepared(call: Attention, hidden: Tensor | None) -> tuple[Any, ...]:
     """All fields but dropout, with the short vectors contiguous and the hidden keys masked."""
-    q, k, v, sinks, bias, rule, packing, _ = call
+    q, k, v, sinks, bias, rule, packing, _, _ = call
     if not (type(rule.kv_start) is type(rule.kv_end) is type(rule.q_offset) is int):
         rule = Rule(*[x if x is None or type(x) in (int, float) else x.contiguous() for x in rule])  # type: ignore[arg-type,union-attr]
     if packing is not None:
@@ -71,9 +71,9 @@ def _on_kernels(call: Attention, backend: str) -> bool:
 
 def _suits_cudnn(call: Attention, backend: str, backward: bool) -> bool:
     """If so the pass is one `step`, so that a replay too looks at PyTorch's switches."""
-    q, _, v, sinks, bias, rule, packing, dropout = call
+    q, _, v, sinks, bias, rule, packing, dropout, deterministic = call
     plain = backend == "auto" and sinks is bias is packing is dropout is None
-    return plain and _kernels().suits_cudnn(q, v, rule, backward)
+    return plain and not deterministic and _kernels().suits_cudnn(q, v, rule, backward)
 
 
 @functools.cache  # an import statement would add a microsecond to every call
@@ -133,7 +133,8 @@ def _backward(
         if dlse is None and _suits_cudnn(call, backend, True):
             found = step(_kernels().backward_on_cudnn, dout, out, lse, q, k, v, rule)
             return list(compress(found, needs))
-        found = _kernels().backward(dout, dlse, out, lse, *inputs, packing, call.dropout, bias_grad)
+        options = packing, call.dropout, bias_grad, call.deterministic
+        found = _kernels().backward(dout, dlse, out, lse, *inputs, *options)
     else:
         dlse = torch.zeros_like(lse) if dlse is None else dlse
         words = words_of(call.dropout, q, k)

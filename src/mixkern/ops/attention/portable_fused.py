@@ -15,6 +15,9 @@ from mixkern._core.masks import FAR
 from mixkern._versions.torch import cpu_attention, cpu_attention_backward
 from mixkern.ops.attention.inputs import Rule
 
+# The backward kernel rounds the logits anew, so its error grows with them. These keep it in bounds.
+MAX_LSE, MAX_LSE_16 = 64, 4096
+
 
 class Part(NamedTuple):
     """Batch rows with the same bounds. Queries before `first` see no key."""
@@ -43,7 +46,8 @@ def forward(
             out[batch, first:], lse[batch, :, first:] = found
     if sinks is not None:
         sink = sinks.to(lse.dtype)[:, None]
-        out = out * (lse - sink).sigmoid_().nan_to_num_(0).mT[..., None]
+        finite = lse.clamp(min=torch.finfo(lse.dtype).min)  # the sink may be −inf too
+        out = out * (finite - sink).sigmoid_().mT[..., None]
         lse = torch.logaddexp(lse, sink)
     # Autograd would refuse to let a caller write to a view that was made here.
     return _cast(out, q.dtype).contiguous().detach(), lse.contiguous().detach()
@@ -60,7 +64,7 @@ def backward(
     totals: list[Tensor] = []
     for batch, first, pieces in parts:
         rows, own_lse = (batch, slice(first, None)), lse[batch, :, first:]
-        if not own_lse.isfinite().all():
+        if not own_lse.abs().max() <= (MAX_LSE if q.dtype == dtype else MAX_LSE_16):
             return None
         d_mixed, queries, mixed = (_heads_first(x[rows], dtype, D) for x in (dout, q, out))
         for keys, causal in pieces:
@@ -135,11 +139,12 @@ def _attend(
 
 def _heads_first(x: Tensor, dtype: torch.dtype, D: int) -> Tensor:
     """The kernel takes each head for a matrix with contiguous rows of D, and does not check."""
+    x = _cast(x, dtype)  # first, since the copy of an overlapping view may have any layout
     if x.shape[3] < D:
         x = F.pad(x, (0, D - x.shape[3]))
     if x.stride(3) != 1 or x.stride(1) < D:
         x = x.clone(memory_format=torch.contiguous_format)
-    return _cast(x, dtype).transpose(1, 2)
+    return x.transpose(1, 2)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

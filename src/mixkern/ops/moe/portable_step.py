@@ -26,10 +26,8 @@ def takes(call: Experts) -> bool:
 
 def forward(call: Experts, expert_ids: Tensor, b_up: Tensor | None) -> Tensor:
     hidden, dtype, up = call.hidden, wide(call.hidden.dtype), call.up.data
-    experts, choices = (
-        range(up.shape[0]),
-        zip(expert_ids.tolist(), call.expert_weights.tolist(), strict=True),
-    )
+    experts = range(up.shape[0])
+    choices = zip(expert_ids.tolist(), call.expert_weights.tolist(), strict=True)
     slots = [
         (e, token, weight)
         for token, (ids, weights) in enumerate(choices)
@@ -60,12 +58,10 @@ def _products(x: Tensor, w: Tensor, bias: Tensor | None, sizes: Counter[int]) ->
 
 
 def _product(x: Tensor, w: Tensor) -> Tensor:
-    """Without special instructions, a 16-bit product is fast only for one row, along w's rows."""
+    """A 16-bit product would be rounded, and the activation would double that error."""
     (N, K), dtype = w.shape, wide(x.dtype)
-    if x.dtype == dtype or (x.dtype == torch.bfloat16 and x.shape[0] == 1 == w.stride(1)):
-        return F.linear(x, w).to(dtype)
     x = x.to(dtype)
-    if w.numel() <= BLOCK:
+    if w.numel() <= BLOCK or w.dtype == dtype:
         return F.linear(x, w.to(dtype))
     if w.stride(1) == 1:
         return torch.cat([F.linear(x, part.to(dtype)) for part in w.split(BLOCK // K + 1)], 1)

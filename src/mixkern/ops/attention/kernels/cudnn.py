@@ -1,5 +1,7 @@
 """Plain attention on cuDNN, for the passes in which `configs.prefer_cudnn` finds it faster."""
 
+import os
+
 import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn
@@ -10,13 +12,14 @@ from mixkern.ops.attention.inputs import Rule
 
 OLDEST = 91900  # the version that the choice was measured on
 REACH = 2**31  # elements that an int32 offset addresses
+RAGGED = "TORCH_CUDNN_SDPA_AVOID_RECOMPILE"  # with this set, PyTorch reads the lse in another order
 
 
 def takes(rule: Rule, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
     """Whether PyTorch's switches allow cuDNN now, and it can read these tensors in place."""
-    if torch.are_deterministic_algorithms_enabled() or not cudnn.enabled:
+    if torch.are_deterministic_algorithms_enabled() or not cudnn.enabled or RAGGED in os.environ:
         return False
-    if not all(map(_readable, (q, k, v, *others))) or (cudnn.version() or 0) < OLDEST:
+    if not all(map(_readable, (q, k, v, *others))) or _version() < OLDEST:
         return False
     q, k, v = _heads_first(q, k, v)
     params = cuda.SDPAParams(q, k, v, None, 0.0, rule.right == 0, True)
@@ -39,11 +42,15 @@ def backward(
     return [x.transpose(1, 2).contiguous() for x in grads]
 
 
-def _readable(x: Tensor) -> bool:
-    """PyTorch finds a plan by the inputs' strides alone, and takes the output's to follow them.
+def _version() -> int:
+    try:
+        return cudnn.version() or 0
+    except RuntimeError:  # an older library than PyTorch's own comes first on the path
+        return 0
 
-    Ours is (B, T, H, D), so with another order we could get the plan of a user's own call.
-    """
+
+def _readable(x: Tensor) -> bool:
+    """cuDNN's results take the inputs' order of axes, and ours is (B, T, H, D)."""
     (B, T, H, D), (batch, token, head, _) = x.shape, x.stride()
     ordered = batch >= T * token and token >= H * head and head >= D
     return ordered and B * batch < REACH and tma_ready(x)

@@ -94,11 +94,13 @@ def backward(
     packing: Packing | None,
     dropout: Dropout | None,
     bias_grad: bool,
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k, v, sinks and bias, for a call that has queries and keys."""
     dout, dlse = dout.contiguous(), None if dlse is None else dlse.contiguous()
     inputs = dout, dlse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
-    options = rule, packing, dropout, bias_grad, torch.are_deterministic_algorithms_enabled()
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    options = rule, packing, dropout, bias_grad, deterministic
     dq, dk, dv, dsinks, dbias = _partial_gradients(*inputs, *options)
     if dk.shape[2] > k.shape[2]:
         dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
