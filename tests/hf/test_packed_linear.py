@@ -46,7 +46,7 @@ def test_reading_the_weight_gives_its_values_and_leaves_it_packed():
         "linear.weight.data.copy_(values + change)",
         "linear.weight[:] = values + change",
         "linear.weight = nn.Parameter(values + change)",
-        "torch.add(values, change, out=linear.weight)",
+        "torch.add(values, change.detach(), out=linear.weight)",
     ],
 )
 def test_writing_the_weight_makes_a_plain_layer(write):
@@ -54,6 +54,42 @@ def test_writing_the_weight_makes_a_plain_layer(write):
     exec(write)
     assert type(linear) is nn.Linear and linear.state_dict().keys() == {"weight", "bias"}
     assert linear.weight.is_leaf and torch.equal(linear.weight, values + change)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "linear.weight[0].zero_()",
+        "linear.weight.data[:, 3:9].T[1].mul_(2)",
+        "linear.weight.float().contiguous().view(torch.int32).bitwise_and_(-65536)",
+        "first, second = linear.weight.chunk(2); first += 1; second.copy_(first)",
+        "row = linear.weight[2]; linear.weight.add_(1); linear.weight[3] = row",
+        "for row in linear.weight: row /= row.norm()",
+        "nn.init.eye_(linear.weight[4:8])",
+        "nn.functional.relu(linear.weight, inplace=True)",
+        "torch.neg(linear.weight[1], out=linear.weight[0])",
+        "old = linear.weight.data; linear.weight.data = old + 1; linear.weight.data = old",
+        "old = linear.weight; linear.weight = nn.Parameter(old + 1); linear.weight.add_(old)",
+    ],
+)
+def test_views_of_the_weight_act_as_a_plain_layers_do(write, mode):
+    (linear, values), stock = layer(), nn.Linear(64, 32, device=DEVICE)
+    stock.weight.data = values
+    with mode():
+        for x in linear, stock:
+            exec(write, globals(), {"linear": x})
+    assert type(linear) is nn.Linear and torch.equal(linear.weight, stock.weight)
+
+
+def test_copies_of_the_weight_are_plain_and_arrays_refuse_a_write():
+    linear, values = layer()
+    for x in linear.weight[1].clone(), copy.deepcopy(linear.weight[1]), linear.weight[1] * 1:
+        assert type(x) is torch.Tensor and torch.equal(x.add_(1), values[1] + 1)
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            linear.weight.numpy()[0] = 0
+    assert packed_weights.is_packed(linear)
 
 
 @pytest.mark.parametrize("name", QUICK + OTHERS)
@@ -78,9 +114,13 @@ def test_the_fused_loss_and_fp8_training_leave_packed_layers_as_they_are():
     packed_weights.hold(model.lm_head, {"weight": weight})
     packed_linear.convert(model.lm_head, torch.float32)
     report = mixkern.patch(model, fused_loss=True, fp8=True)
-    assert "its weight is packed" in str(report) and "PackedLinear" in str(report)
+    assert "its weight is packed" in str(report)
     ids, _ = tiny.batch("right", (9,))
-    tiny.assert_close(model.train()(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+    ours, theirs = (x.train()(ids, labels=ids) for x in (model, stock))
+    assert ours.logits is None and packed_weights.is_packed(model.lm_head)
+    tiny.assert_close(ours.loss, theirs.loss)
+    (ours.loss + theirs.loss).backward()
+    tiny.assert_close(model.model.norm.weight.grad, stock.model.norm.weight.grad)
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("deepseek_v4", marks=pytest.mark.slow)])

@@ -1,17 +1,19 @@
 """A linear layer whose weight stays as a checkpoint has it.
 
 Its `weight` stands for the values: it has their shape and dtype, a read expands them for that one
-use, and a write makes the layer a plain one. So code that knows nothing of packing, such as a
-model's own or PEFT's merge, gets right results.
+use, and a write, even through a view, makes the layer a plain one. So code that knows nothing of
+packing, such as a model's own or PEFT's merge, gets right results.
 """
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mixkern._versions.torch import map_leaves, without_subclasses
+from mixkern._versions.torch import map_leaves, without_subclasses, write_count
 from mixkern.hf import packed_weights
 from mixkern.hf.patching.classes import move
 from mixkern.ops.linear_step import packed_linear
@@ -26,17 +28,18 @@ class PackedLinear(nn.Linear):
 
     stock: type[nn.Linear] = nn.Linear
     weight_like: Tensor  # empty; it follows the model's casts, which the packed tensors ignore
+    _restored: "_Restored"
 
     def forward(self, input: Tensor) -> Tensor:
         return packed_linear(input, packed_weights.weight(self, "weight"), self.bias)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        device = packed_weights.weight(self, "weight").codes.device
-        one = torch.empty((), dtype=self.weight_like.dtype, device=device)
-        values = one.expand(self.out_features, self.in_features).as_subclass(_Values)
-        values.layer = self
-        return values
+        if torch.compiler.is_compiling():
+            return values_of(self)
+        packed = packed_weights.weight(self, "weight")
+        one = torch.empty((), dtype=self.weight_like.dtype, device=packed.codes.device)
+        return _stand_in(one.expand(packed.shape), self, self._restored, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -57,6 +60,7 @@ def convert(linear: nn.Linear, dtype: torch.dtype) -> None:
     linear.register_buffer("weight_like", like, persistent=False)
     if not isinstance(linear, PackedLinear):
         stock: Any = type(linear)
+        vars(linear)["_restored"] = _Restored()
         move(linear, _packed_class(stock))
 
 
@@ -70,6 +74,15 @@ def restore(layer: PackedLinear) -> None:
         move(layer, cls)
         raise
     del layer.weight_like
+    restored = vars(layer).pop("_restored")
+    restored.weight, restored.memory = layer.weight, layer.weight.detach()
+
+
+def values_of(layer: nn.Linear) -> Tensor:
+    """Its weight as a plain tensor, only to be read."""
+    if isinstance(layer, PackedLinear):
+        return packed_weights.weight(layer, "weight").dequantize(layer.weight_like.dtype)
+    return layer.weight
 
 
 def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
@@ -92,39 +105,100 @@ def _new(stock: Any) -> PackedLinear:
     return object.__new__(_packed_class(stock))
 
 
+@dataclass
+class _Restored:
+    """Where the stand-ins that a layer gave out find its weight, once it is a plain layer."""
+
+    weight: Tensor | None = None
+    memory: Any = None  # which stays the same when `weight.data` is replaced
+
+
 class _Values(Tensor):
-    layer: Any
+    """A packed weight, which has no memory, or a view of one, which is on an expanded copy."""
+
+    layer: PackedLinear
+    restored: _Restored
+    copy_like: tuple[torch.dtype, torch.device] | None  # None for the weight itself
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):
             name = function.__self__.__name__ + ("_" if name == "__set__" else "")
-        if name in _FACTS:
-            with without_subclasses():
-                return function(*args, **kwargs)
-        if name == "data_ptr" and _is_packed(args[0]):  # it would point at freed memory
-            raise NotImplementedError("a packed weight has no address; mixkern.unpatch expands it")
-        if name in ("data", "detach"):  # a write may follow
-            return args[0]
         if name == "requires_grad_" and False in (*args[1:], *kwargs.values()):
             return args[0]
-        written = kwargs.get("out")
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            written = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by name
-        if _is_packed(written):
-            restore(written.layer)
-            written.layer.weight.requires_grad_(False)
-        args, kwargs = map_leaves(_values, (args, kwargs))
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not isinstance(written, cls)):
-            return function(*args, **kwargs)
+        with without_subclasses():
+            if name in _FACTS:
+                return function(*args, **kwargs)
+            if name == "data_ptr" and _is_packed(args[0]) and args[0].copy_like is None:
+                raise NotImplementedError(
+                    "a packed weight has no address; mixkern.unpatch expands it"
+                )
+            if name in ("data_", "set_", "requires_grad_") and _is_packed(args[0]):
+                _freeze(args[0].layer)
+            return _call(function, args, kwargs)
 
 
-def _is_packed(x: Any) -> Any:
-    return isinstance(x, _Values) and isinstance(x.layer, PackedLinear)
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Run it on copies. Any that it writes go to their layers, and views of them stay watched."""
+    copies: list[tuple[_Values, Tensor, int]] = []
+
+    def values(x: Any) -> Any:
+        if not isinstance(x, _Values):
+            return x
+        with torch.inference_mode(False):  # which counts no writes
+            if (plain := _plain(x)).is_inference() and _is_packed(x):
+                place = plain.storage_offset(), plain.shape, plain.stride()
+                plain = plain.new_empty(0).set_(plain.untyped_storage(), *place)
+        if _is_packed(x):
+            copies.append((x, plain, write_count(plain)))
+        return plain
+
+    def watched(y: Any) -> Any:
+        if isinstance(y, np.ndarray) and copies:
+            y.flags.writeable = False
+        for x, copy, _ in copies:
+            is_dense = isinstance(y, Tensor) and y.layout == torch.strided
+            if is_dense and y.untyped_storage() is copy.untyped_storage():
+                return _stand_in(y.detach(), x.layer, x.restored, x.copy_like or _like(copy))
+        return y
+
+    args, kwargs = map_leaves(values, (args, kwargs))
+    result = function(*args, **kwargs)
+    for x, copy, count in copies:
+        if write_count(copy) != count:
+            if _is_packed(x):
+                _freeze(x.layer)
+            _plain(x).detach().copy_(copy.detach())
+    return map_leaves(watched, result)
 
 
-def _values(x: Any) -> Any:
-    if _is_packed(x):
-        return packed_weights.weight(x.layer, "weight").dequantize(x.dtype)
-    return x.layer.weight if isinstance(x, _Values) else x
+def _stand_in(x: Tensor, layer: PackedLinear, restored: _Restored, copy_like: Any) -> Tensor:
+    values = x.as_subclass(_Values)
+    values.layer, values.restored, values.copy_like = layer, restored, copy_like
+    return values
+
+
+def _plain(x: _Values) -> Tensor:
+    weight, memory = x.restored.weight, x.restored.memory
+    if x.copy_like is None:
+        if weight is None:
+            return packed_weights.weight(x.layer, "weight").dequantize(x.dtype)
+        return weight
+    if weight is None or _like(memory) != x.copy_like:  # a cast parts any view from its weight
+        return x.as_subclass(Tensor)
+    return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _like(x: Tensor) -> tuple[torch.dtype, torch.device]:
+    return x.dtype, x.device
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, _Values) and x.restored.weight is None
+
+
+def _freeze(layer: PackedLinear) -> None:
+    with torch.inference_mode(False):
+        restore(layer)
+    layer.weight.requires_grad_(False)

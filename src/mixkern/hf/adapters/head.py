@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from mixkern._versions.torch import has_forward_hooks, has_plain_weight, hooks_see_output, untraced
 from mixkern.hf.adapters.lora import peft_class
+from mixkern.hf.packed_linear import PackedLinear, values_of
 from mixkern.hf.patching.classes import is_wrapped, stock_forward
 
 
@@ -37,6 +38,8 @@ def obstacle(head: Any) -> str | None:
         head = head.base_layer
     if hooks_see_output(head) or is_wrapped(head):
         return "a hook or a wrapper reads its head's output"
+    if type(head) is PackedLinear:
+        return "its head is packed, and offloaded or hooked" if _is_intercepted(head) else None
     if stock_forward(head) is not nn.Linear.forward:
         return f"its head is a {type(head).__name__}, not a plain linear layer"
     if not has_plain_weight(head):
@@ -59,7 +62,7 @@ def through(head: Any, hidden: Tensor, use: Callable[[Operands], Tensor]) -> Ten
         return _called(
             head, hidden, lambda x, weight, bias: use(Operands(x, weight, bias, low_rank))
         )
-    return use(Operands(hidden, head.weight, head.bias, low_rank))
+    return use(Operands(hidden, values_of(head), head.bias, low_rank))
 
 
 @untraced

@@ -15,7 +15,7 @@ from mixkern._versions.torch import has_forward_hooks
 from mixkern.hf.adapters.adapter import Adapter
 from mixkern.hf.adapters.deepseek.keys import Keys, check_pass, split_heads
 from mixkern.hf.inputs.batch import Batch
-from mixkern.hf.packed_linear import PackedLinear
+from mixkern.hf.packed_linear import PackedLinear, values_of
 from mixkern.ops.indexer import indexer_topk
 from mixkern.ops.sparse_attention import sparse_attention
 
@@ -109,7 +109,7 @@ def up_projections(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor 
     widths = [module.qk_nope_head_dim, module.v_head_dim]
     hooked = has_forward_hooks(layer) or "forward" in vars(layer)
     if type(layer) in (nn.Linear, PackedLinear) and layer.bias is None and not hooked:
-        weight, value_bias = layer.weight, None
+        weight, value_bias = values_of(layer), None
     else:
         # LoRA, quantized or offloaded: whatever the layer is, it shows its matrix on the identity.
         images = layer(torch.eye(rank + 1, rank, dtype=hidden.dtype, device=hidden.device))
