@@ -110,6 +110,30 @@ def test_expanded_it_is_saved_as_a_plain_model(name, late, original, tmp_path):
     check_same(stock_from(tmp_path), stock)
 
 
+def test_saving_over_a_folder_leaves_no_earlier_weights(original, tmp_path):
+    model = load(original("modelopt-dense")[0], packed="all")
+    for size, gone in ("9GB", ".index.json"), ("20KB", ""), ("9GB", ".index.json"):
+        model.model.norm.weight.data += 1
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert not (tmp_path / f"model.safetensors{gone}").exists()
+        assert load(tmp_path).model.norm.weight.equal(model.model.norm.weight)
+    model.save_pretrained(tmp_path, variant="other", max_shard_size="20KB")
+    assert (tmp_path / "model.safetensors").exists()
+    load(original("compressed-int4")[0]).save_pretrained(tmp_path)
+    assert not (tmp_path / "hf_quant_config.json").exists()
+
+
+def test_the_caches_scales_are_not_reported_as_left_out(original):
+    _, info = mixkern.from_pretrained(original("modelopt-nvfp4")[0], output_loading_info=True)
+    assert not info["unexpected_keys"]
+
+
+def test_minimaxs_name_for_e4m3(tmp_path):
+    config = published.LLAMA | {"quantization_config": dict(published.FP8, fmt="float8_e4m3fn")}
+    stock = published.write(tmp_path, config, CASES["kimi-k2"][1])
+    check_same(load(tmp_path), stock)
+
+
 @pytest.mark.parametrize("name", slow_but("modelopt-nvfp4", among=[*KINDS, "kimi-k2"]))
 def test_an_adapter_merged_into_some_layers(name, original, tmp_path):
     peft = pytest.importorskip("peft")
@@ -169,6 +193,18 @@ def test_offloading(name, place, original, tmp_path):
         assert all(x.is_meta for x in model.model.layers[1].state_dict().values())
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     check_same_tensors(folder, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["q_proj", "down_proj"])
+def test_a_new_adapter_on_an_offloaded_layer_is_refused(target, original, tmp_path):
+    peft = pytest.importorskip("peft")
+    folder, stock = original("modelopt-nvfp4")
+    parts = [f"model.{x}" for x, _ in stock.model.named_children() if x != "layers"]
+    places = dict.fromkeys([*parts, "lm_head", "model.layers.0"], "cpu")
+    options = dict(device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path)
+    model = mixkern.from_pretrained(folder, packed="all", **options)
+    with pytest.raises(ValueError, match=r"for model\.layers\.1\..*device_map offloads"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=[target]))
 
 
 @pytest.mark.parametrize("name", slow_but("compressed-int4", among=KINDS))

@@ -54,6 +54,8 @@ def _injecting(inject: Callable[..., Any]) -> Callable[..., Any]:
         stacks = [x for x in layers.values() if _is_packed_stack(x)]
         with _as_saved(config) as shown, _as_parameters(stacks if shown else [], dtype):
             result = inject(self, model, adapter_name, *args, **kwargs)
+        if hasattr(model, "hf_device_map"):
+            refuse_offloaded(model)
         for wrapper in filter(expert_lora.is_wrapper, list(model.modules())):
             if packed_weights.is_packed(base := wrapper.get_base_layer()):
                 replace_forward(wrapper, expert_lora.run_wrapper)
@@ -63,6 +65,18 @@ def _injecting(inject: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return inject_adapter
+
+
+def refuse_offloaded(model: nn.Module) -> None:
+    """PEFT puts an offloaded layer's adapter on the meta device, where it has no values."""
+    for path, layer in model.named_modules():
+        if path.endswith(".base_layer"):
+            own = *layer.parameters(recurse=False), *layer.buffers(recurse=False)
+            if any(x.is_meta for x in own):
+                raise ValueError(
+                    f"the adapter is for {path.replace('.base_layer', '')}, which device_map "
+                    "offloads; keep that layer on a device, or merge the adapter first"
+                )
 
 
 def _describing(get_param: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from mixkern.hf.adapters.packed_peft import refuse_offloaded
+
 
 def check_placed(model: nn.Module) -> None:
     """Refuse what transformers has left out, or put where an offloaded layer will not find it."""
@@ -11,8 +13,4 @@ def check_placed(model: nn.Module) -> None:
                 "the adapter is DoRA, whose magnitudes transformers does not load; load its base, "
                 "and then call peft.PeftModel.from_pretrained"
             )
-        if hasattr(layer, "base_layer") and any(x.is_meta for x in layer.parameters()):
-            raise ValueError(
-                f"the adapter is for {path}, which device_map offloads; keep that layer on a "
-                "device, or merge the adapter first"
-            )
+    refuse_offloaded(model)

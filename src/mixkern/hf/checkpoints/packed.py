@@ -48,7 +48,8 @@ def build(
     layers = _stacks(names.model, account) if keep else {}
     layers |= _linears(names.model, account) if dense else {}
     room: dict[str, dict[str, Any]] = {path: {} for path in layers}
-    state = {weight.name: Lazy(weight.data.shape, weight.read) for weight in account.spare}
+    left_out = [x for x in account.spare if not x.name.endswith(saving.CACHE_SCALES)]
+    state = {weight.name: Lazy(weight.data.shape, weight.read) for weight in left_out}
     for target, entry in account.entries.items():
         path, _, name = target.rpartition(".")
         if name in layers.get(path, ()):

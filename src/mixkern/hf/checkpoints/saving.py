@@ -1,7 +1,8 @@
 """Saving a quantized model under its checkpoint's names, with a config that is true of it.
 
 A merged adapter expands layers at any time, so the config is settled only while saving.
-transformers has no hook there, so `save_pretrained` is wrapped. Other models pass through.
+A quantizer's hook there is not told the folder, and discards a caller's `state_dict`. So
+`save_pretrained` is wrapped. Other models pass through.
 """
 
 import functools
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from mixkern._versions import transformers as private
 from mixkern.hf import packed_weights
@@ -21,7 +23,7 @@ from mixkern.hf.checkpoints.accounting import Account, Entry
 from mixkern.hf.checkpoints.source import EXPORT, Source
 from mixkern.hf.checkpoints.weights import UNQUANTIZED, Packable
 
-_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale")
+CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".k_bias", ".v_bias")
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,7 @@ def remember(model: Any, source: Source, names: private.Names, account: Account)
             if path in packed:
                 keys = packed_weights.buffer_names(leaf, first.format)
                 origins |= {f"{path}.{keys[i]}": x for i, x in _packed_origins(entry).items()}
-    scales = {
-        x.name: x.data.read().clone() for x in account.spare if x.name.endswith(_CACHE_SCALES)
-    }
+    scales = {x.name: x.data.read().clone() for x in account.spare if x.name.endswith(CACHE_SCALES)}
     anchor = next((key for key, x in model.named_parameters() if x.ndim == 1), None)
     model._mixkern_stored = _Record(
         origins, quantized, source.settings, source.export, scales, anchor
@@ -156,14 +156,24 @@ def _save(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> A
     given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
     if not given.get("save_original_format", True):
         _check_own_names(model)
-    export = _settle_config(model)
+    export, folder = _settle_config(model), Path(given["save_directory"])
+    before = _entry_points(folder)
     result = stock(model, *args, **kwargs)
-    if model._mixkern_stored.export and given.get("is_main_process", True):
-        file = Path(given["save_directory"], EXPORT)
-        file.unlink(missing_ok=True)  # it would describe weights that are no longer there
+    written = dict(_entry_points(folder).items() - before.items())
+    if given.get("is_main_process", True) and folder.is_dir():
+        # transformers leaves a whole file beside new shards, and loaders would read the old one.
+        stale = before.keys() - written if written else ()
+        for file in *stale, folder / EXPORT:
+            file.unlink(missing_ok=True)
         if export:
-            file.write_text(json.dumps(export, indent=2))
+            (folder / EXPORT).write_text(json.dumps(export, indent=2))
     return result
+
+
+def _entry_points(folder: Path) -> dict[Path, int]:
+    """The files that a loader starts from, and when they were last changed."""
+    files = folder / SAFE_WEIGHTS_NAME, folder / SAFE_WEIGHTS_INDEX_NAME
+    return {file: file.stat().st_ctime_ns for file in files if file.is_file()}
 
 
 def _check_own_names(model: nn.Module) -> None:

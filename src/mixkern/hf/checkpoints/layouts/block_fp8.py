@@ -13,7 +13,7 @@ def check_config(settings: dict[str, Any], model: PreTrainedModel, keep: bool) -
     block = settings.get("weight_block_size")
     if list(block or ()) != [BLOCK, BLOCK]:
         raise ValueError(f"weight_block_size is {block}; mixkern needs [{BLOCK}, {BLOCK}]")
-    if settings.get("fmt", "e4m3") != "e4m3":
+    if settings.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):  # the second is MiniMax's
         raise ValueError(f"its FP8 format is {settings['fmt']}; mixkern needs e4m3")
     for path, layer in model.named_modules():
         if not (keep and experts.replaces(layer)):
