@@ -42,11 +42,9 @@ def test_a_nan_stays_with_its_token_and_a_skipped_slot_has_no_effect():
     assert out[0].isnan().all() and torch.equal(out[1:], expected[1:]) and not out[3].any()
 
 
-def test_one_bfloat16_token_is_rounded_no_more_than_a_batch():
-    (hidden, _, _, *weights), _ = layer(torch.bfloat16, 60, "relu2")
-    routing = hidden, torch.zeros(60, 1, dtype=torch.int64), torch.ones(60, 1)
-    for token in zip(*(x.split(1) for x in routing), strict=True):
-        exact = [x.double() if x.is_floating_point() else x for x in (*token, *weights)]
-        expected = mixkern.moe_experts(*exact, activation="relu2", backend="reference")
-        out = mixkern.moe_experts(*token, *weights, activation="relu2")
-        assert relative_error(out, expected) <= error_bound(torch.bfloat16)
+def test_the_activation_sees_an_unrounded_product():
+    hidden, down = torch.ones(1, 2).bfloat16(), torch.ones(1, 2, 1).bfloat16()
+    up = torch.tensor([[[1, 2**-8]]]).bfloat16()  # their sum would round to 1
+    routing = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1)
+    out = mixkern.moe_experts(hidden, *routing, up, down, activation="relu2")
+    assert out.tolist() == [[1 + 2**-7] * 2]
