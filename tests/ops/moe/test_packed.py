@@ -71,3 +71,14 @@ def test_frozen_weights_keep_no_rows_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         grouped_matmul(x, packed("int4", 2, 6, 64), counts(1, 2))
     assert kept and x.data_ptr() not in {t.data_ptr() for t in kept}
+
+
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.parametrize("sizes", [(4, 0, 3, 5), (700, 0, 129, 1, 300)], ids=str)
+@pytest.mark.parametrize("shift", [-100, 100])
+def test_mxfp4_scales_far_from_one(shift, sizes):
+    tensors = product(sizes, 2000, 2208)
+    w = packed("mxfp4", *tensors.pop("w").shape)
+    w = w._replace(scales=(w.scales.view(torch.uint8).int() + shift).byte())
+    check(tensors | {"bias": tensors["bias"] * 0}, "triton", w=w, gradients=False)

@@ -27,7 +27,7 @@ from mixkern._versions.triton import (
 )
 from mixkern.ops.moe.kernels.activations import Epilogue, gated, in_halves, marked
 from mixkern.ops.moe.kernels.configs import PACKED_TILES, Tiles
-from mixkern.ops.moe.kernels.hopper_codes import MX_SHIFT, NVFP4_SHIFT, decode_bytes, scale_pairs
+from mixkern.ops.moe.kernels.hopper_codes import NVFP4_SHIFT, decode_bytes, scale_pairs
 from mixkern.ops.moe.kernels.hopper_product import FAR, HALF, up_to_any_stop
 from mixkern.ops.moe.kernels.hopper_tiles import (
     PIECE,
@@ -161,7 +161,7 @@ def load(
             at = (spot.group, tile * (COLUMNS // 16), 0, 0, i * BYTES)
             tma_load(W, at, filled, ws.index(slot))
             if BYTES < DEPTH:
-                scales.index(slot).store(scale_pairs(given, MX_SHIFT, SCALING))
+                scales.index(slot).store(scale_pairs(given, 126, SCALING))
                 given = gl.load(Own + (i + 1) * BLOCKS, (i + 1) * BLOCKS + blocks < across, 0)
                 sync_partition()
                 mbarrier.arrive(filled)
@@ -180,6 +180,7 @@ def _sum(
     Scales: gl.tensor,
     HEIGHT: gl.constexpr,
     ME: gl.constexpr,
+    SCALING: gl.constexpr,
     ELEMENT: gl.constexpr,
 ) -> gl.tensor:
     """The product for HEIGHT rows, transposed. `Scales` points at its FP8 scales, if any."""
@@ -201,7 +202,9 @@ def _sum(
         mbarrier.wait(ring.filled.index(slot), phase)
         codes = ws.index(2 * slot + ME)
         if BYTES < DEPTH:
-            left = decode_bytes(codes, scales.index(slot).slice(ME * PIECE, PIECE), LEFT, ELEMENT)
+            left = decode_bytes(
+                codes, scales.index(slot).slice(ME * PIECE, PIECE), LEFT, ELEMENT, SCALING == "mx"
+            )
         else:
             values = as_fp8(codes.load(LEFT), ELEMENT).to(gl.float32)
             left = (values if Scales is None else values * by_column[:, None]).to(gl.bfloat16)
@@ -220,16 +223,17 @@ def _sums(
     Scales: gl.tensor,
     tall: gl.tensor,
     ME: gl.constexpr,
+    SCALING: gl.constexpr,
     ELEMENT: gl.constexpr,
 ) -> gl.tuple:
     """Those of the upper and the lower rows. A group's last tile may have only the upper."""
     LAYOUT: gl.constexpr = mma_layout(HALF)
     if tall:
-        both = halves(_sum(buffers, step, steps, Scales, ROWS, ME, ELEMENT))
+        both = halves(_sum(buffers, step, steps, Scales, ROWS, ME, SCALING, ELEMENT))
         upper = gl.convert_layout(both[0], LAYOUT, assert_trivial=True)
         lower = gl.convert_layout(both[1], LAYOUT, assert_trivial=True)
     else:
-        upper = _sum(buffers, step, steps, Scales, HALF, ME, ELEMENT)
+        upper = _sum(buffers, step, steps, Scales, HALF, ME, SCALING, ELEMENT)
         lower = gl.zeros([PIECE, HALF], gl.float32, LAYOUT)
     return upper, lower
 
@@ -300,7 +304,7 @@ def compute(
     FACTOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    SHIFT: gl.constexpr = MX_SHIFT if SCALING == "mx" else NVFP4_SHIFT if SCALING == "nvfp4" else 0
+    SHIFT: gl.constexpr = NVFP4_SHIFT if SCALING == "nvfp4" else 0
     places = ME * PIECE + gl.arange(0, PIECE, gl.SliceLayout(1, mma_layout(HALF)))
     step = 0
     spot = first_place(work, None, ROWS)
@@ -320,9 +324,11 @@ def compute(
         if SCALING == "square" or SCALING == "block":
             TALL: gl.constexpr = 128 if SCALING == "square" else 1
             blocks = (group * ((N + TALL - 1) // TALL) + columns // TALL) * ((K + 127) // 128)
-            sums = _sums(buffers, step, steps, weights.block_scales + blocks, tall, ME, ELEMENT)
+            sums = _sums(
+                buffers, step, steps, weights.block_scales + blocks, tall, ME, SCALING, ELEMENT
+            )
         else:
-            sums = _sums(buffers, step, steps, None, tall, ME, ELEMENT)
+            sums = _sums(buffers, step, steps, None, tall, ME, SCALING, ELEMENT)
         for half in gl.static_range(2):
             if row + half * HALF < spot.stop:
                 x = sums[half] * factors
