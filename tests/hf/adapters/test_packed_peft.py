@@ -10,6 +10,7 @@ import mixkern
 from mixkern._core.accuracy import relative_error
 from mixkern._versions.torch import cpu_allocations
 from mixkern.bench.measure import peak_bytes
+from mixkern.hf.adapters import routed
 from tests.bench.support import CPU
 from tests.hf import tiny
 from tests.hf.packed import check_same, packed_layers, pair
@@ -183,6 +184,23 @@ def test_a_compiled_model():
     ids, _ = tiny.batch("right", (9,))
     out = torch.compile(model.train(), backend="aot_eager", fullgraph=True)(ids, use_cache=False)
     tiny.compare_gradients(model, out.logits, stock, stock.train()(ids, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "silu", "gelu_tanh"])
+def test_the_activation_and_its_gradient_where_a_limit_holds(name):
+    x = (4 * randn(9, 48)).requires_grad_()
+    exact = x.double()
+    gate, up = (exact[:, ::2], exact[:, 1::2]) if name == "gpt_oss" else exact.chunk(2, 1)
+    gate, up = gate.clamp(max=3), up.clamp(-3, 3)
+    expected = {
+        "gpt_oss": gate * torch.sigmoid(1.702 * gate) * (up + 1),
+        "silu": gate * torch.sigmoid(gate) * up,
+        "gelu_tanh": torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    }[name]
+    out, dout = routed.activate(name, 3.0, x), randn(9, 24)
+    assert relative_error(out, expected) < 1e-6
+    grads = (torch.autograd.grad(y, x, dout.to(y.dtype))[0] for y in (out, expected))
+    assert relative_error(*grads) < 1e-6
 
 
 def layer_and_inputs(T, **settings):

@@ -109,12 +109,14 @@ def trains_in_fp8(experts: Any) -> bool:
 def _run_stepwise(
     experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, updates: dict[str, Any]
 ) -> Tensor:
-    """The layer's own activation and norm, around two grouped products."""
+    """The layer's activation and norm, around two grouped products."""
     up, down = (
         routed.Projection(_weight(experts, name), _bias(experts, name), updates.get(name, ()))
         for name in projections(experts)
     )
     activation = functools.partial(apply_gate, experts) if experts.has_gate else experts.act_fn
+    if experts.has_gate and (known := _activation(experts)):
+        activation = functools.partial(routed.activate, *known)
     norm = functools.partial(normalize_outputs, experts) if _has_norm(experts) else None
     return routed.run(hidden, ids, weights, up, down, activation, norm).to(hidden.dtype)
 
@@ -140,7 +142,7 @@ def _activation(experts: Any) -> tuple[str, float | None] | None:
         return None
     kind = type(experts)  # PEFT and FSDP put a prefix before its name
     if kind.__name__.endswith("GptOssExperts"):
-        return ("gpt_oss", experts.limit) if experts.alpha == 1.702 else None
+        return ("gpt_oss", experts.limit) if experts.alpha == routed.GPT_OSS_SLOPE else None
     if kind.__name__.endswith("Glm5NextTextExperts"):
         return "silu", experts.swiglu_limit
     function = getattr(experts, "act_fn", None)

@@ -4,17 +4,21 @@ No step reads a value on the host. With frozen weights, the one wide tensor kept
 pass is the up projection's result.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from mixkern._core.autograd import Needs, Tensors, differentiable, needs_grad
+from mixkern._core.autograd import Needs, Tensors, differentiable
 from mixkern._core.checks import autocast
+from mixkern.ops.glu import glu
 from mixkern.ops.moe import grouped_matmul
+
+GPT_OSS_SLOPE = 1.702
 
 
 class Update(NamedTuple):
@@ -76,6 +80,20 @@ def run(
     return torch.addmm(out, shares.to(out.dtype), down.bias.to(out.dtype))
 
 
+def activate(name: str, limit: float | None, x: Tensor) -> Tensor:
+    """One of `moe_experts`' gated activations, in fewer passes over x than a model's own code.
+
+    Slices and clamps would each take several more for their gradients.
+    """
+    gate, up = x.unflatten(1, (-1, 2)).unbind(2) if name == "gpt_oss" else x.chunk(2, 1)
+    if limit is not None:
+        gate, up = F.hardtanh(gate, -math.inf, limit), F.hardtanh(up, -limit, limit)
+    if name != "gpt_oss":
+        return glu(gate, up, activation=name)
+    share = 1 / GPT_OSS_SLOPE
+    return glu(gate * GPT_OSS_SLOPE, torch.rsub(up, share, alpha=-share))  # (up + 1) · share
+
+
 def _project(p: Projection, routes: _Routes, make: Callable[..., Tensor], *args: Tensor) -> Tensor:
     """The product with `make(*args)`. The adapters' backward pass makes those rows again."""
 
@@ -87,24 +105,10 @@ def _project(p: Projection, routes: _Routes, make: Callable[..., Tensor], *args:
         x, *lows = checkpoint(narrowed, *args, use_reentrant=False, preserve_rng_state=False)
     else:
         x, *lows = narrowed(*args)
-    y = _multiply(x, p, routes.sizes)
+    y = grouped_matmul(x, p.weight, routes.sizes, bias=p.bias)
     for low, update in zip(lows, p.updates, strict=True):
         y = y + _low_rank(low, update.b, routes)
     return y
-
-
-def _multiply(x: Tensor, p: Projection, sizes: Tensor) -> Tensor:
-    # These hooks hide what is saved from a checkpoint's, so it must not be a weight's cast copy.
-    is_usual = isinstance(w := p.weight, Tensor) and (w.requires_grad or w.dtype != x.dtype)
-    if is_usual or not needs_grad(x, p.bias) or torch.compiler.is_compiling():
-        return grouped_matmul(x, p.weight, sizes, bias=p.bias)
-    rows = id(x)  # only a weight's gradient would read them
-
-    def hollow(saved: Tensor) -> Tensor:
-        return saved.new_empty(()).expand(saved.shape) if id(saved) == rows else saved
-
-    with saved_tensors_hooks(hollow, lambda saved: saved):
-        return grouped_matmul(x, p.weight, sizes, bias=p.bias)
 
 
 def _low_rank(x: Tensor, w: Tensor, routes: _Routes) -> Tensor:
