@@ -168,6 +168,12 @@ def generate(
         float | None, typer.Option(help="Above 1, makes the tokens so far less likely.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled reply repeat.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A name or a folder, if not the model's own.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the tokenizer run its own code.")
+    ] = False,
 ) -> None:
     """Load a model with mixkern.from_pretrained, stream its reply, and print the speed.
 
@@ -179,7 +185,8 @@ def generate(
         raise typer.BadParameter(f"{error}; install mixkern[transformers]") from None
     try:
         sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
-        speed = stream(model, prompt, max_new_tokens, chat, sampling, device, dtype.value)
+        loading = device, dtype.value, tokenizer, trust_remote_code
+        speed = stream(model, prompt, max_new_tokens, chat, sampling, *loading)
     except (ImportError, OSError, ValueError) as error:
         _fail(error)
     typer.echo(speed, err=True)

@@ -1,11 +1,13 @@
 """`mixkern generate`: the reply, or one line that names what is wrong."""
 
+import json
 import re
+import sys
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast, dynamic_module_utils
 from typer.testing import CliRunner
 
 from mixkern.cli import app
@@ -101,6 +103,35 @@ def test_a_folder_that_lacks_a_part(name, tmp_path):
             file.unlink()
         check_error(run(tmp_path), words)
     check_error(run(tmp_path / "absent"), "there is no folder")
+
+
+def test_a_tokenizer_from_elsewhere(tmp_path, monkeypatch):
+    reply = write(tmp_path, "mamba2", vocab_size=50288)
+    (other := tmp_path / "EleutherAI/gpt-neox-20b").mkdir(parents=True)
+    for file in tmp_path.glob("tokenizer*"):
+        file.rename(other / file.name)
+    assert run(tmp_path, options=f"--tokenizer {other}").stdout.strip() == reply(6).strip()
+    check_error(run(tmp_path, options=f"--tokenizer {other.parent}"), "--tokenizer names another")
+    monkeypatch.chdir(tmp_path)  # the published models' is found by name, here as a folder
+    assert run(tmp_path).exit_code == 0
+
+
+def test_a_tokenizer_with_its_own_code_runs_only_if_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    reply = write(tmp_path)
+    (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
+    (tmp_path / "own.py").write_text(
+        "from transformers import TokenizersBackend\n"
+        "class Own(TokenizersBackend):\n"
+        "    @classmethod\n"
+        "    def from_pretrained(cls, name, **_):\n"
+        "        return TokenizersBackend(tokenizer_file=f'{name}/tiktoken.model')\n"
+    )
+    about = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(about))
+    check_error(run(tmp_path), "own code, which --trust-remote-code runs")
+    assert run(tmp_path, options="--trust-remote-code").stdout.strip() == reply(6)
 
 
 def test_a_prompt_that_the_model_cannot_take(tmp_path):

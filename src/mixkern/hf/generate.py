@@ -1,5 +1,6 @@
 """What `mixkern generate` does."""
 
+import functools
 import inspect
 import math
 import time
@@ -11,13 +12,17 @@ import torch
 from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from mixkern._versions import transformers as private
+from mixkern.hf.architectures import originals
 from mixkern.hf.checkpoints import files, source
 from mixkern.hf.patching.models import models_in
 from mixkern.models import from_pretrained
 
 _COLDEST = 1e-5  # below this temperature a draw is the greedy token, and logits may overflow
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_OTHER = "--tokenizer names another"
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,15 @@ def stream(
     sampling: Sampling,
     device_name: str | None,
     dtype: str,
+    tokenizer_name: str | None = None,
+    trust_remote_code: bool = False,
 ) -> str:
     """Print the reply as it comes, and return a line about the speed."""
     # The prompt is checked first, because the weights can take minutes.
     device = _device(device_name)
     origin = source.resolve(name, {})
-    tokenizer, skeleton = _tokenizer(name, origin), origin.skeleton()
+    tokenizer = _tokenizer(tokenizer_name or _tokenizer_name(name, origin), trust_remote_code)
+    skeleton = origin.skeleton()
     if "pixel_values" in inspect.signature(skeleton.generate).parameters:
         raise ValueError(f"{name} generates only from an image, and this command takes only text")
     ids = _encode(tokenizer, prompt, chat, skeleton.get_input_embeddings().num_embeddings)
@@ -113,20 +121,35 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def _tokenizer(name: str, origin: source.Source) -> Any:
-    if origin.adapter and not private.find_file(name, "tokenizer_config.json", origin.hub):
-        name = origin.name
+def _tokenizer_name(name: str, origin: source.Source) -> str:
+    for place in name, origin.name:  # an adapter's folder, and then its base
+        if any(private.find_file(place, file, origin.hub) for file in _TOKENIZER_FILES):
+            return place
+    return originals.tokenizer(origin.config) or origin.name
+
+
+def _tokenizer(name: str, trust_remote_code: bool) -> Any:
     for pattern in ("*token*.json", "*.model", "vocab.*", "merges.txt"):
         for file in Path(name).glob(pattern):
             files.refuse_pointer(file)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not trust_remote_code and _needs_code(name):
+            raise ValueError("it needs the repository's own code, which --trust-remote-code runs")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises no narrower class
-        raise ValueError(f"cannot read the tokenizer of {name}: {error}") from error
+        raise ValueError(f"cannot read the tokenizer of {name}: {error}; {_OTHER}") from error
     # With no files to read, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise ValueError(f"{name} has no tokenizer")
+        raise ValueError(f"{name} has no tokenizer; {_OTHER}")
     return tokenizer
+
+
+def _needs_code(name: str) -> bool:
+    """tiktoken's file lacks the rule for splitting text, and transformers would guess one."""
+    has = functools.partial(private.find_file, name, hub=private.HUB_DEFAULTS)
+    if has("tokenizer.json") or not has("tiktoken.model"):
+        return False
+    return "auto_map" in get_tokenizer_config(name)
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool, vocabulary: int) -> torch.Tensor:

@@ -35,6 +35,12 @@ def key_mapping(config: dict[str, Any]) -> dict[str, str]:
     return {r"^backbone\.embedding\.": "backbone.embeddings."} if _is_mamba_ssm(config) else {}
 
 
+def tokenizer(config: Any) -> str | None:
+    """The one that a model was trained with, if its makers publish it without."""
+    is_neox = config.model_type == "mamba2" and config.vocab_size == 50288
+    return "EleutherAI/gpt-neox-20b" if is_neox else None
+
+
 def _is_mamba_ssm(config: dict[str, Any]) -> bool:
     return "model_type" not in config and {"d_model", "n_layer", "vocab_size"} <= config.keys()
 
