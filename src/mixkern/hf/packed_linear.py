@@ -28,7 +28,7 @@ class PackedLinear(nn.Linear):
 
     stock: type[nn.Linear] = nn.Linear
     weight_like: Tensor  # empty; it follows the model's casts, which the packed tensors ignore
-    _restored: "_Restored"
+    restored: "_Restored"
 
     def forward(self, input: Tensor) -> Tensor:
         return packed_linear(input, packed_weights.weight(self, "weight"), self.bias)
@@ -38,8 +38,9 @@ class PackedLinear(nn.Linear):
         if torch.compiler.is_compiling():
             return values_of(self)
         packed = packed_weights.weight(self, "weight")
-        one = torch.empty((), dtype=self.weight_like.dtype, device=packed.codes.device)
-        return _stand_in(one.expand(packed.shape), self, self._restored, None)
+        # NaN shows if code reads its memory without asking, as in `other.data = weight`.
+        one = torch.full((), torch.nan, dtype=self.weight_like.dtype, device=packed.codes.device)
+        return _stand_in(one.expand(packed.shape), self, self.restored, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -60,7 +61,7 @@ def convert(linear: nn.Linear, dtype: torch.dtype) -> None:
     linear.register_buffer("weight_like", like, persistent=False)
     if not isinstance(linear, PackedLinear):
         stock: Any = type(linear)
-        vars(linear)["_restored"] = _Restored()
+        vars(linear)["restored"] = _Restored()
         move(linear, _packed_class(stock))
 
 
@@ -74,7 +75,7 @@ def restore(layer: PackedLinear) -> None:
         move(layer, cls)
         raise
     del layer.weight_like
-    restored = vars(layer).pop("_restored")
+    restored = vars(layer).pop("restored")
     restored.weight, restored.memory = layer.weight, layer.weight.detach()
 
 

@@ -7,7 +7,7 @@ from mixkern.hf.adapters.packed_peft import refuse_offloaded
 
 def check_placed(model: nn.Module) -> None:
     """Refuse what transformers has left out, or put where an offloaded layer will not find it."""
-    for path, layer in model.named_modules():
+    for layer in model.modules():
         if len(getattr(layer, "lora_magnitude_vector", ())):
             raise ValueError(
                 "the adapter is DoRA, whose magnitudes transformers does not load; load its base, "
