@@ -66,6 +66,7 @@ def test_writing_the_weight_makes_a_plain_layer(write):
         "first, second = linear.weight.chunk(2); first += 1; second.copy_(first)",
         "row = linear.weight[2]; linear.weight.add_(1); linear.weight[3] = row",
         "for row in linear.weight: row /= row.norm()",
+        "row = linear.weight[2]; row.data += 1; row.data *= 2",
         "nn.init.eye_(linear.weight[4:8])",
         "nn.functional.relu(linear.weight, inplace=True)",
         "torch.neg(linear.weight[1], out=linear.weight[0])",
@@ -82,10 +83,13 @@ def test_views_of_the_weight_act_as_a_plain_layers_do(write, mode):
     assert type(linear) is nn.Linear and torch.equal(linear.weight, stock.weight)
 
 
-def test_copies_of_the_weight_are_plain_and_arrays_refuse_a_write():
+def test_copies_of_the_weight_are_plain_and_other_uses_of_a_view_are_refused():
     linear, values = layer()
     for x in linear.weight[1].clone(), copy.deepcopy(linear.weight[1]), linear.weight[1] * 1:
         assert type(x) is torch.Tensor and torch.equal(x.add_(1), values[1] + 1)
+    for use in torch.Tensor.t_, nn.Parameter:
+        with pytest.raises(NotImplementedError, match="clone it first"):
+            use(linear.weight.data)
     if DEVICE == "cpu":
         with pytest.raises(ValueError, match="read-only"):
             linear.weight.numpy()[0] = 0

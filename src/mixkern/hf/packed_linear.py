@@ -17,10 +17,14 @@ from mixkern._versions.torch import map_leaves, without_subclasses, write_count
 from mixkern.hf import packed_weights
 from mixkern.hf.patching.classes import move
 from mixkern.ops.linear_step import packed_linear
+from mixkern.ops.quant import PackedWeight
 
 _FACTS = {"shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "__len__"}
 _FACTS |= {"size", "dim", "numel", "element_size", "get_device", "is_floating_point", "is_complex"}
 _FACTS |= {"requires_grad", "grad", "grad_fn", "is_leaf"}
+# These change the tensor itself, and not its values.
+_REBINDING = {"data_", "set_", "requires_grad_", "resize_", "resize_as_", "as_strided_", "t_"}
+_REBINDING |= {"transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 
 
 class PackedLinear(nn.Linear):
@@ -31,16 +35,16 @@ class PackedLinear(nn.Linear):
     restored: "_Restored"
 
     def forward(self, input: Tensor) -> Tensor:
-        return packed_linear(input, packed_weights.weight(self, "weight"), self.bias)
+        return packed_linear(input, _packed(self), self.bias)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         if torch.compiler.is_compiling():
             return values_of(self)
-        packed = packed_weights.weight(self, "weight")
+        packed = _packed(self)
         # NaN shows if code reads its memory without asking, as in `other.data = weight`.
         one = torch.full((), torch.nan, dtype=self.weight_like.dtype, device=packed.codes.device)
-        return _stand_in(one.expand(packed.shape), self, self.restored, None)
+        return _stand_in(one.expand(packed.shape), self, self.restored)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -56,7 +60,7 @@ def convert(linear: nn.Linear, dtype: torch.dtype) -> None:
 
     Call it once the model is initialised, since initialising is a write.
     """
-    device = packed_weights.weight(linear, "weight").codes.device
+    device = _packed(linear).codes.device
     like = torch.empty(0, dtype=dtype, device="cpu" if device.type == "meta" else device)
     linear.register_buffer("weight_like", like, persistent=False)
     if not isinstance(linear, PackedLinear):
@@ -82,7 +86,7 @@ def restore(layer: PackedLinear) -> None:
 def values_of(layer: nn.Linear) -> Tensor:
     """Its weight as a plain tensor, only to be read."""
     if isinstance(layer, PackedLinear):
-        return packed_weights.weight(layer, "weight").dequantize(layer.weight_like.dtype)
+        return _packed(layer).dequantize(layer.weight_like.dtype)
     return layer.weight
 
 
@@ -119,7 +123,8 @@ class _Values(Tensor):
 
     layer: PackedLinear
     restored: _Restored
-    copy_like: tuple[torch.dtype, torch.device] | None  # None for the weight itself
+    part: Tensor | None = None  # a view, as a plain tensor
+    copy_like: tuple[torch.dtype, torch.device] | None = None  # of the copy that it is on
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,12 +136,18 @@ class _Values(Tensor):
         with without_subclasses():
             if name in _FACTS:
                 return function(*args, **kwargs)
-            if name == "data_ptr" and _is_packed(args[0]) and args[0].copy_like is None:
+            if name == "data_ptr" and _is_packed(args[0]) and args[0].part is None:
                 raise NotImplementedError(
                     "a packed weight has no address; mixkern.unpatch expands it"
                 )
-            if name in ("data_", "set_", "requires_grad_") and _is_packed(args[0]):
-                _freeze(args[0].layer)
+            if name in _REBINDING and isinstance(args[0], cls):
+                if args[0].part is not None:
+                    if name == "data_" and _call(Tensor.is_set_to, args, {}):  # as after `+=`
+                        return None
+                    raise NotImplementedError(
+                        f"a view of a packed weight cannot take {name}; clone it first"
+                    )
+                _freeze(args[0])
             return _call(function, args, kwargs)
 
 
@@ -158,48 +169,49 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     def watched(y: Any) -> Any:
         if isinstance(y, np.ndarray) and copies:
             y.flags.writeable = False
-        for x, copy, _ in copies:
-            is_dense = isinstance(y, Tensor) and y.layout == torch.strided
-            if is_dense and y.untyped_storage() is copy.untyped_storage():
-                return _stand_in(y.detach(), x.layer, x.restored, x.copy_like or _like(copy))
+        if type(y) is Tensor and y.layout == torch.strided:
+            for x, copy, _ in copies:
+                if y.untyped_storage() is copy.untyped_storage():
+                    view = _stand_in(y := y.detach(), x.layer, x.restored)
+                    view.part, view.copy_like = y, x.copy_like or (copy.dtype, copy.device)
+                    return view
         return y
 
     args, kwargs = map_leaves(values, (args, kwargs))
     result = function(*args, **kwargs)
     for x, copy, count in copies:
         if write_count(copy) != count:
-            if _is_packed(x):
-                _freeze(x.layer)
+            _freeze(x)
             _plain(x).detach().copy_(copy.detach())
     return map_leaves(watched, result)
 
 
-def _stand_in(x: Tensor, layer: PackedLinear, restored: _Restored, copy_like: Any) -> Tensor:
+def _stand_in(x: Tensor, layer: PackedLinear, restored: _Restored) -> _Values:
     values = x.as_subclass(_Values)
-    values.layer, values.restored, values.copy_like = layer, restored, copy_like
+    values.layer, values.restored = layer, restored
     return values
 
 
 def _plain(x: _Values) -> Tensor:
     weight, memory = x.restored.weight, x.restored.memory
-    if x.copy_like is None:
-        if weight is None:
-            return packed_weights.weight(x.layer, "weight").dequantize(x.dtype)
-        return weight
-    if weight is None or _like(memory) != x.copy_like:  # a cast parts any view from its weight
-        return x.as_subclass(Tensor)
+    if x.part is None:
+        return weight if weight is not None else _packed(x.layer).dequantize(x.dtype)
+    if weight is None or (memory.dtype, memory.device) != x.copy_like:  # a cast detaches any view
+        return x.part.detach()
     return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def _like(x: Tensor) -> tuple[torch.dtype, torch.device]:
-    return x.dtype, x.device
+def _packed(layer: nn.Module) -> PackedWeight:
+    return packed_weights.weight(layer, "weight")
 
 
 def _is_packed(x: Any) -> bool:
     return isinstance(x, _Values) and x.restored.weight is None
 
 
-def _freeze(layer: PackedLinear) -> None:
-    with torch.inference_mode(False):
-        restore(layer)
-    layer.weight.requires_grad_(False)
+def _freeze(x: _Values) -> None:
+    """Expand its layer, if that is still packed, to a weight that takes no gradient."""
+    if _is_packed(x):
+        with torch.inference_mode(False):
+            restore(x.layer)
+        x.layer.weight.requires_grad_(False)
