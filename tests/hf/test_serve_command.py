@@ -84,6 +84,23 @@ def test_the_server_gives_the_eager_models_replies(batching, tmp_path):
 
 @needs_engine
 @pytest.mark.slow
+def test_trusting_a_repository_runs_none_of_its_model_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    reply = write(tmp_path, "deepseek_v3", head_dim=64, num_key_value_heads=4)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (tmp_path / "own.py").write_text("from transformers import DeepseekV3Config as Config")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "absent.Model"}
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    file.write_text(json.dumps(config | {"model_type": "kimi_k2", "auto_map": classes}))
+    with started(tmp_path, "--trust-remote-code") as (server, port):
+        wait_until_it_listens(server, tmp_path)
+        body = {"model": str(tmp_path), "messages": [{"role": "user", "content": PROMPT}]}
+        answer = request(port, "/v1/chat/completions", body | {"max_tokens": 4})
+    assert answer["choices"][0]["message"]["content"].strip() == reply(4), answer
+
+
+@needs_engine
+@pytest.mark.slow
 def test_a_model_that_the_engine_cannot_hold_stops_the_server_with_the_reason(tmp_path):
     write(tmp_path, "bamba")
     with started(tmp_path, "--continuous-batching") as (server, _):

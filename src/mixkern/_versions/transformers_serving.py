@@ -7,7 +7,10 @@ from transformers.cli.serving.model_manager import ModelLoader, parse_model_id
 
 
 class LoaderWith(ModelLoader):
-    """A stock loader's settings, with another `from_pretrained`."""
+    """A stock loader's settings, with another `from_pretrained`.
+
+    Its `trust_remote_code` serves only the config and the tokenizer.
+    """
 
     def __init__(self, stock: ModelLoader, from_pretrained: Callable[..., Any]) -> None:
         self.__dict__.update(vars(stock))
@@ -21,6 +24,5 @@ class LoaderWith(ModelLoader):
             revision=revision,
             dtype=self.dtype,
             device_map=self.device,
-            trust_remote_code=self.trust_remote_code,
             **{key: value for key, value in optional.items() if value is not None},
         )
