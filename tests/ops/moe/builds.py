@@ -105,6 +105,7 @@ def every():
     yield product(4, "int4", backward=True)
     yield product(20, "nvfp4-halves")
     yield product(20, "fp8-rows", backward=True)
+    yield product(20, "current-e5m2")
     yield product(1024, "fp8-rows")
     yield activated(1024, "silu", "block_fp8")
     yield activated(1024, "relu2", "nvfp4-divided")

@@ -37,6 +37,7 @@ def every():
     yield from once()
     yield "scan with seq_idx", partial(scan, BF16, 64, seq_idx=torch.zeros(1, 256).long())
     yield "scan, float16, N 128", partial(scan, F16, 128, extras=True)
+    yield "large scan, float16", partial(scan, F16, 128, 2**17, False, True)
     yield "scan, N 256", partial(scan, BF16, 256, extras=True)
     yield "scan, float32, N 128", partial(scan, F32, 128, train=False, extras=True)
     yield "scan, float32, N 256", partial(scan, F32, 256)

@@ -104,6 +104,17 @@ def test_a_wide_state_with_every_option(cuts):
     check_against_reference(mixkern.ssd, inputs, "triton", gradients=False, **SOFT, **FINAL)
 
 
+@pytest.mark.gpu
+def test_a_large_call_in_float16(monkeypatch):
+    monkeypatch.setattr("mixkern.ops.ssd.kernels.configs.HALF_WORK", 0)
+    inputs = scan_inputs(2, 333, 4, 64, 2, 128, torch.float16, EVERY_OPTION)
+    check_against_reference(mixkern.ssd, inputs, "triton", plain=plain_scan, **SOFT, **FINAL)
+    inputs["x"][0, 200, 1, 5] = torch.nan
+    inputs["initial_states"][1] *= 1e5  # past float16's range
+    inputs["C"][1] /= 1e3
+    check_against_reference(mixkern.ssd, inputs, "triton", gradients=False, **SOFT, **FINAL)
+
+
 @pytest.mark.slow
 @every_backend
 @settings(max_examples=4)

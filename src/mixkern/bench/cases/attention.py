@@ -55,13 +55,13 @@ def causal(
 
     reach = min(window or T, T)
     pairs = reach * (reach + 1) // 2 + (T - reach) * reach
-    timed = _with_backward(inputs, backward, calls)  # before the peers take views of the inputs
+    timed = _with_backward(inputs, backward, calls)
     return Work(
         # As users call it: "triton" would keep it from handing a pass to cuDNN.
-        call=functools.partial(attend, **inputs, backend="auto" if setup.gpu else setup.backend),
+        call=lambda: attend(**inputs, backend="auto" if setup.gpu else setup.backend),
         check=sampled(inputs, pick, exact),
         flops=_flops(B * Hq * pairs, D, Dv, backward),
-        peers=_peers(setup, q, k, v, inputs.get("sinks"), window, softcap, backward),
+        peers=_peers(setup, inputs, window, softcap, backward),
         timed=timed,
         calls=calls,
     )
@@ -141,35 +141,46 @@ def _with_backward(
     """Like `case.with_backward`, but a peer may leave the sinks unused.
 
     Several short calls share one backward pass, as a model's layers do, and so its host time.
+    They have to look their tensors up in `inputs` each time.
     """
     if not backward:
         return lambda call: call
-    q, leaves = inputs["q"], [x.requires_grad_() for x in inputs.values()]
+    q, *_ = [x.requires_grad_() for x in inputs.values()]
     seeds = [q.new_empty(*q.shape[:-1], inputs["v"].shape[-1]).normal_()] * calls
-    return lambda call: (
-        lambda: torch.autograd.grad([call() for _ in seeds], leaves, seeds, allow_unused=True)
-    )
+    # Each call has leaves of its own, or autograd would spend time adding up their gradients.
+    copies = [{name: x.detach().requires_grad_() for name, x in inputs.items()} for _ in seeds[1:]]
+    copies.append(inputs.copy())
+    leaves = [x for own in copies for x in own.values()]
+
+    def both_passes(call: Call) -> tuple[Tensor, ...]:
+        results = []
+        for own in copies:
+            inputs.update(own)
+            results.append(call())
+        return torch.autograd.grad(results, leaves, seeds, allow_unused=True)
+
+    return lambda call: functools.partial(both_passes, call)
 
 
 def _peers(
     setup: Setup,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
+    inputs: dict[str, Tensor],
     window: int | None,
     softcap: float | None,
     backward: bool,
 ) -> list[Peer]:
+    q, k, v, sinks = inputs["q"], inputs["k"], inputs["v"], inputs.get("sinks")
     T = q.shape[1]
-    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     no_sinks = None if sinks is None else "no sinks"
     less = no_sinks or ("no softcap" if softcap else None)
     left, right = (window - 1, 0) if window else (-1, -1)
 
+    def heads_first() -> tuple[Tensor, Tensor, Tensor]:
+        return inputs["q"].transpose(1, 2), inputs["k"].transpose(1, 2), inputs["v"].transpose(1, 2)
+
     def sdpa(mask: Tensor | None = None) -> Tensor:
         out = F.scaled_dot_product_attention(
-            *heads_first, attn_mask=mask, is_causal=mask is None, enable_gqa=True
+            *heads_first(), attn_mask=mask, is_causal=mask is None, enable_gqa=True
         )
         return out.transpose(1, 2)
 
@@ -178,19 +189,24 @@ def _peers(
             return sdpa()
 
     def efficient() -> Tensor:
-        keys, values = (x.repeat_interleave(q.shape[2] // k.shape[2], 1) for x in heads_first[1:])
+        keys, values = (x.repeat_interleave(q.shape[2] // k.shape[2], 1) for x in heads_first()[1:])
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # it takes no grouped heads
-            out = F.scaled_dot_product_attention(heads_first[0], keys, values, is_causal=True)
+            out = F.scaled_dot_product_attention(heads_first()[0], keys, values, is_causal=True)
         return out.transpose(1, 2)
 
     def flash() -> Tensor:
-        return causal_flash_attention(q, k, v, left, right)
+        return causal_flash_attention(inputs["q"], inputs["k"], inputs["v"], left, right)
 
     def flash_attn() -> Tensor:
         from flash_attn import flash_attn_func
 
         return flash_attn_func(
-            q, k, v, causal=True, window_size=(left, right), softcap=softcap or 0.0
+            inputs["q"],
+            inputs["k"],
+            inputs["v"],
+            causal=True,
+            window_size=(left, right),
+            softcap=softcap or 0.0,
         )
 
     if not setup.gpu:
@@ -205,7 +221,7 @@ def _peers(
     # Flex is slow to compile. It is left out where those two do the whole job, and in backward,
     # where it is the slowest.
     if less and not backward:
-        peers.append(flex(*heads_first, sinks, window or T, softcap))
+        peers.append(flex(*heads_first(), sinks, window or T, softcap))
     return [*peers, Peer("flash-attn", flash_attn, no_sinks)]
 
 

@@ -157,7 +157,12 @@ def _experts() -> Iterator[Shape]:
 
 
 def _both_passes(shapes: Iterator[Shape]) -> list[Case]:
-    return [case for shape in shapes for case in shape.and_backward()]
+    """Autograd's own host time would outlast one call on the shortest rows of attention."""
+    cases: list[Case] = []
+    for shape in shapes:
+        short = shape.name.startswith("attn") and shape.sizes.get("T") == 256
+        cases += shape.and_backward(calls=8) if short else shape.and_backward()
+    return cases
 
 
 _sliced = functools.partial(ssd.scan, sliced=True)

@@ -28,9 +28,11 @@ CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
 # By the head sizes, the lengths at which cuDNN is faster on Hopper: forward and backward.
 CUDNN_LENGTHS = {
     (64, 64): (range(2049), range(1025)),
+    (80, 80): (range(513), range(8193)),
+    (96, 96): (range(513), range(8193)),
     (128, 128): (range(513), range(512, 2049)),
     (192, 128): (range(2**31), range(2**31)),
-    (256, 256): (range(0), range(4096, 2**31)),
+    (256, 256): (range(513), range(4096, 2**31)),
 }
 
 

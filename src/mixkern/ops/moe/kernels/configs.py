@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from mixkern._core.checks import GATES
-from mixkern._device.gpu import Gpu, chooser
+from mixkern._device.gpu import Gpu, cdiv, chooser
 from mixkern.ops.quant.operands import Format
 
 FEW_ROWS = 16  # with at most this many a group, on average, reading the weights is all the work
@@ -47,6 +47,7 @@ PACKED_TILES = Tiles(256, 128, 64, 4, 4, 168)
 _HOPPER = Choice("hopper", HOPPER_TILES)
 _HOPPER_FP8 = Choice("hopper", HOPPER_TILES._replace(depth=128))
 _PACKED = Choice("hopper_packed", PACKED_TILES)
+_NARROW = Choice("triton", Tiles(16, 32, 128, 4, 6))  # for one small FP8 matrix to fill the chip
 _GRADIENT = Choice("triton", Tiles(128, 128, 64, 8, 3))
 _GRADIENT_FLOAT32 = Choice("triton", Tiles(32, 32, 32, 4, 2))
 # These are the up projection's. A program of the down projection has half as many columns.
@@ -72,6 +73,10 @@ def choose(
     nibbles = problem.weights.per_byte == 2 and element_bytes == 2
     if gpu.hopper and nibbles and problem.weights_tma_ready:
         return Choice("hopper_4bit", _4bit_tiles(group_rows))
+    programs = min(problem.rows, problem.groups) * cdiv(problem.N, 64)
+    few = group_rows <= 2 * FEW_ROWS and programs < gpu.multiprocessors
+    if few and element_bytes == 2 and problem.weights.element == "e4m3":
+        return _NARROW
     return Choice("triton", _product_tiles(group_rows, element_bytes, gpu))
 
 

@@ -8,6 +8,7 @@ from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
 
 LONGEST_CHUNK = 128
 EARLY_STAGES = 4  # of Hopper's scan, with neither z nor earlier outputs to load
+HALF_WORK = 2**18  # tokens × heads from which float16 takes Hopper's scan
 MIN_SPAN = 2048  # a shorter piece of a row does not repay its summary
 
 
@@ -71,7 +72,10 @@ def heads_a_program(heads: int, programs: int, gpu: Gpu) -> int:
 
 def _forward(problem: Problem, gpu: Gpu) -> Forward:
     columns, span, summaries = power_of_2(problem.N, 64), _span(problem, gpu), _states(problem, gpu)
-    if gpu.hopper and problem.dtype == torch.bfloat16 and problem.tma_ready:
+    # Float16 first casts B and C, which takes host time, and cannot hold a wide state's partial y.
+    large = problem.batch * problem.tokens * problem.heads >= HALF_WORK
+    half = problem.dtype == torch.float16 and large and columns <= 128 and problem.N % 8 == 0
+    if gpu.hopper and (problem.dtype == torch.bfloat16 or half) and problem.tma_ready:
         tiles = Tiles(64, 64, min(columns, 128), 4, EARLY_STAGES - problem.gated - (columns > 128))
         return Forward("hopper", tiles, span, summaries)
     if problem.dtype == torch.float32:

@@ -9,6 +9,7 @@ A launch takes up to 128 columns of the state. The next one adds its outputs to 
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -250,7 +251,7 @@ def _emit(
         piece = piece_at(job.sequences, index, job.span)
         for start in range(piece.start, piece.stop, SIDE):
             if step % EMITTERS == TURN:
-                y = _outputs(skip, stages, copies, vectors, step, row, TURN)
+                y = _outputs(skip, stages, copies, vectors, step, row, out[0].dtype, TURN)
                 _store(out, y, job, piece, start, P, TURN)
             step, row = step + 1, row + 1
         row = gl.cdiv(row, BATCH) * BATCH
@@ -265,6 +266,7 @@ def _outputs(
     vectors: gl.tuple,
     step: gl.tensor,
     row: gl.tensor,
+    dtype: gl.constexpr,
     TURN: gl.constexpr,
 ) -> gl.tensor:
     t, s = gl.arange(0, SIDE, DOWN)[:, None], gl.arange(0, SIDE, ACROSS)[None, :]
@@ -289,8 +291,15 @@ def _outputs(
     mbarrier.arrive(copies.used.index(TURN))
     if skip is not None:
         y += skip * xs
+    given = x
+    if given.dtype == gl.float16:  # the weights may outgrow it, so x becomes bfloat16 where it lies
+        x = _tile(reinterpret(stages.x, gl.bfloat16, stages.x.shape, stages.x.layout), slot)
+        if probe == 0.0:
+            x.store(xs.to(gl.bfloat16))
+            hopper.fence_async_shared()
+            sync_partition()
     if probe != 0.0:
-        clean, spoiled = quarantine(x.load(SQUARE).to(gl.float32), t)
+        clean, spoiled = quarantine(given.load(SQUARE).to(gl.float32), t)
         y = gl.where(t < gl.min(spoiled, 0)[None, :], y, float("nan"))
         x.store(clean.to(gl.bfloat16))
         hopper.fence_async_shared()
@@ -300,7 +309,7 @@ def _outputs(
         y += _tile(stages.partial, slot).load(SQUARE).to(gl.float32)
     if stages.z is not None:
         y *= silu(_tile(stages.z, slot).load(SQUARE).to(gl.float32))
-    y = y.to(gl.bfloat16)
+    y = y.to(dtype)
     tma.store_wait(0)  # the barrier below then also frees the staging tile
     sync_partition()
     mbarrier.arrive(stages.drained.index(slot))
@@ -395,6 +404,7 @@ def hopper_scan_kernel(
 def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int, tiles: Tiles) -> None:
     """`tensors` are x, B, C, z and y; `rest` is the arguments that `scan_kernel` takes next."""
     x, B, C, z, y = tensors
+    B, C = map(_as_bfloat16, (B, C))
     (H, P), side, columns = x.shape[2:], tiles.rows, tiles.columns
     rates, D, *others = rest
     for first in range(0, B.shape[3], columns):
@@ -408,6 +418,15 @@ def scan(tensors: tuple[Any, ...], rest: tuple[Any, ...], programs: int, tiles: 
             num_warps=tiles.warps,
             maxnreg=128,
         )
+
+
+def _as_bfloat16(x: Tensor) -> Tensor:
+    """B and C meet the state, which outgrows float16."""
+    return (
+        x
+        if x.dtype == torch.bfloat16
+        else x.to(torch.bfloat16, memory_format=torch.contiguous_format)
+    )
 
 
 def _by_head(x: Tensor, columns: int) -> Any:
