@@ -5,7 +5,8 @@ import mixkern
 from mixkern.distributed import moe_experts, shard, unshard
 from tests.distributed.support import bytes_received, compare
 from tests.ops.moe import cases
-from tests.support import DEVICE
+from tests.ops.packed import packed
+from tests.support import DEVICE, assert_accurate
 
 ROUTING = ["hidden", "expert_ids", "expert_weights"]
 
@@ -35,6 +36,26 @@ def layer(group, T, dtype=torch.float32, only=None, format=None, wrt=None, **opt
     expected = mixkern.moe_experts(**exact, **options | {"backend": "reference"})
     assert out.dtype == dtype
     compare(group, [unshard(out, 0, group=group)], [expected], leaves, dtype)
+
+
+def on_packed_weights(group):
+    torch.manual_seed(0)
+    tensors = cases.layer(E=4, D=64, inner=32, dtype=torch.float32)
+    whole = {name: packed("int4", *tensors[name].shape) for name in ("w_up", "w_down")}
+    own = {
+        name: w._replace(**{x: getattr(w, x).chunk(2)[group.rank()] for x in ("codes", "scales")})
+        for name, w in whole.items()
+    }
+    routing = [tensors[name] for name in ("hidden", "expert_ids", "expert_weights")]
+    expected = mixkern.moe_experts(*routing, **whole, backend="reference")
+    assert_accurate(moe_experts(*routing, **own, group=group), expected, torch.float32)
+    own["w_up"] = own["w_up"]._replace(scales=own["w_up"].scales[group.rank() :])
+    with pytest.raises(ValueError, match="of several sizes"):
+        moe_experts(*routing, **own, group=group)
+
+
+def test_packed_weights(on_ranks):
+    on_ranks(2, on_packed_weights)
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -33,6 +33,7 @@ def attention(
     q_offset: int | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: Backend = "auto",
     group: Group = None,
 ) -> Any:
@@ -50,6 +51,7 @@ def attention(
         "scale": scale,
         "dropout": dropout,
         "return_lse": return_lse,
+        "deterministic": deterministic,
         "backend": backend,
     }
     placed = {"bias": bias, "kv_start": kv_start, "kv_end": kv_end, "q_offset": q_offset}

@@ -13,7 +13,7 @@ from mixkern._versions.torch import untraced
 from mixkern.distributed.exchange import Route, Side, exchange
 from mixkern.distributed.ranks import Group, Ranks, common
 from mixkern.ops.moe import moe_experts as local_moe_experts
-from mixkern.ops.quant import Float8Cache, GroupedTensor
+from mixkern.ops.quant import Float8Cache, GroupedTensor, PackedWeight
 
 
 @untraced
@@ -21,8 +21,8 @@ def moe_experts(
     hidden: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    w_up: Tensor | GroupedTensor,
-    w_down: Tensor | GroupedTensor,
+    w_up: Tensor | GroupedTensor | PackedWeight,
+    w_down: Tensor | GroupedTensor | PackedWeight,
     *,
     activation: str = "swiglu",
     limit: float | None = None,

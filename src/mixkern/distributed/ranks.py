@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mixkern._core.checks import INDICES, DtypeError, autocasting
-from mixkern.ops.quant import GroupedTensor
+from mixkern.ops.quant import GroupedTensor, PackedWeight
 
 Group = dist.ProcessGroup | DeviceMesh | None
 
@@ -78,6 +78,12 @@ def _describe(x: Any, main: Any, dim: int | None) -> tuple[str, int | None]:
         members = x.layout if isinstance(x.layout, list) else []
         about = f"a group of {sorted(set(members))} in {x.recipe or x.dtype}"
         return about + " without data" * (x.data is None) + _place(x, main), x.num_tensors
+    if isinstance(x, PackedWeight):
+        abouts, sizes = zip(*(_describe(field, main, dim) for field in x), strict=True)
+        uneven = len({*sizes} - {None}) > 1
+        strided = any(isinstance(field, Tensor) and not field.is_contiguous() for field in x)
+        faults = " of several sizes" * uneven + " with strides" * strided
+        return f"packed as ({', '.join(abouts)}){faults}", sizes[1]
     if isinstance(x, (tuple, list)):
         return f"({', '.join(_describe(item, main, None)[0] for item in x)})", None
     if not isinstance(x, Tensor):

@@ -3,6 +3,7 @@ import torch
 from mixkern import Float8Cache, GroupedTensor
 from mixkern.ops.quant.cache import borrow
 from mixkern.ops.quant.recipe import SQUARES
+from tests.ops.packed import packed
 from tests.ops.quant.cases import MAIN, RECIPES
 
 RHT = {"with_rht": True, "with_post_rht_amax": True, "rowwise": False, "columnwise": True}
@@ -37,6 +38,10 @@ def _cached():
 def once():
     yield "a cached weight", _cached
     yield _rows("mxfp8")
+    yield (
+        "a packed weight",
+        lambda: packed("int4", 2, 8, 256, device="cpu").dequantize(backend="triton"),
+    )
     yield _call("nvfp4", back=True)
 
 

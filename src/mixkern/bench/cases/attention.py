@@ -35,7 +35,9 @@ def causal(
     inputs = {"q": q, "k": k, "v": v}
     if with_sinks:
         inputs["sinks"] = torch.randn(Hq, device=setup.device)
-    attend = functools.partial(mixkern.attention, causal=True, window=window, softcap=softcap)
+    attend: Callable[..., Tensor] = functools.partial(
+        mixkern.attention, causal=True, window=window, softcap=softcap
+    )
     # A row's norm falls as it averages more keys, so the first rows would drown the rest.
     queries = spans(T, 6, 24)
     keys = (torch.arange(T, device=setup.device) + 1).clamp(max=window or T)
