@@ -98,7 +98,7 @@ def short_tiles(problem: Problem, gpu: Gpu) -> ShortTiles | None:
     # a program on nearly every multiprocessor, with enough loads in flight.
     splits = power_of_2(cdiv(gpu.multiprocessors * 9 // 10, Hkv))
     fits = splits <= min(2**14 // (padded[0] * padded[2]), 16) and widest == 128
-    if B == 1 and gpu.hopper and problem.direct and fits:
+    if B == 1 and gpu.capability == 90 and problem.direct and fits:
         return ShortTiles(splits, 128, 4, 3, *padded)
     return None
 
