@@ -30,12 +30,6 @@ def single():
     attention_paged(q, *cache(128, BF16), sinks=torch.empty(16), backend="triton")
 
 
-def one_long():
-    pool, table = torch.empty(8, 16, 8, 128, dtype=BF16), torch.zeros(1, 2048, dtype=torch.int32)
-    q = torch.empty(1, 1, 32, 128, dtype=BF16)
-    attention_paged(q, pool, pool, table, torch.tensor([4096]), backend="triton")
-
-
 def once():
     yield "paged, in one launch", single
     yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(4))
@@ -44,7 +38,6 @@ def once():
 
 def others():
     """The configurations that `once` does not reach."""
-    yield "paged, one long sequence", one_long
     yield attend(64, 1)
     yield attend(64, 64)
     yield attend(256, 64, stored=FP8)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from mixkern import attention_paged
-from mixkern._device.gpu import Gpu, gpu_of
-from tests.ops.attention.cases import ON_HOPPER
+from mixkern._device.gpu import Gpu
 from tests.ops.attention.paged.cases import FP8, check, paged
 from tests.support import needs_triton, randn, replayed
 
@@ -51,30 +50,13 @@ def test_the_counters_may_start_as_anything_and_end_wiped(monkeypatch, short, ju
 
 @pytest.mark.parametrize(
     ("B", "Hkv", "keys", "taken"),
-    [
-        (1, 8, 2**17, True),
-        (1, 2, 2**13, True),
-        (1, 2, 2**17, False),
-        (4, 8, 2048, True),
-        (4, 8, 2**17, False),
-    ],
+    [(1, 8, 2**13, True), (1, 8, 2**17, False), (4, 8, 2048, True), (4, 8, 2**17, False)],
 )
 def test_a_long_sequence_is_not_left_to_a_few_programs(B, Hkv, keys, taken):
     from mixkern.ops.attention.paged.kernels.configs import Problem, ShortTiles, choose
 
     problem = Problem(B, 1, False, keys, Hkv, 4, 128, 128, 2, True, True)
     assert isinstance(choose(problem, Gpu(90, 132, 232448)), ShortTiles) == taken
-
-
-HEADS = (64, 8, 64), (32, 8, 128), (12, 12, 64), (32, 32, 96)
-
-
-@pytest.mark.parametrize(("Hq", "Hkv", "D"), [pytest.param(*x, marks=ON_HOPPER) for x in HEADS])
-def test_one_long_sequence(monkeypatch, Hq, Hkv, D):
-    monkeypatch.setattr("mixkern.ops.attention.paged.kernels.decode.gpu_of", gpu_of)
-    call = paged([9001], Hq=Hq, Hkv=Hkv, D=D)
-    for length in 9001, 130, 0:
-        check(call | {"kv_lens": torch.full_like(call["kv_lens"], length)}, "triton")
 
 
 @pytest.mark.gpu

@@ -4,7 +4,6 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
-from mixkern.ops.attention.kernels.balance import heaviest_load
 from mixkern.ops.attention.paged.kernels.configs import FEW_ROWS
 
 NARROW = 512  # a window of at most this many keys is mostly edges
@@ -14,7 +13,6 @@ HOPPER_ROWS = 64  # with fewer, the Hopper kernel's tiles would be mostly empty
 WIDE_QUERIES = 32  # likewise for wide heads, whose tiles hold the tokens of one head
 DECODE_ROWS = 128  # a call with more rows per KV head has better kernels than the decode one
 DECODE_KEYS = 1024  # and one with fewer keys is over before that kernel's second launch
-SHORT_ROWS = 3072  # tokens, up to which the backward pass may go lane by lane
 L2_BYTES = 2**25  # how much of Hopper's L2 cache the keys and values in use may fill
 # The other fields of each WidePass. Every one of them fills shared memory.
 WIDE_PASSES = {
@@ -27,7 +25,6 @@ WIDE_PASSES = {
 # that counted calls instead would change a shape's results midway through a run.
 CUDNN_STEP = 256
 CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
-CUDNN_GROUPED = 192  # below this head size, it loses by writing dk and dv for each query head
 # By the head sizes, the lengths at which cuDNN is faster on Hopper: forward and backward.
 CUDNN_LENGTHS = {
     (64, 64): (range(2049), range(1025)),
@@ -175,8 +172,7 @@ def choose(
         if wide:
             return Choice("wide", wide_tiles(problem, gpu, "q", "k", "v"), splits)
         if hopper and not problem.narrow:  # its tiles are too tall for a narrow window
-            chosen = hopper_backward_tiles(problem, gpu, deterministic)
-            return Choice("hopper", _lane_by_lane(chosen, problem, splits), splits)
+            return Choice("hopper", hopper_backward_tiles(problem, gpu, deterministic), splits)
         return Choice("triton", backward_tiles(problem, gpu), splits)
     if _suits_decode(problem, gpu):
         return Choice("decode", None)
@@ -190,10 +186,8 @@ def choose(
 @chooser
 def prefer_cudnn(problem: Plain, gpu: Gpu, backward: bool) -> bool:
     """Whether cuDNN takes the pass, if PyTorch's switches and the strides allow it."""
-    batch, length, heads, group, dim, v_dim, element_bytes, _ = problem
+    batch, length, heads, _, dim, v_dim, element_bytes, _ = problem
     if not gpu.hopper or element_bytes != 2 or batch * heads * length**2 < CUDNN_LOGITS:
-        return False
-    if backward and group > 1 and dim < CUDNN_GROUPED:
         return False
     return length in CUDNN_LENGTHS.get((dim, v_dim), ((), ()))[backward]
 
@@ -296,24 +290,6 @@ def hopper_backward_tiles(problem: Problem, gpu: Gpu, deterministic: bool) -> Ho
     else:
         passes = HopperPass("q", 128, 4, 2), HopperPass("kv", 128, 4, 2)
     return HopperBackwardTiles(passes, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
-
-
-def _lane_by_lane(tiles: HopperBackwardTiles, problem: Problem, splits: int) -> HopperBackwardTiles:
-    """Run all the tiles of a short row's lane side by side, if the programs' loads stay even.
-
-    They then share its q, dO and sums of dq in L2. In long rows they would drift too far apart.
-    """
-    slots, lanes = cdiv(problem.length, 128), problem.lanes * splits
-    if not tiles.sums_dq or problem.packed or problem.length > SHORT_ROWS:
-        return tiles
-    if lanes <= tiles.section_heads:  # one section's programs all walk in step
-        return tiles
-    usual = heaviest_load(slots, lanes, tiles.section_heads, tiles.programs)
-    counts = range(tiles.programs, max(tiles.programs - 4, 0), -1)
-    programs = min(counts, key=lambda count: heaviest_load(slots, lanes, 1, count))
-    if heaviest_load(slots, lanes, 1, programs) > 1.12 * usual:
-        return tiles
-    return tiles._replace(section_heads=1, programs=programs)
 
 
 def wide_tiles(problem: Problem, gpu: Gpu, *results: str) -> WideTiles:

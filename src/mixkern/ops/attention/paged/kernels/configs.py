@@ -92,15 +92,10 @@ def short_tiles(problem: Problem, gpu: Gpu) -> ShortTiles | None:
     if widest > 256 or most < 2:
         return None
     splits = power_of_2(most + 1) // 2
-    if keys <= splits * SHORT_KEYS:
-        return ShortTiles(splits, 8192 // widest, 4, 3 if gpu.roomy else 2, *padded)
-    # The general kernel evens out the lengths of several long sequences. One alone needs only
-    # a program on nearly every multiprocessor, with enough loads in flight.
-    splits = power_of_2(cdiv(gpu.multiprocessors * 9 // 10, Hkv))
-    fits = splits <= min(2**14 // (padded[0] * padded[2]), 16) and widest == 128
-    if B == 1 and gpu.capability == 90 and problem.direct and fits:
-        return ShortTiles(splits, 128, 4, 3, *padded)
-    return None
+    # Longer sequences stream faster through the general kernel, which also evens out their lengths.
+    if keys > splits * SHORT_KEYS:
+        return None
+    return ShortTiles(splits, 8192 // widest, 4, 3 if gpu.roomy else 2, *padded)
 
 
 def _shape(problem: Problem, rows: int, gpu: Gpu) -> tuple[int, int, int, int, int, int]:
