@@ -213,7 +213,7 @@ CALLS = {
         mixkern.fp8_linear,
         lambda T: {"x": randn(T, 160), "weight": randn(48, 160), "bias": randn(48)},
     ),
-    "dequantize-packed": Call(
+    "quantize-packed": Call(
         _on_packed(lambda x, weight, bias: x @ weight.dequantize().T + bias), _packed, False
     ),
     "quantize": Call(_quantized, lambda T: {"x": randn(T, 64)}, False),
