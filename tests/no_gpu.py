@@ -50,7 +50,8 @@ class Build(NamedTuple):
     @property
     def buries_a_barrier(self):
         """Whether one lies far from the others, under a tile that a context switch would spoil."""
-        if "mbarrier.init" not in self.kernel.asm["ptx"]:
+        # Outside Gluon the barriers are the compiler's own, as on sm_100, and so is their lifetime.
+        if not self.kernel.src.fn.is_gluon() or "mbarrier.init" not in self.kernel.asm["ptx"]:
             return False
         found = re.findall(r"SYNCS.EXCH.64 URZ, \[UR\d+\+(0x\w+)\]", self._dump("-sass"))
         offsets = [int(offset, 16) for offset in found] or [0]
