@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixkern._core.checks import wide
 from mixkern._core.masks import FAR
+from mixkern._core.portable import widened
 from mixkern._versions.torch import cpu_attention, cpu_attention_backward
 from mixkern.ops.attention.inputs import Rule
 
@@ -49,8 +50,9 @@ def forward(
         finite = lse.clamp(min=torch.finfo(lse.dtype).min)  # the sink may be −inf too
         out = out * (finite - sink).sigmoid_().mT[..., None]
         lse = torch.logaddexp(lse, sink)
+    (out,) = widened(q.dtype, out)
     # Autograd would refuse to let a caller write to a view that was made here.
-    return _cast(out, q.dtype).contiguous().detach(), lse.contiguous().detach()
+    return out.contiguous().detach(), lse.contiguous().detach()
 
 
 def backward(
@@ -117,7 +119,7 @@ def _attend(
     dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
     q = q.contiguous()  # the output takes its strides
     # One token's heads stand as the queries of their KV head, which then reads its keys once.
-    queries = _cast(q.view(B, Hkv, -1, D) if Tq == 1 else q.transpose(1, 2), dtype)
+    (queries,) = widened(dtype, q.view(B, Hkv, -1, D) if Tq == 1 else q.transpose(1, 2))
     results = []
     for keys, causal in pieces:
         own_k, own_v = (k, v) if keys.stop - keys.start == Tk else (k[:, keys], v[:, keys])
@@ -139,13 +141,9 @@ def _attend(
 
 def _heads_first(x: Tensor, dtype: torch.dtype, D: int) -> Tensor:
     """The kernel takes each head for a matrix with contiguous rows of D, and does not check."""
-    x = _cast(x, dtype)  # first, since the copy of an overlapping view may have any layout
+    (x,) = widened(dtype, x)  # first, since the copy of an overlapping view may have any layout
     if x.shape[3] < D:
         x = F.pad(x, (0, D - x.shape[3]))
     if x.stride(3) != 1 or x.stride(1) < D:
         x = x.clone(memory_format=torch.contiguous_format)
     return x.transpose(1, 2)
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)  # even an idle `to` takes a microsecond

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mixkern._core.backends import Backend
 from mixkern._core.checks import wide
+from mixkern._core.portable import widened
 from mixkern.ops.glu import glu
 from mixkern.ops.linear_step.inputs import Linear
 from mixkern.ops.norm import rms_norm
@@ -20,7 +21,7 @@ Multiply = Callable[[Tensor, Operand, Tensor | None], Tensor]
 def forward(call: Linear, backend: Backend, multiply: Multiply | None = None) -> Tensor:
     """`backend` is that of the norm and the gate, and `multiply` takes each packed weight."""
     x = normed(call, backend)
-    biases = [None if bias is None else bias.to(x.dtype) for bias in call.biases]
+    biases = widened(x.dtype, *call.biases)
     if call.format.scaling:
         pairs = zip(call.packed, biases, strict=True)
         parts = [(multiply or _in_bands)(x, w, bias) for w, bias in pairs]

@@ -10,7 +10,7 @@ from torch import Tensor
 from mixkern._core.autograd import Needs
 from mixkern._core.checks import wide
 from mixkern._device.plans import planned
-from mixkern.ops.moe.inputs import Activation, Experts, Gather, Routes, operand_of
+from mixkern.ops.moe.inputs import Activation, Experts, Gather, Routes, gathered, operand_of
 from mixkern.ops.quant import Float8BlockQuantizer, GroupedTensor
 from mixkern.ops.quant.operands import Operand, format_of
 from mixkern.ops.quant.recipe import SQUARES
@@ -64,9 +64,7 @@ def _fp8_rows(x: Tensor, backend: Any, tokens: Tensor | None = None) -> Operand:
     """x, or x[tokens], in blocks of 1 × 128. A row's bits do not depend on its group."""
     q = Float8BlockQuantizer(block_scaling_dim=1, backend=backend)(x)
     data, scales = cast(tuple[Tensor, Tensor], (q.data, q.scale_inv))
-    if tokens is not None:
-        data, scales = data.index_select(0, tokens), scales.index_select(0, tokens)
-    return Operand(data, scales, None, format_of(q.recipe))
+    return Operand(gathered(data, tokens), gathered(scales, tokens), None, format_of(q.recipe))
 
 
 def _fp8_weights(w: Tensor, backend: Any) -> Operand:
