@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -94,6 +95,54 @@ def test_copies_of_the_weight_are_plain_and_other_uses_of_a_view_are_refused():
         with pytest.raises(ValueError, match="read-only"):
             linear.weight.numpy()[0] = 0
     assert packed_weights.is_packed(linear)
+
+
+@pytest.mark.parametrize(
+    ("take", "message"),
+    [
+        ("other.data = weight", "incompatible tensor type"),
+        ("other.set_(weight)", "clone it first"),
+        ("other = torch.tensor(weight)", "clone it first"),
+        ("other = torch.as_tensor(weight, dtype=torch.float64)", "clone it first"),
+        ("other = torch.asarray(weight, copy=True)", "clone it first"),
+        ("other = weight.as_subclass(torch.Tensor)", "clone it first"),
+        ("other = torch.vmap(torch.clone)(weight)", "clone it first"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@torch.no_grad()
+def test_taking_the_weights_memory_is_refused_and_its_data_gives_the_values(take, message):
+    linear, values = layer()
+    names = dict(other=nn.Parameter(torch.zeros_like(values)), weight=linear.weight)
+    with pytest.raises(RuntimeError, match=message):
+        exec(take, globals(), names)
+    assert not names["other"].any()
+    names["weight"] = linear.weight.data
+    exec(take, globals(), names)
+    assert torch.equal(names["other"].float(), values) and packed_weights.is_packed(linear)
+
+
+def test_another_layer_can_copy_the_weight_but_not_be_tied_to_it():
+    (linear, values), other = layer(), nn.Linear(64, 32, device=DEVICE)
+    assert linear.weight.device == values.device and not linear.weight.is_meta
+    with pytest.raises(TypeError, match="as parameter"):
+        other.weight = linear.weight
+    with pytest.raises(NotImplementedError, match="clone it first"):
+        nn.Parameter(linear.weight)
+    assert torch.equal(nn.Parameter(linear.weight, requires_grad=False), values)
+    assert torch.equal(other.weight.data.copy_(linear.weight), values)
+    assert packed_weights.is_packed(linear)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_memory_of_a_view_follows_later_writes(mode):
+    (linear, values), other = layer(), torch.zeros(64, device=DEVICE)
+    with mode():
+        row = linear.weight[2]
+    twin = pickle.loads(pickle.dumps(linear))
+    linear.weight.add_(1)
+    other.data = row
+    assert torch.equal(other, values[2] + 1) and torch.equal(twin.weight, values)
 
 
 @pytest.mark.parametrize("name", QUICK + OTHERS)

@@ -6,7 +6,8 @@ packing, such as a model's own or PEFT's merge, gets right results.
 """
 
 import functools
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from mixkern.hf.patching.classes import move
 from mixkern.ops.linear_step import packed_linear
 from mixkern.ops.quant import PackedWeight
 
-_FACTS = {"shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "__len__"}
-_FACTS |= {"size", "dim", "numel", "element_size", "get_device", "is_floating_point", "is_complex"}
+_PLACE = {"device", "get_device", "is_cpu", "is_cuda", "is_meta"}
+_FACTS = {"shape", "ndim", "dtype", "layout", "__len__"}
+_FACTS |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex"}
 _FACTS |= {"requires_grad", "grad", "grad_fn", "is_leaf"}
 # These change the tensor itself, and not its values.
 _REBINDING = {"data_", "set_", "requires_grad_", "resize_", "resize_as_", "as_strided_", "t_"}
@@ -42,9 +44,11 @@ class PackedLinear(nn.Linear):
         if torch.compiler.is_compiling():
             return values_of(self)
         packed = _packed(self)
-        # NaN shows if code reads its memory without asking, as in `other.data = weight`.
-        one = torch.full((), torch.nan, dtype=self.weight_like.dtype, device=packed.codes.device)
-        return _stand_in(one.expand(packed.shape), self, self.restored)
+        # `other.data = weight` takes its memory without asking, but refuses a meta tensor.
+        blank = torch.empty(packed.shape, dtype=self.weight_like.dtype, device="meta")
+        whole = _stand_in(blank, self, self.restored)
+        whole.beside = packed.codes.new_empty(0)
+        return whole
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -81,6 +85,9 @@ def restore(layer: PackedLinear) -> None:
     del layer.weight_like
     restored = vars(layer).pop("restored")
     restored.weight, restored.memory = layer.weight, layer.weight.detach()
+    with without_subclasses():
+        for view in restored.views.values():  # or else `other.data = view` would miss later writes
+            view.data = _plain(view)
 
 
 def values_of(layer: nn.Linear) -> Tensor:
@@ -116,6 +123,12 @@ class _Restored:
 
     weight: Tensor | None = None
     memory: Any = None  # which stays the same when `weight.data` is replaced
+    views: "weakref.WeakValueDictionary[int, _Values]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+    def __reduce__(self) -> tuple:
+        return _Restored, ()  # a copy of a layer has given out nothing
 
 
 class _Values(Tensor):
@@ -123,6 +136,7 @@ class _Values(Tensor):
 
     layer: PackedLinear
     restored: _Restored
+    beside: Tensor  # empty, on the device of the weight's values
     part: Tensor | None = None  # a view, as a plain tensor
     copy_like: tuple[torch.dtype, torch.device] | None = None  # of the copy that it is on
 
@@ -134,6 +148,9 @@ class _Values(Tensor):
         if name == "requires_grad_" and False in (*args[1:], *kwargs.values()):
             return args[0]
         with without_subclasses():
+            if name in _PLACE:
+                x = args[0] if args else kwargs["input"]
+                return function(x.beside if x.part is None else x)
             if name in _FACTS:
                 return function(*args, **kwargs)
             if name == "data_ptr" and _is_packed(args[0]) and args[0].part is None:
@@ -149,6 +166,22 @@ class _Values(Tensor):
                     )
                 _freeze(args[0])
             return _call(function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Only calls that skip `__torch_function__` get here, such as `other.set_(weight)`."""
+
+        def memory(x: Any) -> Any:
+            if isinstance(x, _Values) and x.part is None:
+                raise NotImplementedError(
+                    f"a packed weight has no memory for {function}; clone it first"
+                )
+            return _plain(x) if isinstance(x, _Values) else x
+
+        args, kwargs = map_leaves(memory, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -174,6 +207,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
                 if y.untyped_storage() is copy.untyped_storage():
                     view = _stand_in(y := y.detach(), x.layer, x.restored)
                     view.part, view.copy_like = y, x.copy_like or (copy.dtype, copy.device)
+                    x.restored.views[id(view)] = view
                     return view
         return y
 
