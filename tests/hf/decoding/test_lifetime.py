@@ -147,6 +147,22 @@ def test_graphs_are_few_and_serve_other_lengths():
     assert len(idle_steps(model)) == engine.MAX_IDLE
 
 
+@pytest.mark.usefixtures("small_steps")
+def test_one_graph_of_deepseek_v4_serves_nearby_lengths():
+    model, stock = pair("deepseek_v4")
+    captured = [check_served(model, stock, (n,), 3).captured for n in (150, 171, 150, 20)]
+    # A short prompt takes no larger graph, whose rounding would depend on the calls before it.
+    assert captured == [[176], [], [], [32]]
+
+
+@pytest.mark.parametrize("length", [16384, 32768, 65536, 131072])
+def test_coarse_capacities_span_round_lengths_and_add_little(length):
+    near = {passes.coarse_capacity(length + x, 1024) for x in (-1000, 0, 1000)}
+    assert len(near) == 1
+    for wanted in range(length, 2 * length, 500):
+        assert wanted <= passes.coarse_capacity(wanted, 1024) <= wanted * 9 / 8 + 1024
+
+
 def test_a_large_cache_is_not_kept(monkeypatch):
     model, stock = pair("qwen3")
     monkeypatch.setattr(passes.graphs.capturer_for(model.device), "idle_bytes", 1000)

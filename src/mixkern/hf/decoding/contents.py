@@ -99,6 +99,10 @@ def holds_keys(cache: Cache | None) -> bool:
     return cache is not None and any(map(has_keys, cache.layers))
 
 
+def is_compressed(cache: Any) -> bool:
+    return any(getattr(layer, "compressed_states", None) for layer in cache.layers)
+
+
 def bytes_per_slot(cache: Cache) -> int:
     layers: list[Any] = [layer for layer in cache.layers if has_keys(layer)]
     return sum(x.nbytes // x.shape[2] for layer in layers for x in (layer.keys, layer.values))

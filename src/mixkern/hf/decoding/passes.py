@@ -21,6 +21,7 @@ from mixkern.hf.decoding.contents import (
     bytes_per_slot,
     check_kind,
     holds_keys,
+    is_compressed,
     layout_of,
     padding_of,
     rows_of,
@@ -173,7 +174,7 @@ class Passes:
         layout = layout_of(cache)
         mask = self.kwargs.get("attention_mask")
         self.rows: Rows = rows_of(cache, mask, *self.padding, self.is_lent)
-        self.slot_bytes = bytes_per_slot(cache)
+        self.slot_bytes, self.is_compressed = bytes_per_slot(cache), is_compressed(cache)
         self.key = self.capturer, layout, signature_of(inputs), self.rows.holes, self._modes()
         # Only now, since the prompt's pass may have moved a buffer, such as RoPE's frequencies.
         self.found = fingerprint(self.model)
@@ -237,6 +238,9 @@ class Passes:
         least = min(max(GROWTH_BYTES // max(self.slot_bytes, 1), FEWEST_SLOTS), MOST_SLOTS)
         least -= least % PAGE
         wanted = slots + min(remaining, slots // 8 + 1)
+        if self.is_compressed:
+            # Its graph serves only one capacity, and a spare slot costs only a part of an entry.
+            return coarse_capacity(wanted, least)
         return wanted + -wanted % least
 
     def _modes(self) -> tuple[Any, ...]:
@@ -249,3 +253,14 @@ class Passes:
             matmul.allow_bf16_reduced_precision_reduction,
             matmul.allow_fp16_reduced_precision_reduction,
         )
+
+
+def coarse_capacity(wanted: int, unit: int) -> int:
+    """The first that is enough, of multiples of `unit` that lie about an eighth apart.
+
+    The larger ones are no powers of two, so lengths on both sides of such a round one share theirs.
+    """
+    units = 1
+    while units * unit < wanted:
+        units += -(-units // 8)
+    return units * unit
