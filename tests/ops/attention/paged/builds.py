@@ -25,19 +25,26 @@ def append():
     append_paged(k, k, *cache(64, FP8), **scales, cu_seqlens_q=offsets, backend="triton")
 
 
-def single():
-    q = torch.empty(1, 1, 16, 128, dtype=BF16)
-    attention_paged(q, *cache(128, BF16), sinks=torch.empty(16), backend="triton")
+def single(D, stored=BF16, Hq=16, **options):
+    def call():
+        q, sinks = torch.empty(1, 1, Hq, D, dtype=BF16), torch.empty(Hq)
+        attention_paged(q, *cache(D, stored), sinks=sinks, backend="triton", **options)
+
+    return f"paged D={D} Hq={Hq} {stored}, in one launch", call
 
 
 def once():
-    yield "paged, in one launch", single
+    yield single(128)
+    yield single(128, FP8)
     yield attend(64, 1, stored=FP8, softcap=30.0, k_scale=torch.ones(4))
     yield "append", append
 
 
 def others():
     """The configurations that `once` does not reach."""
+    yield single(64, Hq=4, softcap=30.0, k_scale=torch.ones(4))
+    yield single(96, Hq=4)
+    yield single(256, Hq=64)
     yield attend(64, 1)
     yield attend(64, 64)
     yield attend(256, 64, stored=FP8)

@@ -21,7 +21,8 @@ MOST = 2**31 - 1
 
 
 def in_parts(count):
-    return mock.patch.multiple(decode_configs, parts=lambda *_: count, short_tiles=lambda *_: None)
+    others = dict.fromkeys(["short_tiles", "hopper_step"], lambda *_: None)
+    return mock.patch.multiple(decode_configs, parts=lambda *_: count, **others)
 
 
 @pytest.mark.parametrize(("parts", "window"), [(0, 16), (8, 16), (8, None)])

@@ -14,10 +14,11 @@ pytestmark = needs_triton
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     """Every call here has to run on that kernel."""
-    from mixkern.ops.attention.paged.kernels import decode, short
+    from mixkern.ops.attention.paged.kernels import configs, decode, short
 
     monkeypatch.setattr(decode, "gpu_of", lambda _: Gpu(90, 32, 101376))
     monkeypatch.setattr(decode, "decode_kernel", None)
+    monkeypatch.setattr(configs, "hopper_step", lambda *_: None)
     return short
 
 
@@ -55,7 +56,7 @@ def test_the_counters_may_start_as_anything_and_end_wiped(monkeypatch, short, ju
 def test_a_long_sequence_is_not_left_to_a_few_programs(B, Hkv, keys, taken):
     from mixkern.ops.attention.paged.kernels.configs import Problem, ShortTiles, choose
 
-    problem = Problem(B, 1, False, keys, Hkv, 4, 128, 128, 2, True, True)
+    problem = Problem(B, 1, False, keys, Hkv, 4, 128, 128, 2, True, 16)
     assert isinstance(choose(problem, Gpu(90, 132, 232448)), ShortTiles) == taken
 
 

@@ -9,6 +9,9 @@ MIN_KEYS = 256  # a part with fewer keys costs more to merge than it saves
 # With this many tiles per resident program, even ragged lengths keep the chip full unsplit.
 AMPLE_WAVES = 8
 SHORT_KEYS = 512  # a program reads this many in about the time that a second launch adds
+STEP_KEYS = 16  # a warp's block, which lies in one page
+FEWEST_STEPS = 2  # of a job that is one of several
+STEP_SEQUENCES = 128  # the most whose lengths a warp reads at once
 
 
 class Tiles(NamedTuple):
@@ -39,6 +42,24 @@ class ShortTiles(NamedTuple):
     v_dim: int
 
 
+class StepTiles(NamedTuple):
+    warps: int
+    heads: int  # KV heads in a program
+    stages: int
+    merged: int  # the parts that the merge reads at once
+    group: int
+    dim: int
+    v_dim: int
+
+
+class Step(NamedTuple):
+    """For Hopper's kernel. Each sequence has `splits` jobs, unless they deal out `parts` shares."""
+
+    tiles: StepTiles
+    splits: int
+    parts: int
+
+
 class Problem(NamedTuple):
     sequences: int
     queries: int  # of each sequence or, if they are packed, of all
@@ -50,7 +71,14 @@ class Problem(NamedTuple):
     v_dim: int
     element_bytes: int  # the larger of the queries' and the cache's
     direct: bool  # whether tiles can be copied from the cache to the MMA as they are
-    paged: bool
+    page: int  # its size, or 0 for a dense cache
+
+    @property
+    def single(self) -> bool:
+        """Whether each paged sequence has one 16-bit query, in small groups of small heads."""
+        small = self.group <= FEW_ROWS and max(self.dim, self.v_dim) <= 256
+        one = self.page > 0 and not self.packed and self.queries == 1
+        return one and small and self.element_bytes == 2
 
 
 class Choice(NamedTuple):
@@ -62,9 +90,9 @@ class Choice(NamedTuple):
 
 
 @chooser
-def choose(problem: Problem, gpu: Gpu) -> Choice | ShortTiles:
-    if short := short_tiles(problem, gpu):
-        return short
+def choose(problem: Problem, gpu: Gpu) -> Choice | ShortTiles | Step:
+    if one_launch := hopper_step(problem, gpu) or short_tiles(problem, gpu):
+        return one_launch
     B, Tq, packed, keys, Hkv, group, dim, v_dim = problem[:8]
     # In a packed call, one sequence may have all the tokens that are left once each has one.
     rows = group * (max(Tq - B + 1, 1) if packed else Tq)
@@ -80,16 +108,43 @@ def choose(problem: Problem, gpu: Gpu) -> Choice | ShortTiles:
     return Choice(tiles, tile_count, count, *merge)
 
 
+def hopper_step(problem: Problem, gpu: Gpu) -> Step | None:
+    B, _, _, keys, Hkv = problem[:5]
+    if not (gpu.hopper and problem.single and problem.direct) or problem.page % STEP_KEYS:
+        return None
+    if B >= 2**16 or B * keys >= 2**33:  # the grid's last axis, and the count of all steps
+        return None
+    tiles = _step_tiles(problem)
+    # This many programs draw all of the memory's bandwidth. More would only add to the merges.
+    programs = gpu.multiprocessors // 8 * 8 * (2 if tiles.dim + tiles.v_dim == 128 else 1)
+    parts = max(programs * tiles.heads // Hkv, 1)
+    if B == 1 or keys <= SHORT_KEYS:
+        fewest = FEWEST_STEPS * STEP_KEYS * tiles.warps // tiles.heads
+        splits = parts // B if parts // B <= 4 * tiles.merged else parts // (2 * B)
+        return Step(tiles, max(min(splits, keys // fewest), 1), 0)
+    if B // parts >= AMPLE_WAVES:
+        return Step(tiles, 1, 0)
+    return Step(tiles, 1, parts) if B <= STEP_SEQUENCES else None
+
+
+def _step_tiles(problem: Problem) -> StepTiles:
+    group, dim, v_dim = power_of_2(problem.group), *(power_of_2(x, 64) for x in problem[6:8])
+    # Rows of 80 or 96 share cache lines with their neighbours, so one program reads four heads.
+    heads = 4 if problem.dim % 64 and problem.kv_heads % 4 == 0 and group == 1 else 1
+    merged = min(2**14 // (heads * group * v_dim), 16)  # as many as the registers hold
+    return StepTiles(4, heads, 2 if dim + v_dim > 256 else 3, merged, group, dim, v_dim)
+
+
 def short_tiles(problem: Problem, gpu: Gpu) -> ShortTiles | None:
     """None unless a few paged sequences have one 16-bit query each."""
-    B, Tq, packed, keys, Hkv, group, dim, v_dim = problem[:8]
-    if not problem.paged or packed or Tq != 1 or problem.element_bytes != 2 or group > FEW_ROWS:
+    B, _, _, keys, Hkv, group, dim, v_dim = problem[:8]
+    if not problem.single:
         return None
     padded = power_of_2(group), power_of_2(dim, 16), power_of_2(v_dim, 16)
     widest = max(*padded[1:], 128)
     # The merge holds all the partial results in registers.
     most = min(gpu.multiprocessors // (B * Hkv), 2**14 // (padded[0] * padded[2]), 16)
-    if widest > 256 or most < 2:
+    if most < 2:
         return None
     splits = power_of_2(most + 1) // 2
     # Longer sequences stream faster through the general kernel, which also evens out their lengths.

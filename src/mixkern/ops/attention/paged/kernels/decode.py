@@ -20,7 +20,7 @@ from mixkern.ops.attention.inputs import Rule
 from mixkern.ops.attention.kernels.forward import row_starts
 from mixkern.ops.attention.kernels.masks import first_key, key_stop
 from mixkern.ops.attention.paged.inputs import Cache
-from mixkern.ops.attention.paged.kernels import configs, short
+from mixkern.ops.attention.paged.kernels import configs, hopper_step, short
 from mixkern.ops.attention.paged.kernels.jobs import Job, find_job, read_sequence
 from mixkern.ops.attention.paged.kernels.merge import (
     NOTE,
@@ -185,9 +185,12 @@ def attend(
         *(B, Tq, offsets is not None, min(Tk, rule.left + rule.right + 1), Hkv, group, D, Dv),
         max(q.element_size(), k.element_size()),
         k.dtype == q.dtype and _aligned(k) and _aligned(v),
-        table is not None,
+        page_size or 0,
     )
     choice = configs.choose(problem, gpu_of(q))
+    if isinstance(choice, configs.Step):
+        hopper_step.attend(q, cache, sinks, rule, out, lse, choice)
+        return
     if isinstance(choice, configs.ShortTiles):
         short.attend(q, cache, sinks, rule, out, lse, choice)
         return

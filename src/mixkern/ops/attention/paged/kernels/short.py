@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mixkern._device.addressing import Strided, strided
 from mixkern._device.arithmetic import LN2, LOG2E, dot, narrow
+from mixkern._device.counters import arrives_last, claim
 from mixkern._device.plans import allocate, launch
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern.ops.attention.inputs import Rule
@@ -20,9 +21,6 @@ from mixkern.ops.attention.paged.kernels.operands import as_float16, as_operand,
 from mixkern.ops.attention.paged.kernels.stored import Stored, scale_of, stored
 
 ROWS = tl.constexpr(FEW_ROWS)
-# Zeroing the counters would take a launch, so a counter in use has these high bits, and the last
-# program wipes them. Anything else counts as 0. As float32 and bfloat16, they are rare NaNs.
-IN_USE = tl.constexpr(0x7FA5C3E1FF96D200)
 
 
 @triton.jit
@@ -98,8 +96,7 @@ def short_kernel(
     top = tl.minimum(top, bottom + reach * KEYS)
     Table += sequence * table_stride
     ahead = page_ids(Table, bottom + tl.arange(0, KEYS), top, PAGE)
-    zero = tl.full([], IN_USE, tl.int64)
-    tl.atomic_cas(Counters + unit, tl.where(count & -256 == zero, zero, count), zero, "relaxed")
+    claim(Counters + unit, count)
 
     KHead, VHead = K.pointer + head * K.strides[2], V.pointer + head * V.strides[2]
     gain *= scale_of(K.scale, head)
@@ -135,13 +132,12 @@ def short_kernel(
     tl.store(Parts + at[:, None] * PADDED_DV + columns, acc, kept[:, None])
     tl.store(Parts + SPLITS * HEIGHT * PADDED_DV + at, peak, kept)
     tl.store(Parts + SPLITS * HEIGHT * (PADDED_DV + 1) + at, total, kept)
-    tl.debug_barrier()  # one thread counts, and its release has to cover all the threads' stores
-    if tl.atomic_add(Counters + unit, 1, sem="acq_rel") == zero + parts - 1:
+    tl.debug_barrier()
+    if arrives_last(Counters + unit, parts):
         out, lse = _merge(Parts, parts, sink, TILES)
         out = narrow(out * scale_of(V.scale, head), Out.dtype.element_ty)
         tl.store(Out + (unit * GROUP + members) * DV + columns, out, real & (columns < DV))
         tl.store(Lse + unit * GROUP + members, lse, real)
-        tl.store(Counters + unit, 0)
 
 
 def attend(
