@@ -128,3 +128,8 @@ def _on_turn_barrier(action: str, warpgroup: int) -> str:
 @gluon.jit
 def _run(PTX: gl.constexpr) -> None:
     gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]

@@ -13,6 +13,7 @@ def case(
     D,
     *,
     Tq=LENGTH,
+    Tk=LENGTH,
     Dv=None,
     dtype=torch.bfloat16,
     backward=True,
@@ -22,10 +23,10 @@ def case(
 ):
     def call():
         q = torch.empty(1, Tq, 16, D, dtype=dtype, requires_grad=backward)
-        k, v = (torch.empty(1, LENGTH, 2, size, dtype=dtype) for size in (D, Dv or D))
+        k, v = (torch.empty(1, Tk, 2, size, dtype=dtype) for size in (D, Dv or D))
         common = {"causal": True, "sinks": torch.empty(16), "backend": "triton", **options}
         if packed:
-            offsets = torch.tensor([0, Tq]), torch.tensor([0, LENGTH])
+            offsets = torch.tensor([0, Tq]), torch.tensor([0, Tk])
             out = attention_varlen(q[0], k[0], v[0], *offsets, **common)
         else:
             out = attention(q, k, v, **common)
@@ -52,7 +53,10 @@ def every():
     yield from once()
     yield from paged_builds.others()
     yield case(64)
+    yield case(64, Tk=1024, packed=True, backward=False)
     yield case(64, Dv=128)
+    yield case(192, Dv=128)
+    yield case(192, Dv=128, packed=True, softcap=30.0, dropout=0.1)
     yield case(64, repeats=True)
     yield case(128, packed=True, hidden_keys=torch.tensor([5]))
     yield case(40, Dv=24, Tq=32, packed=True)  # rows that are not copied asynchronously

@@ -63,6 +63,7 @@ def passes(monkeypatch):
     if DEVICE == "cpu":
         stand_in(monkeypatch)
     monkeypatch.setattr(configs, "CUDNN_LOGITS", 1)
+    monkeypatch.setattr(configs, "CUDNN_GROUPED", 0)
     monkeypatch.setattr(configs, "CUDNN_LENGTHS", dict.fromkeys(SIZES, (range(513),) * 2))
     spies = [mock.Mock(wraps=cudnn.forward), mock.Mock(wraps=cudnn.backward)]
     monkeypatch.setattr(cudnn, "forward", spies[0])

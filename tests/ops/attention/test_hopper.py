@@ -25,16 +25,19 @@ from tests.support import assert_accurate, check_plan, deterministic, randn, rep
 pytestmark = ON_HOPPER
 
 
-@pytest.fixture(autouse=True)
-def _small_calls_reach_it(monkeypatch):
+@pytest.fixture(autouse=True, params=["scheduled", "drawn"])
+def _small_calls_reach_it(monkeypatch, request):
     """With few programs and a small cache, they also take many waves and sections."""
     from mixkern.ops.attention.kernels import configs, hopper_forward
 
     def crowded(choose):
-        return lambda *args: choose(*args)._replace(programs=5, section_heads=3)
+        order = configs.Order(programs=5, drawn=request.param == "drawn", section_heads=3)
+        return lambda *args: choose(*args)._replace(order=order)
 
     forget()
     monkeypatch.setattr(configs, "HOPPER_LOGITS", 0)
+    if request.param == "scheduled":  # as in long rows
+        monkeypatch.setattr(configs, "SHORT_KEYS", 0)
     for name in "hopper_tiles", "hopper_backward_tiles":
         monkeypatch.setattr(configs, name, crowded(getattr(configs, name)))
     with mock.patch.object(hopper_forward, "forward", wraps=hopper_forward.forward) as launch:
@@ -50,6 +53,7 @@ def _small_calls_reach_it(monkeypatch):
         (8, 128, 128, BF16, None),
         (4, 256, 256, BF16, 5.0),
         (6, 192, 128, torch.float16, None),
+        (8, 136, 40, BF16, 5.0),
         (4, 40, 72, torch.float16, 5.0),
         (6, 80, 96, torch.float16, 5.0),
         (2, 40, 24, BF16, None),
@@ -70,9 +74,11 @@ def test_lengths_and_masks(Hq, D, Dv, dtype, softcap):
             check(tensors, "triton", gradients=gradients, softcap=softcap, **options)
 
 
-@pytest.mark.parametrize(("window", "Hq", "D"), [(None, 16, 64), (100, 16, 64), (None, 8, 128)])
+@pytest.mark.parametrize(
+    ("window", "Hq", "D"), [(None, 16, 64), (100, 16, 64), (None, 8, 128), (None, 2, 192)]
+)
 def test_nan_outside_each_rows_keys(window, Hq, D):
-    tensors = inputs(B=5, Tq=200, Tk=700, Hq=Hq, D=D, Dv=D)
+    tensors = inputs(B=5, Tq=200, Tk=700, Hq=Hq, D=D, Dv=min(D, 128))
     del tensors["sinks"]
     start, end = ints(0, 131, 300, 700, 90), ints(33, 700, 555, 800, 20)
     j = torch.arange(700, device="cuda")
@@ -118,19 +124,19 @@ def test_whole_groups_in_one_program(monkeypatch):
     check(inputs(Tq=700, Tk=700, Hq=16), "triton", causal=True)
 
 
-@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128)])
+@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128), (2, 192)])
 def test_packed_rows_with_nan_padding(Hq, D):
     lengths = [5, 700, 0, 1, 256, 130, 90], [5, 700, 7, 333, 200, 0, 90]
-    tensors = packed(*lengths, padding=70, Hq=Hq, D=D)
+    tensors = packed(*lengths, padding=70, Hq=Hq, D=D, Dv=min(D, 128))
     for name in "kv":
         tensors[name][-70:] = torch.nan
     for options in {}, {"causal": True}, {"causal": True, "window": 600}:
         check_packed(tensors, "triton", **options)
 
 
-@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128)])
+@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (8, 128), (2, 192)])
 def test_deterministic_gradients(Hq, D):
-    tensors = inputs(Tq=700, Tk=700, Hq=Hq, D=D, Dv=D)
+    tensors = inputs(Tq=700, Tk=700, Hq=Hq, D=D, Dv=min(D, 128))
     with deterministic():
         check(tensors, "triton", causal=True)
     check_repeats(tensors, causal=True)
@@ -145,9 +151,9 @@ def test_peaks_that_keep_rising(D):
     check(tensors, "triton", gradients=False)
 
 
-@pytest.mark.parametrize(("Hq", "D"), [(16, 64), (4, 256)])
-def test_dropout(Hq, D):
-    tensors = inputs(Tq=333, Tk=700, Hq=Hq, D=D)
+@pytest.mark.parametrize(("Hq", "D", "Dv"), [(16, 64, 64), (2, 192, 128), (4, 256, 256)])
+def test_dropout(Hq, D, Dv):
+    tensors = inputs(Tq=333, Tk=700, Hq=Hq, D=D, Dv=Dv)
     for options in {}, {"causal": True, "kv_start": 37, "kv_end": 590, "q_offset": 111}:
         check_dropout(attention, tensors, "triton", **options)
 

@@ -1,6 +1,7 @@
 """Which kernel runs a pass of attention, and with which tiles."""
 
 import math
+from collections.abc import Container
 from typing import Any, Literal, NamedTuple
 
 from mixkern._device.gpu import Gpu, cdiv, chooser, power_of_2
@@ -13,6 +14,8 @@ HOPPER_ROWS = 64  # with fewer, the Hopper kernel's tiles would be mostly empty
 WIDE_QUERIES = 32  # likewise for wide heads, whose tiles hold the tokens of one head
 DECODE_ROWS = 128  # a call with more rows per KV head has better kernels than the decode one
 DECODE_KEYS = 1024  # and one with fewer keys is over before that kernel's second launch
+SHORT_KEYS = 1024  # with so few, a third warpgroup's rows would be mostly masked
+IN_STEP = 4096  # with more keys, what a lane's backward pass walks over does not stay in L2
 L2_BYTES = 2**25  # how much of Hopper's L2 cache the keys and values in use may fill
 # The other fields of each WidePass. Every one of them fills shared memory.
 WIDE_PASSES = {
@@ -25,14 +28,14 @@ WIDE_PASSES = {
 # that counted calls instead would change a shape's results midway through a run.
 CUDNN_STEP = 256
 CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
+CUDNN_GROUPED = 192  # below this head size, it loses by writing dk and dv for each query head
 # By the head sizes, the lengths at which cuDNN is faster on Hopper: forward and backward.
-CUDNN_LENGTHS = {
-    (64, 64): (range(2049), range(1025)),
-    (80, 80): (range(513), range(8193)),
-    (96, 96): (range(513), range(8193)),
-    (128, 128): (range(513), range(512, 2049)),
-    (192, 128): (range(2**31), range(2**31)),
-    (256, 256): (range(513), range(4096, 2**31)),
+CUDNN_LENGTHS: dict[tuple[int, int], tuple[Container[int], ...]] = {
+    (64, 64): (range(1025), ()),
+    (80, 80): (range(513), range(513)),
+    (96, 96): (range(513), range(513)),
+    (128, 128): (range(513), ()),
+    (192, 128): ((), range(8192, 2**31)),
 }
 
 
@@ -71,6 +74,11 @@ class Problem(NamedTuple):
         return self.windowed and self.keys <= NARROW
 
     @property
+    def tail(self) -> int:
+        """The columns that follow 128, where that saves padding the heads to 256."""
+        return 64 if self.v_dim <= 128 < self.dim <= 192 else 0
+
+    @property
     def wide(self) -> bool:
         """Whether one warpgroup's registers cannot hold a tile of results."""
         return max(self.dim, self.v_dim) > 256
@@ -97,15 +105,23 @@ class Pipeline(NamedTuple):
     load_registers: int  # and of one that loads
 
 
+class Order(NamedTuple):
+    """How a Gluon kernel's programs get their tiles: see `hopper_tickets`."""
+
+    programs: int
+    drawn: bool
+    section_heads: int  # KV heads that are worked on together, if tiles are not drawn
+
+
 class HopperTiles(NamedTuple):
     pipeline: Pipeline
     keys: int
     pack: int  # heads in a tile
     dim: int
+    tail: int  # more columns of q and k, or 0
     v_dim: int
     registers: int  # of a thread at the launch
-    section_heads: int  # KV heads that are worked on together
-    programs: int
+    order: Order
 
 
 class BackwardTiles(NamedTuple):
@@ -125,14 +141,16 @@ class HopperPass(NamedTuple):
     columns: int
     stages: int
     held_stages: int
+    second_stages: int = 0  # if the second walked tensor has a ring of its own
+    staged: bool = False  # whether there is room to pass the results through shared memory
 
 
 class HopperBackwardTiles(NamedTuple):
     passes: tuple[HopperPass, ...]
     dim: int
+    tail: int  # more columns of q and k, or 0
     v_dim: int
-    section_heads: int
-    programs: int
+    order: Order
 
     @property
     def sums_dq(self) -> bool:
@@ -186,8 +204,10 @@ def choose(
 @chooser
 def prefer_cudnn(problem: Plain, gpu: Gpu, backward: bool) -> bool:
     """Whether cuDNN takes the pass, if PyTorch's switches and the strides allow it."""
-    batch, length, heads, _, dim, v_dim, element_bytes, _ = problem
+    batch, length, heads, group, dim, v_dim, element_bytes, _ = problem
     if not gpu.hopper or element_bytes != 2 or batch * heads * length**2 < CUDNN_LOGITS:
+        return False
+    if backward and group > 1 and dim < CUDNN_GROUPED:
         return False
     return length in CUDNN_LENGTHS.get((dim, v_dim), ((), ()))[backward]
 
@@ -239,12 +259,16 @@ def tiles(problem: Problem, gpu: Gpu) -> Tiles:
 def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     v_dim = power_of_2(problem.v_dim, 64)
     dim = power_of_2(problem.dim, v_dim)  # the queries' tile also stages the output
-    if dim == 256:
+    if problem.tail:
+        dim, shape = 128, (2, 128, 2, 1, True, 1)
+    elif dim == 256:
         shape = (2, 64, 2, 1, False, 1)
     elif dim == 128:
         shape = (2, 128, 2, 2, True, 1)
     elif problem.narrow:  # tiles are short, so one program's start hides behind another's work
         shape = (2, 32, 6, 3, False, 2)
+    elif problem.keys <= SHORT_KEYS:
+        shape = (2, 128, 4, 3, True, 1)
     else:
         shape = (3, 128, 3, 2, True, 1)
     warpgroups, keys, stages, q_stages, take_turns, resident = shape
@@ -252,10 +276,13 @@ def hopper_tiles(problem: Problem, gpu: Gpu) -> HopperTiles:
     share = 512 // (resident * (warpgroups + 1)) // 8 * 8
     gift = (share - 32) // warpgroups // 8 * 8
     registers = share + gift, share - gift * warpgroups
-    hold_q, lazy = dim == 128, dim <= 128
+    hold_q, lazy = (warpgroups, keys) == (2, 128), dim <= 128
     pipeline = Pipeline(warpgroups, stages, q_stages, take_turns, hold_q, lazy, *registers)
-    spread = heads_in_cache(problem), resident * gpu.multiprocessors
-    return HopperTiles(pipeline, keys, math.gcd(problem.group, 8), dim, v_dim, share, *spread)
+    drawn = warpgroups == 2  # with three, a causal pass is up to a fifth slower so
+    order = Order(resident * gpu.multiprocessors, drawn, heads_in_cache(problem))
+    return HopperTiles(
+        pipeline, keys, math.gcd(problem.group, 8), dim, problem.tail, v_dim, share, order
+    )
 
 
 def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
@@ -275,21 +302,26 @@ def backward_tiles(problem: Problem, gpu: Gpu) -> BackwardTiles:
 
 
 def hopper_backward_tiles(problem: Problem, gpu: Gpu, deterministic: bool) -> HopperBackwardTiles:
-    dim, v_dim = power_of_2(problem.dim, 64), power_of_2(problem.v_dim, 64)
+    dim, v_dim, tail = power_of_2(problem.dim, 64), power_of_2(problem.v_dim, 64), problem.tail
     passes: tuple[HopperPass, ...]
-    if max(dim, v_dim) == 256:  # a warpgroup's registers hold only one gradient
+    if tail:
+        dim = 128
+        passes = HopperPass("q", 64, 2, 1, staged=True), HopperPass("kv", 32, 4, 1, staged=True)
+    elif max(dim, v_dim) == 256:  # a warpgroup's registers hold only one gradient
         passes = (
-            HopperPass("q", 32, 3, 1),
-            HopperPass("k", 32, 3, 1),
-            HopperPass("v", 64, 2, 1),
+            HopperPass("q", 64, 2, 1, 1),
+            HopperPass("k", 64, 2, 1, 1),
+            HopperPass("v", 64, 2, 1, staged=True),
         )
     elif dim == v_dim and not deterministic:
-        passes = (HopperPass("qkv", 8192 // dim, 2, 1),)
+        passes = (HopperPass("qkv", 8192 // dim, 2, 1, staged=True),)
     elif max(dim, v_dim) == 128:
         passes = HopperPass("q", 128, 2, 1), HopperPass("kv", 64, 4, 1)
     else:
         passes = HopperPass("q", 128, 4, 2), HopperPass("kv", 128, 4, 2)
-    return HopperBackwardTiles(passes, dim, v_dim, heads_in_cache(problem), gpu.multiprocessors)
+    in_step = problem.keys > IN_STEP and not problem.packed and not tail
+    order = Order(gpu.multiprocessors, not in_step, heads_in_cache(problem))
+    return HopperBackwardTiles(passes, dim, tail, v_dim, order)
 
 
 def wide_tiles(problem: Problem, gpu: Gpu, *results: str) -> WideTiles:

@@ -17,13 +17,20 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from mixkern._device.arithmetic import LOG2E
-from mixkern._device.hopper import acquire, describe, fill, make_ring, mma_layout, place, release
+from mixkern._device.hopper import (
+    Ring,
+    acquire,
+    describe,
+    make_ring,
+    mma_layout,
+    place,
+    release,
+)
 from mixkern._device.plans import launch
 from mixkern._device.softmax import tanh
-from mixkern._versions.triton import sync_partition, tma_load
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels import hopper_sums
 from mixkern.ops.attention.kernels.backward import Saved
@@ -36,24 +43,30 @@ from mixkern.ops.attention.kernels.dropout import (
     read_seed,
     word,
 )
+from mixkern.ops.attention.kernels.hopper_backward_loads import GROUPS, load, ticket_tile
 from mixkern.ops.attention.kernels.hopper_shared import (
     COUNTS,
     ROWS,
     Work,
     column_words,
-    count_waves,
-    divide,
     from_any_start,
     hide,
     matrix,
-    per_row,
     store_rows,
 )
-from mixkern.ops.attention.kernels.hopper_walks import find_tile
+from mixkern.ops.attention.kernels.hopper_tails import (
+    add_tails,
+    make_tails,
+    tail,
+)
+from mixkern.ops.attention.kernels.hopper_tickets import (
+    Queue,
+    make_queue,
+    queue_arguments,
+    take_ticket,
+)
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.sequences import Call, call_arguments, count_slots
-
-GROUPS = gl.constexpr(2)  # warpgroups, of ROWS rows each
 
 
 class Tensors(NamedTuple):
@@ -63,55 +76,6 @@ class Tensors(NamedTuple):
     grad2: Tensor
     lse: Tensor
     delta: Tensor
-
-
-@gluon.jit
-def load(
-    sources: gl.tuple,
-    buffers: gl.tuple,
-    work: Work,
-    heads: gl.tuple,
-    GIVES: gl.constexpr,
-) -> None:
-    Held1, Held2, Walked1, Walked2, Lse, Delta = sources
-    held1, held2, ring, walked2, shifts, deltas = buffers
-    group, lane_heads = heads
-    COLUMNS: gl.constexpr = Walked1.block_shape[3]
-    OF_KEYS: gl.constexpr = GIVES != "q"
-    BYTES: gl.constexpr = Walked1.block_type.nbytes + Walked2.block_type.nbytes
-    step = 0
-    for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS, GIVES == "qkv")
-        head = tile.lane * lane_heads
-        kv_head = divide(head, group)[0]
-        for i in gl.static_range(GROUPS):
-            at = tile.batch, tile.row_origin + tile.row + i * ROWS, kv_head if OF_KEYS else head, 0
-            fill(held1, wave * GROUPS + i, Held1, at)
-            if GIVES != "v":
-                fill(held2, wave * GROUPS + i, Held2, at)
-
-        start = tile.column_origin + tile.view.start
-        for i in range(tile.steps):
-            column = tile.first + i * tile.stride - tile.view.start
-            for h in range(lane_heads):
-                if OF_KEYS:
-                    queries = column + gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [1], [0]))
-                    rows = (tile.batch * work.batch_lanes * lane_heads + head + h) * work.call.Tq
-                    lse = gl.load(Lse + (rows + start + queries), queries >= 0, 0.0)
-                    delta = gl.load(Delta + (rows + start + queries), queries >= 0, 0.0)
-                # Both blocks and their columns' numbers share the ring's barriers.
-                slot, phase = place(ring, step)
-                mbarrier.wait(ring.drained.index(slot), phase ^ 1)
-                if OF_KEYS:
-                    shifts.index(slot).store(lse * LOG2E)
-                    deltas.index(slot).store(delta)
-                    sync_partition()
-                filled = ring.filled.index(slot)
-                mbarrier.expect(filled, BYTES)
-                block = tile.batch, head + h if OF_KEYS else kv_head, start, column, 0
-                tma_load(Walked1, block, filled, ring.tiles.index(slot))
-                tma_load(Walked2, block, filled, walked2.index(slot))
-                step += 1
 
 
 @gluon.jit
@@ -132,35 +96,59 @@ def operand(x: gl.tensor, like: gl.shared_memory_descriptor, acc: gl.tensor) -> 
 
 
 @gluon.jit
+def store_gradient(
+    Grad: gl.tensor, x: gl.tensor, target: gl.tuple, live: gl.tuple,
+    SIZE: gl.constexpr, FIRST: gl.constexpr, STAGED: gl.constexpr,
+) -> None:  # fmt: skip
+    """`target` is the first of x's rows in Grad, their stride, and how many are real.
+
+    Rows outside the `live` range may hold NaN, and are written as 0.
+    """
+    if (live[0] > 0) | (live[1] < ROWS):
+        own = gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))[:, None]
+        x = gl.where((own >= live[0]) & (own < live[1]), x, 0.0)
+    x = x.to(Grad.dtype.element_ty)
+    if STAGED:  # through shared memory, so that each thread stores 16 bytes at once, not 4
+        x = gl.convert_layout(x, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+    first, stride, count = target
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))
+    store_rows(Grad + first * SIZE, rows * stride, x, rows < count, SIZE, FIRST)
+
+
+@gluon.jit
 def differentiate(
     ME: gl.constexpr,
     tensors: gl.tuple,
     buffers: gl.tuple,
     work: Work,
+    queue: Queue,
     lane_heads: gl.tensor,
     logits: gl.tuple,
     sums: gl.tuple,
-    GIVES: gl.constexpr,
+    PASS: gl.constexpr,
 ) -> None:
     Sums, exchange = sums
     Grad1, Grad2, SIZE1, SIZE2, Lse, Delta = tensors
-    held1, held2, ring, walked2, shifts, deltas = buffers
+    held1, held2, ring1, ring2, held_tails, tails, shifts, deltas = buffers
     tanh_scale, gain, scale, dropping = logits
-    COLUMNS: gl.constexpr = ring.tiles.shape[4]
-    DIM1: gl.constexpr = ring.tiles.shape[5]
-    DIM2: gl.constexpr = walked2.shape[5]
+    GIVES: gl.constexpr = PASS.gives
+    COLUMNS: gl.constexpr = ring1.tiles.shape[4]
+    DIM1: gl.constexpr = ring1.tiles.shape[5]
+    DIM2: gl.constexpr = ring2.tiles.shape[5]
+    TOGETHER: gl.constexpr = PASS.second_stages == 0
     OF_KEYS: gl.constexpr = GIVES != "q"
     FIRST: gl.constexpr = GIVES != "v"
     SECOND: gl.constexpr = GIVES != "q" and GIVES != "k"
     SUMS: gl.constexpr = GIVES == "qkv"
     SPARE: gl.constexpr = held1.tiles.shape[0] > GROUPS
     gl.static_assert(not (SUMS and SPARE), "dq reads the keys from the first two slots")
+    gl.static_assert(TOGETHER or not SECOND, "the second block is released after d_weights")
     SCORES: gl.constexpr = mma_layout(COLUMNS)
     unused = gl.zeros([ROWS, COLUMNS], gl.float32, SCORES)
 
-    step = gl.to_tensor(0)
-    for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * ROWS, COLUMNS, OF_KEYS, GIVES == "qkv")
+    step, wave, ticket = gl.to_tensor(0), 0, gl.program_id(0)
+    while ticket < work.slots * work.lanes:
+        tile = ticket_tile(work, queue, ticket, wave, COLUMNS, GIVES)
         row = tile.row + ME * ROWS
         rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
         if not OF_KEYS:
@@ -179,6 +167,7 @@ def differentiate(
             x2 = held(held2, wave * GROUPS + ME)
         grad1 = gl.zeros([ROWS, DIM1], gl.float32, mma_layout(DIM1))
         grad2 = gl.zeros([ROWS, DIM2], gl.float32, mma_layout(DIM2))
+        grad_tail = gl.zeros([ROWS, ROWS], gl.float32, mma_layout(ROWS))
 
         if SUMS:
             acquire(held1, wave * GROUPS + 1 - ME)
@@ -190,14 +179,17 @@ def differentiate(
 
         column, head = tile.first, 0
         for _i in range(tile.steps * lane_heads):
-            slot = place(ring, step)[0]
+            slot = place(ring1, step)[0]
             zero = hopper_sums.unknown_zero(step)
             mine = zero + (place(held1, wave * GROUPS + ME)[0] if SPARE else ME)
             x1 = held1.tiles.index(mine).reshape([ROWS, DIM1])
             if FIRST:
                 x2 = held2.tiles.index(mine).reshape([ROWS, DIM2])
-            y1, y2 = matrix(acquire(ring, step)), matrix(walked2.index(slot))
+            y1 = matrix(acquire(ring1, step))
             s = hopper.warpgroup_mma(x1, y1.permute((1, 0)), unused, use_acc=False, is_async=True)
+            if tails is not None:
+                s = add_tails(s, tail(held_tails, mine), tails, slot)
+            y2 = matrix(ring2.tiles.index(slot) if TOGETHER else acquire(ring2, step))
             if FIRST:
                 dp = hopper.warpgroup_mma(
                     x2, y2.permute((1, 0)), unused, use_acc=False, is_async=True
@@ -214,6 +206,8 @@ def differentiate(
                 weights = hide(weights, 0.0, column, tile.view, row, 1)
             if FIRST:
                 d_weights = hopper.warpgroup_mma_wait(0, deps=(dp,))
+                if not TOGETHER:
+                    release(ring2, step)
             kept = weights
             if dropping is not None:  # `head` stays 0 in the queries' pass
                 walked = walked_origin + head * work.call.Tq + column
@@ -236,6 +230,10 @@ def differentiate(
                 dq = hopper_sums.start_dq(exchange, step, held1, zero, ME)
             if FIRST:
                 first = hopper.warpgroup_mma(ds, y1, grad1, is_async=True)
+            if FIRST and tails is not None:
+                narrow = operand(d_scores, y1, grad_tail)
+                rest = hopper.warpgroup_mma(narrow, tail(tails, slot), grad_tail, is_async=True)
+                grad_tail, narrow = hopper.warpgroup_mma_wait(0, deps=(rest, narrow))
             if SUMS:
                 dq = hopper.warpgroup_mma_wait(1, deps=(dq,))
                 hopper_sums.add_dq(exchange, Sums, dq, origin + head * work.call.Tq, column, ME)
@@ -245,7 +243,7 @@ def differentiate(
                 grad1, ds = hopper.warpgroup_mma_wait(0, deps=(first, ds))
             else:
                 grad2, p = hopper.warpgroup_mma_wait(0, deps=(second, p))
-            release(ring, step)
+            release(ring1, step)
             step += 1
             head = gl.where(head + 1 == lane_heads, 0, head + 1)
             column += gl.where(head == 0, tile.stride, 0)
@@ -256,27 +254,31 @@ def differentiate(
         if FIRST:
             release(held2, wave * GROUPS + ME)
         length = work.call.Tk if OF_KEYS else work.call.Tq
-        tokens = tile.batch.to(gl.int64) * length + tile.row_origin + rows
-        places, real = tokens * work.batch_lanes + tile.lane, rows < tile.rows
-        live = (rows >= tile.row_start) & (rows < tile.row_end)  # the others may hold NaN
+        token = tile.batch.to(gl.int64) * length + tile.row_origin + row
+        target = token * work.batch_lanes + tile.lane, work.batch_lanes, tile.rows - row
+        live = tile.row_start - row, tile.row_end - row
         if FIRST:
-            store_rows(
-                Grad1, places, gl.where(per_row(live, grad1), grad1 * scale, 0.0), real, SIZE1
-            )
+            store_gradient(Grad1, grad1 * scale, target, live, SIZE1, 0, PASS.staged)
+        if FIRST and tails is not None:
+            store_gradient(Grad1, grad_tail * scale, target, live, SIZE1, DIM1, PASS.staged)
         if SECOND:
             if dropping is not None:
                 grad2 *= dropping.gain
-            store_rows(Grad2, places, gl.where(per_row(live, grad2), grad2, 0.0), real, SIZE2)
+            store_gradient(Grad2, grad2, target, live, SIZE2, 0, PASS.staged)
+        ticket = take_ticket(queue, wave)
+        wave += 1
     if SUMS:
         tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*COUNTS, "group", "lane_heads"])
+@gluon.jit(do_not_specialize=[*COUNTS, "drawn", "group", "lane_heads"])
 def hopper_backward_kernel(
     Held1: tma.tensor_descriptor,
     Held2: tma.tensor_descriptor,
     Walked1: tma.tensor_descriptor,
     Walked2: tma.tensor_descriptor,
+    HeldTail: tma.tensor_descriptor,
+    WalkedTail: tma.tensor_descriptor,
     Sums: tma.tensor_descriptor,
     direct: Tensors,
     factors: Factors,
@@ -295,6 +297,8 @@ def hopper_backward_kernel(
     lanes: gl.tensor,
     batch_lanes: gl.tensor,
     section_lanes: gl.tensor,
+    drawn: gl.tensor,
+    Counter: gl.tensor,
     group: gl.tensor,
     lane_heads: gl.tensor,
     SIZE1: gl.constexpr,
@@ -312,23 +316,32 @@ def hopper_backward_kernel(
     exchange = held1
     if GIVES == "qkv":
         exchange = hopper_sums.make_exchange(Sums, Held1.dtype, COLUMNS)
+    ring1 = make_ring(Walked1, STAGES, GROUPS)
+    if PASS.second_stages:
+        ring2 = make_ring(Walked2, PASS.second_stages, GROUPS)
+    else:
+        blocks = gl.allocate_shared_memory(Walked2.dtype, shape, Walked2.layout)
+        ring2 = Ring(blocks, ring1.filled, ring1.drained)
     buffers = (
         held1,
         held1 if GIVES == "v" else make_ring(Held2, PASS.held_stages * GROUPS, 1),
-        make_ring(Walked1, STAGES, GROUPS),
-        gl.allocate_shared_memory(Walked2.dtype, shape, Walked2.layout),
+        ring1,
+        ring2,
+        None if HeldTail is None else make_tails(HeldTail, held1),
+        None if HeldTail is None else make_tails(WalkedTail, ring1),
         gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
         gl.allocate_shared_memory(gl.float32, [STAGES, COLUMNS], NUMBERS),
     )
+    queue = make_queue(Counter, drawn, GROUPS)
     sources = Held1, Held2, Walked1, Walked2, direct.lse, direct.delta
     tensors = direct.grad1, direct.grad2, SIZE1, SIZE2, direct.lse, direct.delta
     logits = factors.tanh_scale, factors.gain, scale, dropping
     sums = Sums, exchange
     gl.warp_specialize(
         [
-            (differentiate, (0, tensors, buffers, work, lane_heads, logits, sums, GIVES)),
-            (differentiate, (1, tensors, buffers, work, lane_heads, logits, sums, GIVES)),
-            (load, (sources, buffers, work, (group, lane_heads), GIVES)),
+            (differentiate, (0, tensors, buffers, work, queue, lane_heads, logits, sums, PASS)),
+            (differentiate, (1, tensors, buffers, work, queue, lane_heads, logits, sums, PASS)),
+            (load, (sources, buffers, work, queue, (group, lane_heads), PASS)),
         ],
         [4, 1],
         [240, 24],
@@ -357,19 +370,21 @@ def backward(
         lanes, lane_heads = B * batch_lanes, Hq // batch_lanes
         slots = count_slots(grad.shape[1], GROUPS.value * ROWS.value, packing)
         # A group's lanes of queries walk the same keys. A lane of keys walks its heads in step.
-        section = tiles.section_heads * group if gives == "q" else tiles.section_heads
+        queue = queue_arguments(grad, tiles.order, slots, lanes, group if gives == "q" else 1)
         launch(
             hopper_backward_kernel,
-            (min(slots * lanes, tiles.programs),),
+            (min(slots * lanes, tiles.order.programs),),
             describe(held[0], (1, ROWS.value, 1, tiles.dim)),
             describe(held[1], (1, ROWS.value, 1, tiles.v_dim)),
             from_any_start(walked[0], columns, tiles.dim),
             from_any_start(walked[1], columns, tiles.v_dim),
+            describe(held[0], (1, ROWS.value, 1, tiles.tail)) if tiles.tail else None,
+            from_any_start(walked[0], columns, tiles.tail) if tiles.tail else None,
             None if sums is None else describe(sums, (ROWS.value, ROWS.value)),
             Tensors(grad, dv, saved.lse, saved.delta),
             *(factors_of(rule, LOG2E.value), dropping_of(dropout), rule.scale),
             *call_arguments(rule, packing, Tq, Tk),
-            *(slots, lanes, batch_lanes, min(section, lanes), group, lane_heads),
+            *(slots, lanes, batch_lanes, *queue, group, lane_heads),
             *(D, Dv, one_pass),
             num_warps=4,
             maxnreg=168,

@@ -22,9 +22,12 @@ from mixkern._device.hopper import (
     give_turn,
     make_ring,
     mma_layout,
+    per_row,
+    place,
     release,
 )
 from mixkern._device.plans import launch
+from mixkern._device.rescaling import raised, rescale
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import sync_partition, tma_store
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
@@ -35,23 +38,28 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     ROWS,
     Work,
     column_words,
-    count_waves,
     divide,
     from_any_start,
     hide,
     matrix,
-    per_row,
-    schedule,
     store_rows,
 )
 from mixkern.ops.attention.kernels.hopper_softmax import (
     HIDDEN,
-    SLACK,
     as_operand,
     finish_first,
     pack_pairs,
     partial_sums,
-    rescale,
+)
+from mixkern.ops.attention.kernels.hopper_tails import add_tails, fill_with_tail, make_tails, tail
+from mixkern.ops.attention.kernels.hopper_tickets import (
+    Queue,
+    draw,
+    make_queue,
+    pass_ticket,
+    queue_arguments,
+    take_ticket,
+    ticketed,
 )
 from mixkern.ops.attention.kernels.logits import Factors, factors_of
 from mixkern.ops.attention.kernels.sequences import (
@@ -76,10 +84,16 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def find_tile(work: Work, wave: gl.tensor, TOKENS: gl.constexpr, KEYS: gl.constexpr) -> Tile:
-    batch, lane, slot = schedule(work, wave)
-    sequence, token = locate(work.call, batch, slot, TOKENS, 1, False)
-    bottom, span = reach(sequence.view, token, gl.minimum(token + TOKENS, sequence.Tq))
+def find_tile(
+    work: Work, at: gl.tuple, GROUPS: gl.constexpr, TOKENS: gl.constexpr, KEYS: gl.constexpr
+) -> Tile:
+    """Each of its GROUPS warpgroups takes TOKENS."""
+    batch, lane, slot = at
+    sequence, token = locate(work.call, batch, slot, GROUPS * TOKENS, 1, False)
+    # Spare warpgroups go before the first token: under a causal mask that tile costs least.
+    token -= (GROUPS - 1 - (sequence.Tq + (GROUPS * TOKENS - 1)) // TOKENS % GROUPS) * TOKENS
+    stop = gl.minimum(token + GROUPS * TOKENS, sequence.Tq)
+    bottom, span = reach(sequence.view, gl.maximum(token, 0), stop)
     steps = (gl.maximum(span, 1) + KEYS - 1) // KEYS
     # No step reaches past the view's end, where there may be NaN.
     top = gl.minimum(bottom + steps * KEYS, sequence.view.end)
@@ -88,30 +102,40 @@ def find_tile(work: Work, wave: gl.tensor, TOKENS: gl.constexpr, KEYS: gl.conste
 
 @gluon.jit
 def load(
-    sources: gl.tuple, rings: gl.tuple, work: Work, group: gl.tensor, GROUPS: gl.constexpr
+    sources: gl.tuple,
+    rings: gl.tuple,
+    work: Work,
+    queue: Queue,
+    group: gl.tensor,
+    GROUPS: gl.constexpr,
 ) -> None:
     Q, K, V = sources
-    q_ring, k_ring, v_ring = rings
+    q_ring, k_ring, v_ring, q_tails, k_tails = rings
     TOKENS: gl.constexpr = Q.block_shape[1]
     PACK: gl.constexpr = Q.block_shape[2]
     KEYS: gl.constexpr = K.block_shape[3]
-    step = 0
-    for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * TOKENS, KEYS)
+    step, wave, ticket = 0, 0, gl.program_id(0)
+    while ticket < work.slots * work.lanes:
+        tile = find_tile(work, ticketed(work, queue, ticket), GROUPS, TOKENS, KEYS)
         batch, head, sequence = tile.batch, tile.lane * PACK, tile.sequence
         token, start = sequence.q_first + tile.token, sequence.k_first + sequence.view.start
         kv_head, _ = divide(head, group)
         row = tile.top - KEYS - sequence.view.start
-        fill(k_ring, step, K, [batch, kv_head, start, row, 0])
+        fill_with_tail(k_ring, k_tails, step, K, [batch, kv_head, start, row, 0])
         for i in gl.static_range(GROUPS):
-            fill(q_ring, wave * GROUPS + i, Q, [batch, token + i * TOKENS, head, 0])
+            fill_with_tail(
+                q_ring, q_tails, wave * GROUPS + i, Q, [batch, token + i * TOKENS, head, 0]
+            )
+        count = draw(queue, wave)
         for _i in range(1, tile.steps):
-            fill(k_ring, step + 1, K, [batch, kv_head, start, row - KEYS, 0])
+            fill_with_tail(k_ring, k_tails, step + 1, K, [batch, kv_head, start, row - KEYS, 0])
             fill(v_ring, step, V, [batch, kv_head, start, row, 0])
             row -= KEYS
             step += 1
         fill(v_ring, step, V, [batch, kv_head, start, row, 0])
+        ticket = pass_ticket(queue, work, count, wave)
         step += 1
+        wave += 1
 
 
 @gluon.jit
@@ -140,11 +164,12 @@ def attend(
     results: gl.tuple,
     rings: gl.tuple,
     work: Work,
+    queue: Queue,
     logits: gl.tuple,
     PIPELINE: gl.constexpr,
 ) -> None:
     Out, OutRows, SIZE, Lse = results
-    q_ring, k_ring, v_ring = rings
+    q_ring, k_ring, v_ring, q_tails, k_tails = rings
     Sinks, tanh_scale, gain, dropping = logits
     GROUPS: gl.constexpr = PIPELINE.warpgroups
     TOKENS: gl.constexpr = Out.block_shape[1]
@@ -159,9 +184,9 @@ def attend(
 
     if PIPELINE.take_turns and ME == GROUPS - 1:
         give_turn(0)
-    step = 0
-    for wave in range(count_waves(work)):
-        tile = find_tile(work, wave, GROUPS * TOKENS, KEYS)
+    step, wave, ticket = 0, 0, gl.program_id(0)
+    while ticket < work.slots * work.lanes:
+        tile = find_tile(work, ticketed(work, queue, ticket), GROUPS, TOKENS, KEYS)
         sequence, token, key = tile.sequence, tile.token + ME * TOKENS, tile.top - KEYS
         heads = tile.lane * PACK + rows % PACK
         sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
@@ -174,9 +199,13 @@ def attend(
         q = q_slot.reshape([ROWS, D])
         if PIPELINE.hold_q:  # each product then reads a third less shared memory
             q = q.load(gl.DotOperandLayout(0, mma_layout(KEYS), 2))
+        if q_tails is not None:
+            q_tail = tail(q_tails, place(q_ring, wave * GROUPS + ME)[0])
 
         k = matrix(acquire(k_ring, step)).permute((1, 0))
         qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+        if k_tails is not None:
+            qk = add_tails(qk, q_tail, k_tails, place(k_ring, step)[0])
         if SPARE_Q:
             if wave > 0:
                 tma.store_wait(0)
@@ -202,6 +231,8 @@ def attend(
             if PIPELINE.take_turns:  # so that one warpgroup's products overlap the others' softmax
                 await_turn(ME)
             qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+            if k_tails is not None:
+                qk = add_tails(qk, q_tail, k_tails, place(k_ring, step + 1)[0])
             pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
             if PIPELINE.take_turns:
                 give_turn((ME + 1) % GROUPS)
@@ -211,8 +242,7 @@ def attend(
                 scores = tanh(scores * tanh_scale, False)
             scores = hide(scores, HIDDEN, key, sequence.view, token, PACK)
             if PIPELINE.lazy:
-                highest = gl.max(scores, 1) * gain
-                new_peak = gl.where(highest > peak + SLACK, highest, peak)
+                new_peak = raised(peak, gl.max(scores, 1) * gain)
             else:
                 new_peak = gl.maximum(gl.max(scores, 1) * gain, peak)
             weights = gl.exp2(scores * gain - new_peak[:, None])
@@ -233,6 +263,7 @@ def attend(
 
         p = as_operand(pairs, Out.dtype, acc)
         pv = hopper.warpgroup_mma(p, matrix(acquire(v_ring, step)), acc, is_async=True)
+        ticket = take_ticket(queue, wave)
         factor, lse = finish(peak * LN2, gl.convert_layout(gl.sum(total, 1), BY_ROW), sink)
         if dropping is not None:
             factor *= dropping.gain
@@ -241,8 +272,11 @@ def attend(
         step += 1
 
         out, Hq = acc * per_row(factor, acc), work.batch_lanes * PACK
-        real, tokens = token + rows // PACK < sequence.Tq, sequence.q_first + token + rows // PACK
-        if OutRows is None:
+        real = (token >= 0) & (token + rows // PACK < sequence.Tq)
+        tokens = sequence.q_first + token + rows // PACK
+        if token < 0:
+            pass
+        elif OutRows is None:
             stage_out(Out, q_slot, out, [tile.batch, token, tile.lane * PACK, 0])
         elif token + TOKENS <= sequence.Tq:
             stage_out(Out, q_slot, out, [0, sequence.q_first + token, tile.lane * PACK, 0])
@@ -252,16 +286,19 @@ def attend(
         if not SPARE_Q:
             tma.store_wait(0)
             release(q_ring, wave * GROUPS + ME)
+        wave += 1
     if PIPELINE.take_turns and ME == 0:
         await_turn(0)  # leave no barrier half way
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*COUNTS, "group"])
+@gluon.jit(do_not_specialize=[*COUNTS, "drawn", "group"])
 def hopper_forward_kernel(
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
     V: tma.tensor_descriptor,
+    QTail: tma.tensor_descriptor,
+    KTail: tma.tensor_descriptor,
     Out: tma.tensor_descriptor,
     OutRows: gl.tensor,
     SIZE: gl.constexpr,
@@ -282,25 +319,31 @@ def hopper_forward_kernel(
     lanes: gl.tensor,
     batch_lanes: gl.tensor,
     section_lanes: gl.tensor,
+    drawn: gl.tensor,
+    Counter: gl.tensor,
     group: gl.tensor,
     PIPELINE: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = PIPELINE.warpgroups
     call = Call((kv_start, kv_end, q_offset, left, right), offsets[0], offsets[1], count, Tq, Tk)
     work = Work(call, slots, lanes, batch_lanes, section_lanes)
+    q_ring = make_ring(Q, PIPELINE.q_stages * GROUPS, 1)
+    k_ring = make_ring(K, PIPELINE.stages, GROUPS)
     rings = (
-        make_ring(Q, PIPELINE.q_stages * GROUPS, 1),
-        make_ring(K, PIPELINE.stages, GROUPS),
+        q_ring,
+        k_ring,
         make_ring(V, PIPELINE.stages, GROUPS),
+        None if QTail is None else make_tails(QTail, q_ring),
+        None if KTail is None else make_tails(KTail, k_ring),
     )
-    results = Out, OutRows, SIZE, Lse
+    queue, results = make_queue(Counter, drawn, GROUPS), (Out, OutRows, SIZE, Lse)
     logits = Sinks, factors.tanh_scale, factors.gain, dropping
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, PIPELINE)),
-                (attend, (1, results, rings, work, logits, PIPELINE)),
-                (load, ((Q, K, V), rings, work, group, GROUPS)),
+                (attend, (0, results, rings, work, queue, logits, PIPELINE)),
+                (attend, (1, results, rings, work, queue, logits, PIPELINE)),
+                (load, ((Q, K, V), rings, work, queue, group, GROUPS)),
             ],
             [4, 1],
             [PIPELINE.math_registers, PIPELINE.load_registers],
@@ -308,10 +351,10 @@ def hopper_forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (attend, (0, results, rings, work, logits, PIPELINE)),
-                (attend, (1, results, rings, work, logits, PIPELINE)),
-                (attend, (2, results, rings, work, logits, PIPELINE)),
-                (load, ((Q, K, V), rings, work, group, GROUPS)),
+                (attend, (0, results, rings, work, queue, logits, PIPELINE)),
+                (attend, (1, results, rings, work, queue, logits, PIPELINE)),
+                (attend, (2, results, rings, work, queue, logits, PIPELINE)),
+                (load, ((Q, K, V), rings, work, queue, group, GROUPS)),
             ],
             [4, 4, 1],
             [PIPELINE.math_registers, PIPELINE.math_registers, PIPELINE.load_registers],
@@ -335,18 +378,20 @@ def forward(
     slots = count_slots(Tq, tiles.pipeline.warpgroups * tokens, packing)
     batch_lanes = Hq // tiles.pack
     lanes = B * batch_lanes
-    section_lanes = min(tiles.section_heads * batch_lanes // Hkv, lanes)
+    queue = queue_arguments(out, tiles.order, slots, lanes, batch_lanes // Hkv)
     launch(
         hopper_forward_kernel,
-        (min(slots * lanes, tiles.programs),),
+        (min(slots * lanes, tiles.order.programs),),
         describe(q, (1, tokens, tiles.pack, tiles.dim)),
         from_any_start(k, tiles.keys, tiles.dim),
         from_any_start(v, tiles.keys, tiles.v_dim),
+        describe(q, (1, tokens, tiles.pack, tiles.tail)) if tiles.tail else None,
+        from_any_start(k, tiles.keys, tiles.tail) if tiles.tail else None,
         describe(out, (1, tokens, tiles.pack, tiles.v_dim)),
         *((None, None) if packing is None else (out, out.shape[3])),
         *(lse, sinks, factors_of(rule, LOG2E.value), dropping_of(dropout)),
         *call_arguments(rule, packing, Tq, Tk),
-        *(slots, lanes, batch_lanes, section_lanes, Hq // Hkv, tiles.pipeline),
+        *(slots, lanes, batch_lanes, *queue, Hq // Hkv, tiles.pipeline),
         num_warps=4,
         maxnreg=tiles.registers,
     )

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from mixkern._device.hopper import describe
+from mixkern._device.hopper import describe, per_row
 from mixkern.ops.attention.kernels.dropout import word
 from mixkern.ops.attention.kernels.masks import View, first_key, key_stop
 from mixkern.ops.attention.kernels.sequences import LENGTHS, Call
@@ -48,12 +48,17 @@ def divide(a: gl.tensor, b: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def schedule(work: Work, wave: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This program's tile in a wave: its batch row, its lane in that row, and its slot.
+    """This program's tile in a wave: its batch row, its lane in that row, and its slot."""
+    return scheduled(work, work.slots * work.lanes - 1 - tile_index(wave))
+
+
+@gluon.jit
+def scheduled(work: Work, index: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The tile that has `index` others after it.
 
     Lanes go in sections whose keys fit L2. Sections take their slots in alternate directions, so
     that a causal tile's cost never jumps, and the last one ends on slot 0.
     """
-    index = work.slots * work.lanes - 1 - tile_index(wave)
     section, index = divide(index, work.slots * work.section_lanes)
     first_lane = section * work.section_lanes
     slot, lane = divide(index, gl.minimum(work.section_lanes, work.lanes - first_lane))
@@ -113,11 +118,6 @@ def column_words(seed: gl.tensor, first: gl.tensor, like: gl.tensor) -> gl.tenso
 def _opaque(x: gl.tensor) -> gl.tensor:
     """Hide that x counts steps. Triton 3.9 would keep a counter for each row, and spill."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, True, 1)
-
-
-@gluon.jit
-def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mixkern.ops.attention.kernels.hopper_shared import Work, schedule
+from mixkern.ops.attention.kernels.hopper_shared import Work
 from mixkern.ops.attention.kernels.masks import View
 from mixkern.ops.attention.kernels.sequences import locate, reach, turned
 
@@ -30,13 +30,13 @@ class Tile(NamedTuple):
 @gluon.jit
 def find_tile(
     work: Work,
-    wave: gl.tensor,
+    place: gl.tuple,
     HEIGHT: gl.constexpr,
     COLUMNS: gl.constexpr,
     OF_KEYS: gl.constexpr,
-    TO_AND_FRO: gl.constexpr,
+    upwards: gl.tensor = None,
 ) -> Tile:
-    batch, lane, slot = schedule(work, wave)
+    batch, lane, slot = place
     if OF_KEYS:  # under a causal mask it is the last keys that cost least
         sequence, row = locate(work.call, batch, work.slots - 1 - slot, HEIGHT, 1, True)
         origin, rows, column_origin = sequence.k_first, sequence.Tk, sequence.q_first
@@ -50,8 +50,8 @@ def find_tile(
     steps = (span + COLUMNS - 1) // COLUMNS
     top = gl.minimum(bottom + steps * COLUMNS, view.end)
     first, stride = top - COLUMNS, -COLUMNS
-    if TO_AND_FRO:  # so that what a wave starts on is still in L2
-        first = gl.where(wave & 1 == 0, first, top - steps * COLUMNS)
-        stride = gl.where(wave & 1 == 0, stride, COLUMNS)
+    if upwards is not None:
+        first = gl.where(upwards, top - steps * COLUMNS, first)
+        stride = gl.where(upwards, COLUMNS, stride)
     walk = first, stride, steps
     return Tile(batch, lane, row, origin, rows, start, end, column_origin, view, *walk)

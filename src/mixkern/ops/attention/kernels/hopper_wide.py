@@ -30,9 +30,11 @@ from mixkern._device.hopper import (
     make_barriers,
     make_ring,
     mma_layout,
+    per_row,
     release,
 )
 from mixkern._device.plans import launch
+from mixkern._device.rescaling import rescale
 from mixkern.ops.attention.inputs import Dropout, Packing, Rule
 from mixkern.ops.attention.kernels.backward import Saved
 from mixkern.ops.attention.kernels.configs import WidePass, WideTiles
@@ -45,10 +47,8 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     divide,
     from_any_start,
     matrix,
-    per_row,
     store_rows,
 )
-from mixkern.ops.attention.kernels.hopper_softmax import rescale
 from mixkern.ops.attention.kernels.hopper_wide_scores import (
     PIECE,
     PIECES,

@@ -8,7 +8,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mixkern._device.arithmetic import LN2, LOG2E
-from mixkern._device.hopper import Ring, acquire, mma_layout, place, release
+from mixkern._device.hopper import Ring, acquire, mma_layout, per_row, place, release
+from mixkern._device.rescaling import raised
 from mixkern._device.softmax import LOWEST, finish, tanh
 from mixkern._versions.triton import sync_partition
 from mixkern.ops.attention.kernels.dropout import drop, logit_gradients, read_seed, word
@@ -19,9 +20,9 @@ from mixkern.ops.attention.kernels.hopper_shared import (
     count_waves,
     hide,
     matrix,
-    per_row,
+    schedule,
 )
-from mixkern.ops.attention.kernels.hopper_softmax import HIDDEN, SLACK, partial_sums
+from mixkern.ops.attention.kernels.hopper_softmax import HIDDEN, partial_sums
 from mixkern.ops.attention.kernels.hopper_sums import unknown_zero
 from mixkern.ops.attention.kernels.hopper_walks import Tile, find_tile
 
@@ -44,7 +45,9 @@ def wide_tile(work: Work, wave: gl.tensor, PASS: gl.constexpr) -> Tile:
     """A group's queries do not fit L2, so the programs that walk them have to keep in step."""
     COLUMNS: gl.constexpr = PASS.columns
     OF_KEYS: gl.constexpr = PASS.gives == "k" or PASS.gives == "v"
-    return find_tile(work, wave, ROWS, COLUMNS, OF_KEYS, OF_KEYS)
+    return find_tile(
+        work, schedule(work, wave), ROWS, COLUMNS, OF_KEYS, wave & 1 == 1 if OF_KEYS else None
+    )
 
 
 @gluon.jit
@@ -133,8 +136,7 @@ def score_forward(
             if tanh_scale is not None:
                 scores = tanh(scores * tanh_scale, False)
             scores = hide(scores, HIDDEN, key, tile.view, tile.row, 1)
-            highest = gl.max(scores, 1) * gain
-            new_peak = gl.where(highest > peak + SLACK, highest, peak)
+            new_peak = raised(peak, gl.max(scores, 1) * gain)
             weights, decay = gl.exp2(scores * gain - new_peak[:, None]), gl.exp2(peak - new_peak)
             peak, total = new_peak, total * per_row(decay, total) + partial_sums(weights)
             if dropping is not None:
