@@ -26,9 +26,21 @@ def naming(
 @triton.jit
 def indexed_rows(named: tl.tuple, token: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The token's indices at these slots, as int32. A skipped one is negative."""
-    indices, index_stride, count, _, _, length = named
-    row = tl.load(indices + token * index_stride + slot, slot < count, -1)
-    return tl.where((row >= 0) & (row < length), row, -1).to(tl.int32)
+    return checked_rows(load_indices(named, token, slot), named)
+
+
+@triton.jit
+def load_indices(named: tl.tuple, token: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    indices, index_stride, count, _, _, _ = named
+    if indices is None:
+        return (slot * 0 - 1).to(tl.int32)
+    else:
+        return tl.load(indices + token * index_stride + slot, slot < count, -1)
+
+
+@triton.jit
+def checked_rows(indices: tl.tensor, named: tl.tuple) -> tl.tensor:
+    return tl.where((indices >= 0) & (indices < named[5]), indices, -1).to(tl.int32)
 
 
 @triton.jit

@@ -235,6 +235,16 @@ def test_many_tokens_of_every_size(heads, dim, dtype):
 
 
 @pytest.mark.gpu
+def test_peaks_that_keep_rising():
+    """Hopper's kernel rescales a head's sums only after a large rise."""
+    q, kv = randn(3, 64, 576, dtype=torch.float16), randn(1500, 576, dtype=torch.float16)
+    q[..., -1] = torch.linspace(0, 12, 64, device=DEVICE)
+    kv[:, -1] = torch.linspace(-150, 150, 1500, device=DEVICE)
+    indices = torch.arange(1500, device=DEVICE).expand(3, -1)
+    check({"q": q, "kv": kv, "indices": indices}, "triton", v_dim=512, gradients=False)
+
+
+@pytest.mark.gpu
 def test_gradients_through_a_small_workspace(monkeypatch):
     monkeypatch.setattr(
         "mixkern.ops.sparse_attention.kernels.hopper_backward.WORKSPACE_BYTES", 1 << 18

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from mixkern._device import gather
 from mixkern._device.arithmetic import LOG2E
-from mixkern._device.gather import indexed_rows
+from mixkern._device.gather import checked_rows, indexed_rows, load_indices
 from mixkern._device.gpu import cdiv
 from mixkern._device.plans import launch
 from mixkern._device.row_sums import Sums, add_to_rows
@@ -118,7 +118,7 @@ def hopper_dq_kernel(
     copy_to_shared(stack, _stacked_rows(inputs, token, first_head, line)[:, None] + column)
     gathered = gl.arange(0, STEP, gl.SliceLayout(1, PIECES))
     _gather(tiles.index(0), kv, kv_stride, indexed_rows(named, token, gathered))
-    following = indexed_rows(named, token, STEP + gathered)
+    following = load_indices(named, token, STEP + gathered)
 
     head = gl.arange(0, HEADS, gl.SliceLayout(1, PIECES))
     douts = _stacked_rows(inputs, token, first_head, HEADS + head)[:, None] + column
@@ -134,6 +134,7 @@ def hopper_dq_kernel(
     workspace += gl.program_id(0).to(gl.int64) * used * (2 * HEADS * TILE)
     acc = gl.zeros([HEADS, D], gl.float32, HALVES)
     unused = gl.zeros([2 * HEADS, STEP], gl.float32, STACKED)
+    scored = load_indices(named, token, slot)
     for step in range(used * (TILE // STEP)):
         async_copy.wait_group(0)
         hopper.fence_async_shared()
@@ -142,9 +143,11 @@ def hopper_dq_kernel(
         both = hopper.warpgroup_mma(
             stack, keys.permute((1, 0)), unused, use_acc=False, is_async=True
         )
-        _gather(tiles.index(step & 1 ^ 1), kv, kv_stride, following)
-        following = indexed_rows(named, token, (step + 2) * STEP + gathered)
-        valid = (indexed_rows(named, token, step * STEP + slot) >= 0)[None, :]
+        _gather(tiles.index(step & 1 ^ 1), kv, kv_stride, checked_rows(following, named))
+        valid = (checked_rows(scored, named) >= 0)[None, :]
+        # Nothing reads these before the next step, so nothing waits for them.
+        following = load_indices(named, token, (step + 2) * STEP + gathered)
+        scored = load_indices(named, token, (step + 1) * STEP + slot)
         both = hopper.warpgroup_mma_wait(0, deps=(both,))
 
         logits, dp = gl.convert_layout(

@@ -16,13 +16,22 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from mixkern._device import gather
 from mixkern._device.arithmetic import LN2, LOG2E
 from mixkern._device.gpu import Gpu, cdiv
-from mixkern._device.hopper import Ring, acquire, describe, make_barriers, mma_layout, release
+from mixkern._device.hopper import (
+    Ring,
+    acquire,
+    describe,
+    make_barriers,
+    mma_layout,
+    per_row,
+    release,
+)
 from mixkern._device.plans import launch
+from mixkern._device.rescaling import raised, rescale
 from mixkern._device.softmax import LOWEST, finish
 from mixkern._versions.triton import copy_to_shared, sync_partition, tma_load, tma_store
 from mixkern.ops.sparse_attention.kernels.rows import (
     count_slots,
-    named_rows,
+    rows_from,
 )
 
 TILE = gl.constexpr(64)  # heads of a job, rows of a tile, and columns of the tail
@@ -123,11 +132,17 @@ def _gather(
     offset = gl.arange(0, TILE, gl.SliceLayout(1, PIECES)).to(gl.int64)
     column = gl.arange(0, HALF, gl.SliceLayout(0, PIECES))[None, :]
     tail_column = 2 * HALF + gl.arange(0, TILE, gl.SliceLayout(0, PIECES))[None, :]
-    step = 0
-    for job in range(gl.program_id(0), work[0], gl.num_programs(0)):
+    jobs, blocks, named = work
+    step, indices = 0, gather.load_indices(named, (gl.program_id(0) // blocks).to(gl.int64), offset)
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         token, _head, tiles = _place(work, job)
+        next_token = gl.minimum(job + gl.num_programs(0), jobs - 1) // blocks
         for tile in range(tiles):
-            row = named_rows(work[2], token.to(gl.int64), offset + gl.cast(tile, gl.int64) * TILE)
+            slots, last = offset + gl.cast(tile, gl.int64) * TILE, tile == tiles - 1
+            row = rows_from(indices, named, token.to(gl.int64), slots)
+            # Indices come from memory, not L2, so they are read a whole step early.
+            following = gl.where(last, next_token, token).to(gl.int64)
+            indices = gather.load_indices(named, following, gl.where(last, offset, slots + TILE))
             valid = (row >= 0)[:, None]  # the copy writes zeros for the others
             start = kv + (gl.maximum(row, 0).to(gl.int64) * stride)[:, None]
             slot, phase = step & 1, step >> 1 & 1
@@ -207,10 +222,12 @@ def _lead(
                 sync_partition()  # every warp is done with the queries
                 _load_queries(queries, work, job + gl.num_programs(0))
             logits = logits * gain + hidden[None, :]
-            new_peak = gl.maximum(peak, gl.max(logits, 1))
+            new_peak = raised(peak, gl.max(logits, 1))
             weights, decay = gl.exp2(logits - new_peak[:, None]), gl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + gl.sum(weights, 1)
-            p = weights.to(Out.dtype)
+            p, acc = weights.to(Out.dtype), rescale(acc, decay)
+            own = gl.convert_layout(p, OPERAND, assert_trivial=True)
+            pv = hopper.warpgroup_mma(own, shared.left.tiles.index(step & 1), acc, is_async=True)
 
             mbarrier.wait(shared.p.drained.index(0), step & 1 ^ 1)
             shared.p.tiles.index(0).store(p)
@@ -223,14 +240,11 @@ def _lead(
             sync_partition()
             mbarrier.arrive(shared.p.filled.index(0))
 
-            acc *= _per_head(decay)
-            p = gl.convert_layout(p, OPERAND, assert_trivial=True)
-            pv = hopper.warpgroup_mma(p, shared.left.tiles.index(step & 1), acc, is_async=True)
-            acc, p = hopper.warpgroup_mma_wait(0, deps=(pv, p))
+            acc, own = hopper.warpgroup_mma_wait(0, deps=(pv, own))
             if not last:
                 release(shared.left, step)
             step += 1
-        _write(Out, [token, first_head, 0], acc * _per_head(share), shared.left, step - 1)
+        _write(Out, [token, first_head, 0], acc * per_row(share, acc), shared.left, step - 1)
 
 
 @gluon.jit
@@ -242,7 +256,7 @@ def _follow(shared: Shared, work: gl.tuple, Out: tma.tensor_descriptor) -> None:
         acc = gl.zeros([TILE, HALF], gl.float32, mma_layout(HALF))
         for tile in range(tiles):
             p, values = acquire(shared.p, step), acquire(shared.right, step)
-            acc *= shared.factors.index(0).load(BY_HEAD)[:, None]
+            acc = rescale(acc, shared.factors.index(0).load(BY_HEAD))
             pv = hopper.warpgroup_mma(p, values, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(0, deps=(pv,))
             if tile < tiles - 1:
@@ -252,11 +266,6 @@ def _follow(shared: Shared, work: gl.tuple, Out: tma.tensor_descriptor) -> None:
         acc *= shared.factors.index(1).load(BY_HEAD)[:, None]
         release(shared.p, step - 1)
         _write(Out, [token, first_head, HALF], acc, shared.right, step - 1)
-
-
-@gluon.jit
-def _per_head(x: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, mma_layout(HALF)), assert_trivial=True)[:, None]
 
 
 @gluon.jit

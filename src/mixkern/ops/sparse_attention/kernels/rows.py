@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mixkern._device.arithmetic import narrow
 from mixkern._device.codes import decode_bytes, readable
-from mixkern._device.gather import indexed_rows, load_columns
+from mixkern._device.gather import checked_rows, load_columns, load_indices
 from mixkern._device.gpu import Gpu
 
 
@@ -55,8 +55,14 @@ def count_slots(named: tl.tuple, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def named_rows(named: tl.tuple, token: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The rows in these int64 slots, as int32. A skipped one is negative."""
-    indices, _, count, ranges, runs, _ = named
-    row = (slot * 0 - 1).to(tl.int32) if indices is None else indexed_rows(named, token, slot)
+    return rows_from(load_indices(named, token, slot), named, token, slot)
+
+
+@triton.jit
+def rows_from(indices: tl.tensor, named: tl.tuple, token: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """`named_rows`, for indices that are already loaded."""
+    _, _, count, ranges, runs, _ = named
+    row = checked_rows(indices, named)
     if ranges is not None:
         slot -= count
         for run in range(runs):
