@@ -53,3 +53,10 @@ def read(x: tl.tuple, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def write(x: tl.tuple, index: tl.tuple, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(at(x, index), narrow(value, x.pointer.dtype.element_ty), _boolean(mask))
+
+
+@triton.jit
+def prefetch(x: tl.tuple, index: tl.tuple) -> None:
+    """Start fetching into L1 now. ptxas would move a load down to its first use."""
+    PTX: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(PTX, "=r,l", [at(x, index)], tl.int32, False, 1)

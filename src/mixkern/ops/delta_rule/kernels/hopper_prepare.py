@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from mixkern._device.addressing import read, strided, write
+from mixkern._device.addressing import prefetch, read, strided, write
 from mixkern._device.hopper import make_barriers
 from mixkern._device.pieces import RaggedBatch, piece_at, piece_count
 from mixkern._device.plans import launch
@@ -175,6 +175,7 @@ def hopper_prepare_kernel(
             tma_load(k, shared, loaded, inputs.index(1))
             tokens = piece.start + gl.arange(0, SIDE, DOWN)
             live, where = tokens < piece.stop, (piece.row, tokens, head)
+            prefetch(beta, (piece.row, gl.minimum(tokens, piece.stop - 1), head))
             rates = read(beta, where, live)
             if BY_CHANNEL:
                 logs = gl.allocate_shared_memory(gl.float16, Q.shape, SWIZZLED)
