@@ -100,14 +100,30 @@ class Work:
 
 
 def with_backward(
-    inputs: Mapping[str, Tensor], like: Tensor, backward: bool
+    inputs: dict[str, Tensor], like: Tensor, backward: bool, calls: int = 1
 ) -> Callable[[Call], Call]:
-    """If `backward`, make `inputs` need gradients, and add that pass to the timed calls."""
+    """If `backward`, make `inputs` need gradients, and add that pass to the timed calls.
+
+    Several short calls share one backward pass, as a model's layers do, and so its host time.
+    They have to look their tensors up in `inputs` each time.
+    """
     if not backward:
         return _unchanged
-    leaves = [x.requires_grad_() for x in inputs.values()]
-    seed = torch.randn_like(like)
-    return lambda call: lambda: torch.autograd.grad(call(), leaves, seed)
+    seeds = [torch.randn_like(like)] * calls
+    # Each call has leaves of its own, or autograd would spend time adding up their gradients.
+    copies = [{name: x.detach() for name, x in inputs.items()} for _ in seeds[1:]]
+    copies.append(inputs.copy())
+    leaves = [x.requires_grad_() for own in copies for x in own.values()]
+
+    def both_passes(call: Call) -> tuple[Tensor, ...]:
+        results = []
+        for own in copies:
+            inputs.update(own)
+            results.append(call())
+        # A peer may leave the sinks unused.
+        return torch.autograd.grad(results, leaves, seeds, allow_unused=True)
+
+    return lambda call: partial(both_passes, call)
 
 
 def traffic(inputs: Mapping[str, Tensor], out: Tensor, backward: bool) -> int:

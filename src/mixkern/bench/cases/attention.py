@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mixkern
 from mixkern._versions.torch import causal_flash_attention, packed_flash_attention
-from mixkern.bench.case import Call, Case, Peer, Setup, Work, compiled
+from mixkern.bench.case import Case, Peer, Setup, Work, compiled, with_backward
 from mixkern.bench.checking import sampled, spans, spread
 
 
@@ -57,7 +57,7 @@ def causal(
 
     reach = min(window or T, T)
     pairs = reach * (reach + 1) // 2 + (T - reach) * reach
-    timed = _with_backward(inputs, backward, calls)
+    timed = with_backward(inputs, q.new_empty(B, T, Hq, Dv), backward, calls)
     return Work(
         # As users call it: "triton" would keep it from handing a pass to cuDNN.
         call=lambda: attend(**inputs, backend="auto" if setup.gpu else setup.backend),
@@ -75,7 +75,14 @@ SHARES = (1, 0.0625, 0.366, 0.793, 0.147, 0.624, 0.854, 0.152, 0.2635)
 
 
 def packed(
-    setup: Setup, longest: int, Hq: int, Hkv: int, D: int, repeats: int = 1, backward: bool = False
+    setup: Setup,
+    longest: int,
+    Hq: int,
+    Hkv: int,
+    D: int,
+    repeats: int = 1,
+    backward: bool = False,
+    calls: int = 1,
 ) -> Work:
     lengths = [round(share * longest) for share in SHARES] * repeats
     offsets = [0, *itertools.accumulate(lengths)]
@@ -127,41 +134,15 @@ def packed(
         check=sampled(inputs, pick, exact),
         flops=_flops(Hq * sum(n * (n + 1) // 2 for n in lengths), D, D, backward),
         peers=[Peer("SDPA flash", flash) if setup.gpu else Peer("SDPA", one_by_one)],
-        baseline=Peer("dense", _with_backward(rows, backward)(dense)),
-        timed=_with_backward(inputs, backward),
+        baseline=Peer("dense", with_backward(rows, rows["q"], backward, calls)(dense)),
+        timed=with_backward(inputs, inputs["q"], backward, calls),
+        calls=calls,
     )
 
 
 def _flops(pairs: int, D: int, Dv: int, backward: bool) -> int:
     """By the usual count, forward has two matrix products and backward five."""
     return 2 * pairs * (4 * D + 3 * Dv if backward else D + Dv)
-
-
-def _with_backward(
-    inputs: dict[str, Tensor], backward: bool, calls: int = 1
-) -> Callable[[Call], Call]:
-    """Like `case.with_backward`, but a peer may leave the sinks unused.
-
-    Several short calls share one backward pass, as a model's layers do, and so its host time.
-    They have to look their tensors up in `inputs` each time.
-    """
-    if not backward:
-        return lambda call: call
-    q, *_ = [x.requires_grad_() for x in inputs.values()]
-    seeds = [q.new_empty(*q.shape[:-1], inputs["v"].shape[-1]).normal_()] * calls
-    # Each call has leaves of its own, or autograd would spend time adding up their gradients.
-    copies = [{name: x.detach().requires_grad_() for name, x in inputs.items()} for _ in seeds[1:]]
-    copies.append(inputs.copy())
-    leaves = [x for own in copies for x in own.values()]
-
-    def both_passes(call: Call) -> tuple[Tensor, ...]:
-        results = []
-        for own in copies:
-            inputs.update(own)
-            results.append(call())
-        return torch.autograd.grad(results, leaves, seeds, allow_unused=True)
-
-    return lambda call: functools.partial(both_passes, call)
 
 
 def _peers(
@@ -279,7 +260,7 @@ CASES = [
         _OSS | {"window": 128},
         "causal, sinks",
         small=_SMALL_OSS,
-    ).and_backward(),
+    ).and_backward(calls=8),
     *Case(
         "attn-gemma",
         causal,

@@ -53,6 +53,7 @@ def scan(
     G: int,
     sliced: bool = False,
     backward: bool = False,
+    calls: int = 1,
 ) -> Work:
     inputs = _inputs(setup, (b, T), H, P, N, G)
     if sliced:
@@ -64,11 +65,12 @@ def scan(
     else:
         peer = Peer("transformers", lambda: _transformers_scan(inputs))
     return Work(
-        call=functools.partial(mixkern.ssd, **inputs, backend=setup.backend),
+        call=lambda: mixkern.ssd(**inputs, backend=setup.backend),
         check=_check_scan(inputs, [(row, 0, T) for row in range(b)]),
         bytes=traffic(inputs, inputs["x"], backward),
         peers=[peer],
-        timed=with_backward(inputs, inputs["x"], backward),
+        timed=with_backward(inputs, inputs["x"], backward, calls),
+        calls=calls,
     )
 
 
@@ -253,7 +255,7 @@ CASES = [
         "with D, wall time",
         small={"T": 256, "H": 4},
         wall=True,
-    ).and_backward(),
+    ).and_backward(calls=8),
     *Case(
         "ssd-packed",
         packed,

@@ -157,10 +157,10 @@ def _experts() -> Iterator[Shape]:
 
 
 def _both_passes(shapes: Iterator[Shape]) -> list[Case]:
-    """Autograd's own host time would outlast one call on the shortest rows of attention."""
+    """Starting a backward pass takes the host about as long as a short call of attention."""
     cases: list[Case] = []
     for shape in shapes:
-        short = shape.name.startswith("attn") and shape.sizes.get("T") == 256
+        short = shape.name.startswith("attn") and shape.sizes.get("T") != TOKENS
         cases += shape.and_backward(calls=8) if short else shape.and_backward()
     return cases
 
