@@ -3,11 +3,14 @@
 Importing this loads Triton, so code that must work without it imports it inside a function.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.backends.nvidia import driver as nvidia
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -18,7 +21,6 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 # Launch plans call Triton's launcher directly, so they need a version that their tests have seen.
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 REPLAYABLE = VERSION <= (3, 9) and not INTERPRETED
-DESCRIPTORS = TensorDescriptor, tensor_descriptor.TensorDescriptor
 
 # Triton 3.6 has only the second name of each pair. Later versions keep some of those, to raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -55,8 +57,21 @@ class _Address(NamedTuple):
         return self.value
 
 
+@dataclass
+class _TensorMap:
+    """A descriptor as the driver takes it."""
+
+    base: Any
+    encode: Callable[[int], Any]
+
+
+DESCRIPTORS = TensorDescriptor, tensor_descriptor.TensorDescriptor, _TensorMap
+
+
 def movable(descriptor: Any) -> Callable[[int], Any]:
     """A function that gives the same descriptor at another address, for `direct_launch`."""
+    if isinstance(descriptor, _TensorMap):
+        return descriptor.encode
     kind, fields = type(descriptor), vars(descriptor) | {"base": None}
 
     def moved(address: int) -> Any:
@@ -78,13 +93,32 @@ def direct_launch(
     bound = kernel.signature.bind(*args, **named)
     bound.apply_defaults()
     # The Nones stand for Triton's launch hooks, which cost microseconds even when unset.
-    rest = compiled.packed_metadata, None, None, None, *bound.arguments.values()
+    head, values = (compiled.packed_metadata, None, None, None), [*bound.arguments.values()]
     run = compiled.run
-    if VERSION == (3, 6) and not (run.global_scratch_size or run.profile_scratch_size):
-        # All that `run` would add is scratch memory. Later versions pack the arguments in it.
-        flags = run.launch_cooperative_grid, run.launch_pdl
-        return run.launch, (compiled.function, *flags, None, None, *rest)
-    return run, (compiled.function, *rest)
+    if VERSION != (3, 6) or run.global_scratch_size or run.profile_scratch_size:
+        return run, (compiled.function, *head, *values)
+    # All that `run` would add is scratch memory. Later versions pack the arguments in it.
+    launch, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl)
+    if maps := getattr(compiled.metadata, "tensordesc_meta", None):
+        # The Python that converts descriptors takes longer than the launch that it wraps.
+        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+        values = [*_with_tensor_maps(values, iter(maps))]
+    return launch, (compiled.function, *flags, None, None, *head, *values)
+
+
+def _with_tensor_maps(values: list[Any], maps: Iterator[dict[str, Any]]) -> Iterator[Any]:
+    for x in values:
+        if isinstance(x, (TensorDescriptor, tensor_descriptor.TensorDescriptor)):
+            yield from (_tensor_map(x, next(maps)), *x.shape, *x.strides)
+        else:
+            yield x
+
+
+def _tensor_map(x: Any, facts: dict[str, Any]) -> _TensorMap:
+    fill = triton.runtime.driver.active.utils.fill_tma_descriptor
+    element = facts["elem_size"], nvidia.TMA_DTYPE_DEVICE_TO_HOST[facts["elem_type"]]
+    fixed = facts["swizzle"], *element, facts["block_size"], x.shape, x.strides, x.padding == "nan"
+    return _TensorMap(x.base, lambda address: fill(address, *fixed))
 
 
 def launch_by_variant(

@@ -28,7 +28,8 @@ def milliseconds(
 
     if graph:
         return float(do_bench_cudagraph(call, rep=20 * share, return_mode="median"))
-    return float(do_bench(call, warmup=25 * share, rep=100 * share, return_mode="median"))
+    # A shorter warm-up would end before short calls are replayed.
+    return float(do_bench(call, warmup=25, rep=100 * share, return_mode="median"))
 
 
 def fastest(call: Call, setup: Setup, calls: int) -> float:

@@ -62,7 +62,7 @@ def passes(monkeypatch):
     """A function that counts cuDNN's forward and backward passes since it was last called."""
     if DEVICE == "cpu":
         stand_in(monkeypatch)
-    monkeypatch.setattr(configs, "CUDNN_LOGITS", 1)
+    monkeypatch.setattr(configs, "CUDNN_QUERIES", 1)
     monkeypatch.setattr(configs, "CUDNN_GROUPED", 0)
     monkeypatch.setattr(configs, "CUDNN_LENGTHS", dict.fromkeys(SIZES, (range(513),) * 2))
     spies = [mock.Mock(wraps=cudnn.forward), mock.Mock(wraps=cudnn.backward)]
@@ -246,7 +246,8 @@ def test_a_cuda_graph_holds_both_passes(passes):
         (H100, {}, True),
         (A100, {}, False),
         (H100, {"element_bytes": 4}, False),
-        (H100, {"length": 256}, False),
+        (H100, {"batch": 32, "length": 256}, False),
+        (H100, {"heads": 8}, False),
         (H100, {"dim": 512, "v_dim": 512}, False),
         (H100, {"dim": 64, "v_dim": 64, "length": 32768}, False),
     ],

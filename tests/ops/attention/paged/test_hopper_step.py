@@ -49,8 +49,9 @@ def test_random_batches():
         check(paged(lens), "triton")
 
 
-def test_one_long_sequence_among_empty_ones():
-    check(paged([0, 70_000, 0], Hq=4, Hkv=1), "triton")
+@pytest.mark.parametrize("lens", [[0, 70_000, 0], [140_000]], ids=str)
+def test_one_long_sequence(lens):
+    check(paged(lens, Hq=4, Hkv=1), "triton")
 
 
 def test_many_short_sequences():

@@ -27,7 +27,8 @@ WIDE_PASSES = {
 # cuDNN builds a plan for each new shape, so it gets only lengths that are multiples of this. A rule
 # that counted calls instead would change a shape's results midway through a run.
 CUDNN_STEP = 256
-CUDNN_LOGITS = 2**26  # with fewer, its host time outweighs what it gains
+# On short rows its gain grows with the queries of all heads. With fewer, its host time is more.
+CUDNN_QUERIES = 2**18
 CUDNN_GROUPED = 192  # below this head size, it loses by writing dk and dv for each query head
 # By the head sizes, the lengths at which cuDNN is faster on Hopper: forward and backward.
 CUDNN_LENGTHS: dict[tuple[int, int], tuple[Container[int], ...]] = {
@@ -205,7 +206,7 @@ def choose(
 def prefer_cudnn(problem: Plain, gpu: Gpu, backward: bool) -> bool:
     """Whether cuDNN takes the pass, if PyTorch's switches and the strides allow it."""
     batch, length, heads, group, dim, v_dim, element_bytes, _ = problem
-    if not gpu.hopper or element_bytes != 2 or batch * heads * length**2 < CUDNN_LOGITS:
+    if not gpu.hopper or element_bytes != 2 or batch * heads * length < CUDNN_QUERIES:
         return False
     if backward and group > 1 and dim < CUDNN_GROUPED:
         return False

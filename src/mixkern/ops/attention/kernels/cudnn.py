@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn
 
+from mixkern._core.cache import entry
 from mixkern._device.gpu import tma_ready
 from mixkern._versions.torch import cudnn_attention, cudnn_attention_backward
 from mixkern.ops.attention.inputs import Rule
@@ -19,11 +20,16 @@ def takes(rule: Rule, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> bool:
     """Whether PyTorch's switches allow cuDNN now, and it can read these tensors in place."""
     if torch.are_deterministic_algorithms_enabled() or not cudnn.enabled or RAGGED in os.environ:
         return False
-    if not all(map(_readable, (q, k, v, *others))) or _version() < OLDEST:
+    if not cuda.cudnn_sdp_enabled() or _version() < OLDEST:
         return False
-    q, k, v = _heads_first(q, k, v)
-    params = cuda.SDPAParams(q, k, v, None, 0.0, rule.right == 0, True)
-    return cuda.can_use_cudnn_attention(params)
+    causal, tensors = rule.right == 0, (q, k, v, *others)
+    layouts = [(x.shape, x.stride(), x.data_ptr() % 16) for x in tensors]
+    known = entry(takes, causal, q.dtype, q.get_device(), *layouts)
+    if known.value is None:
+        q, k, v = _heads_first(q, k, v)
+        params = cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
+        known.value = all(map(_readable, tensors)) and cuda.can_use_cudnn_attention(params)
+    return known.value
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:

@@ -95,8 +95,11 @@ def backward(
     dropout: Dropout | None,
     bias_grad: bool,
     deterministic: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of q, k, v, sinks and bias, for a call that has queries and keys."""
+) -> tuple[Any, ...]:
+    """Gradients of q, k, v, sinks and bias, for a call that has queries and keys.
+
+    Those of sinks and bias may be None.
+    """
     dout, dlse = dout.contiguous(), None if dlse is None else dlse.contiguous()
     inputs = dout, dlse, out.contiguous(), lse.contiguous(), q, k, v, sinks, bias
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
@@ -104,10 +107,11 @@ def backward(
     dq, dk, dv, dsinks, dbias = _partial_gradients(*inputs, *options)
     if dk.shape[2] > k.shape[2]:
         dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
-    dsinks = q.new_empty(0) if sinks is None else dsinks.sum(0).to(sinks.dtype)
+    if sinks is not None:
+        dsinks = dsinks.sum(0).to(sinks.dtype)
     if bias is not None and bias_grad:
-        return dq, dk, dv, dsinks, dbias.sum_to_size(bias.shape).to(bias.dtype)
-    return dq, dk, dv, dsinks, (q if bias is None else bias).new_empty(0)
+        dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq, dk, dv, dsinks, dbias
 
 
 @planned

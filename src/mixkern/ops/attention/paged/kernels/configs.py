@@ -11,6 +11,7 @@ AMPLE_WAVES = 8
 SHORT_KEYS = 512  # a program reads this many in about the time that a second launch adds
 STEP_KEYS = 16  # a warp's block, which lies in one page
 FEWEST_STEPS = 2  # of a job that is one of several
+LONG_JOB = 1024  # keys; with fewer, a long merge costs more than further programs gain
 STEP_SEQUENCES = 128  # the most whose lengths a warp reads at once
 
 
@@ -120,7 +121,9 @@ def hopper_step(problem: Problem, gpu: Gpu) -> Step | None:
     parts = max(programs * tiles.heads // Hkv, 1)
     if B == 1 or keys <= SHORT_KEYS:
         fewest = FEWEST_STEPS * STEP_KEYS * tiles.warps // tiles.heads
-        splits = parts // B if parts // B <= 4 * tiles.merged else parts // (2 * B)
+        splits = parts // B
+        if splits > 4 * tiles.merged:
+            splits = min(max(keys // LONG_JOB, splits // 2), splits)
         return Step(tiles, max(min(splits, keys // fewest), 1), 0)
     if B // parts >= AMPLE_WAVES:
         return Step(tiles, 1, 0)
