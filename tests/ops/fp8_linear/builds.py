@@ -1,5 +1,7 @@
 """Calls that reach the kernels of the FP8 linear layer, for tests/builds.py."""
 
+from unittest import mock
+
 import torch
 
 import mixkern
@@ -9,7 +11,9 @@ from tests.ops.blanks import BF16, F16, F32, backward, empty, labelled
 def layer(T, N, K, dtype=BF16, biased=False, cached=False):
     x, weight = empty(T, K, dtype=dtype), empty(N, K, dtype=dtype)
     options = {"cache": mixkern.Float8Cache() if cached else None, "backend": "triton"}
-    backward(mixkern.fp8_linear(x, weight, empty(N) if biased else None, **options))
+    # A CUDA build of PyTorch would hand these CPU tensors to cuBLAS.
+    with mock.patch("mixkern.ops.fp8_linear.kernels.configs.HAS_BLOCKWISE_CUBLAS", False):
+        backward(mixkern.fp8_linear(x, weight, empty(N) if biased else None, **options))
 
 
 def under_autocast(*args):
