@@ -186,15 +186,6 @@ def attend(
         give_turn(0)
     step, wave, ticket = 0, 0, gl.program_id(0)
     while ticket < work.slots * work.lanes:
-        tile = find_tile(work, ticketed(work, queue, ticket), GROUPS, TOKENS, KEYS)
-        sequence, token, key = tile.sequence, tile.token + ME * TOKENS, tile.top - KEYS
-        heads = tile.lane * PACK + rows % PACK
-        sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
-        if dropping is not None:
-            row_seed, key_seed = read_seed(dropping)
-            by_head = (tile.batch * work.batch_lanes * PACK + heads) * work.call.Tq
-            row_words = word(row_seed, by_head + sequence.q_first + token + rows // PACK)
-            draws = dropping, row_words, key_seed, sequence.k_first
         q_slot = acquire(q_ring, wave * GROUPS + ME)
         q = q_slot.reshape([ROWS, D])
         if PIPELINE.hold_q:  # each product then reads a third less shared memory
@@ -206,6 +197,16 @@ def attend(
         qk = hopper.warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
         if k_tails is not None:
             qk = add_tails(qk, q_tail, k_tails, place(k_ring, step)[0])
+        # The first product needs nothing of the tile, and so runs while that is worked out.
+        tile = find_tile(work, ticketed(work, queue, ticket), GROUPS, TOKENS, KEYS)
+        sequence, token, key = tile.sequence, tile.token + ME * TOKENS, tile.top - KEYS
+        heads = tile.lane * PACK + rows % PACK
+        sink = -float("inf") if Sinks is None else gl.load(Sinks + heads).to(gl.float32)
+        if dropping is not None:
+            row_seed, key_seed = read_seed(dropping)
+            by_head = (tile.batch * work.batch_lanes * PACK + heads) * work.call.Tq
+            row_words = word(row_seed, by_head + sequence.q_first + token + rows // PACK)
+            draws = dropping, row_words, key_seed, sequence.k_first
         if SPARE_Q:
             if wave > 0:
                 tma.store_wait(0)
