@@ -1,7 +1,8 @@
 """PyTorch's private API."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -145,6 +146,20 @@ def stop_allocating_to(device: torch.device, pool: Any) -> None:
     """After a capture that failed, PyTorch 2.11's allocator would take it to be still under way."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Garbage may hold a graph or a memory pool. Freeing one during a capture, or while another
+    pool is in use, aborts the process.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def has_hooks(module: nn.Module) -> bool:

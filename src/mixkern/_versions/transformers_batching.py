@@ -9,6 +9,9 @@ from transformers.generation.continuous_batching.cache_allocators import (
     FullAttentionCacheAllocator,
     SlidingAttentionCacheAllocator,
 )
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+from mixkern._versions.torch import without_collection
 
 
 def table_width(config: ContinuousBatchingConfig, hints: Any) -> int:
@@ -23,6 +26,18 @@ class _ListedRing(SlidingAttentionCacheAllocator):
     supports_block_table = True
     fill_block_table = FullAttentionCacheAllocator.fill_block_table
     get_cache_for_block_table = FullAttentionCacheAllocator.get_cache_for_block_table
+
+
+class _Runner(ModelRunner):
+    """These two run in its memory pool, and an earlier engine's pool may be garbage by then."""
+
+    def compute_batch(self, *args: Any, **kwargs: Any) -> None:
+        with without_collection():
+            super().compute_batch(*args, **kwargs)
+
+    def reserve_graph_pool(self, *args: Any, **kwargs: Any) -> None:
+        with without_collection():
+            super().reserve_graph_pool(*args, **kwargs)
 
 
 class TabledManager(ContinuousBatchingManager):
@@ -52,6 +67,7 @@ class TabledManager(ContinuousBatchingManager):
     def _build_cache_and_batch_processor(self, shapes: Any, config: Any) -> Any:
         config.max_blocks_per_request = self.width
         processor = super()._build_cache_and_batch_processor(shapes, config)
+        processor.model_runner.__class__ = _Runner
         cache = processor.cache
         for allocator in cache.cache_allocators.values():
             if type(allocator) is SlidingAttentionCacheAllocator:

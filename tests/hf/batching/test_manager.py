@@ -1,7 +1,9 @@
 """What continuous batching refuses, and what it leaves of a model."""
 
 import copy
+import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -188,3 +190,25 @@ def test_only_a_model_that_waits_for_the_device_is_denied_graphs(name, experts):
     model = tiny.build(name)
     mixkern.patch(model, experts=experts)
     assert fit.waits(model) != experts
+
+
+@needs_engine
+def test_an_earlier_engines_pool_is_not_collected_during_a_step(monkeypatch):
+    """On a GPU that would abort the process."""
+    from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+    stock, forward, kept = tiny.build("llama"), ModelRunner._forward_process_and_sample, []
+    pools = [torch.cuda.MemPool()] if stock.device.type == "cuda" else []
+
+    def littering(*args):
+        garbage = torch.nn.Identity()
+        garbage.held = [garbage, pools.copy()]
+        pools.clear()
+        garbage = weakref.ref(garbage)
+        _ = [[] for _ in range(20_000)]  # enough to start a collection
+        kept.append(garbage() is not None)
+        forward(*args)
+
+    monkeypatch.setattr(ModelRunner, "_forward_process_and_sample", littering)
+    check(replies(tiny.patched(stock), prompts((5, 3))), stock)
+    assert kept and all(kept) and gc.isenabled()

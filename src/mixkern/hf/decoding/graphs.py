@@ -1,7 +1,6 @@
 """Capturing CUDA graphs beside other threads, and leaving CUDA usable if that fails."""
 
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mixkern._core.backends import missing_kernels
-from mixkern._versions.torch import stop_allocating_to
+from mixkern._versions.torch import stop_allocating_to, without_collection
 from mixkern.hf.refusals import Obstacle
 
 # One capture runs at a time. Drawing tokens waits for it too, since it swaps the generator's state.
@@ -45,7 +44,7 @@ class Capturer:
 
     def capture(self, run: Callable[[], None]) -> Graph:
         """`run` has to leave its results in tensors that exist already. None of it runs now."""
-        with CAPTURING, torch.cuda.device(self.device), _without_collection():
+        with CAPTURING, torch.cuda.device(self.device), without_collection():
             if not self.was_large:
                 with contextlib.suppress(torch.OutOfMemoryError):
                     return self._capture(run)
@@ -107,15 +106,3 @@ def _spare_generator(device: torch.device) -> Iterator[None]:
         yield
     finally:
         generator.graphsafe_set_state(state)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Garbage may hold another graph, which must not be destroyed during a capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
