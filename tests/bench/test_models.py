@@ -24,8 +24,12 @@ def test_a_model_builds_at_full_width_and_shares_its_weights(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["gpt_oss-train", "gemma2-b1-128"])
-def test_a_check_passes_the_model_and_catches_wrong_logits(name, dtype):
+@pytest.mark.parametrize("name", ["gpt_oss-train", "gemma2-b1-128", "deepseek_v4-b1-8192"])
+def test_a_check_passes_the_model_and_catches_wrong_logits(name, dtype, monkeypatch):
+    from tests.hf import tiny
+
+    tiny.skip_if_too_old(tiny.config(name.split("-")[0]))
+    monkeypatch.setattr("mixkern.bench.cases.models._PIECE", 56)
     work = choose([name])[0].prepare(CPU._replace(dtype=dtype))
 
     def skewed():

@@ -14,22 +14,44 @@ from mixkern.bench.checking import typical_error
 
 # Enough to pass the indexers' budgets. Elsewhere the stock scan's memory is the limit.
 _CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 2304)
+_PIECE = 1024  # tokens in one pass of the stock model, whose attention weights fill the memory
 
 
 def _tokens(setup: Setup, batch: int, length: int) -> Tensor:
     return torch.randint(2, VOCABULARY, (batch, length), device=setup.device)
 
 
+def _in_float32(stock: Any) -> Any:
+    exact = copy.deepcopy(stock).float()
+    exact.set_attn_implementation("eager")
+    exact.set_experts_implementation("eager")
+    return exact
+
+
+def _bound(stock_logits: Tensor, expected: Tensor) -> float:
+    return max(2 * typical_error(stock_logits, expected), error_bound(torch.float32, gradient=True))
+
+
 @torch.no_grad()
 def _reference(name: str, stock: Any, ids: Tensor) -> tuple[Tensor, float]:
     """The stock float32 logits of the first tokens, and twice stock's own error against them."""
     ids = ids[:1, : _CHECKED_TOKENS.get(name, 256)]
-    exact = copy.deepcopy(stock).float()
-    exact.set_attn_implementation("eager")
-    exact.set_experts_implementation("eager")
-    expected = exact(ids, use_cache=False).logits[0]
-    error = typical_error(stock(ids, use_cache=False).logits[0], expected)
-    return expected, max(2 * error, error_bound(torch.float32, gradient=True))
+    expected = _in_float32(stock)(ids, use_cache=False).logits[0]
+    return expected, _bound(stock(ids, use_cache=False).logits[0], expected)
+
+
+@torch.no_grad()
+def _late_bound(stock: Any, ids: Tensor, count: int) -> float:
+    """Twice stock's error on the last tokens. It grows with the keys that an indexer leaves out."""
+
+    def last_logits(model: Any) -> Tensor:
+        cache = None
+        for piece in ids[:1].split(_PIECE, 1):
+            out = model(piece, past_key_values=cache, use_cache=True)
+            cache = out.past_key_values
+        return out.logits[0, -count:]
+
+    return _bound(last_logits(stock), last_logits(_in_float32(stock)))
 
 
 def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
@@ -62,7 +84,8 @@ def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
 def generate(setup: Setup, B: int, T: int, new: int, *, name: str) -> Work:
     stock, patched = (model.eval() for model in stock_and_patched(name, setup))
     ids = _tokens(setup, B, T)
-    _, bound = _reference(name, stock, ids)
+    sparse = name in _CHECKED_TOKENS
+    bound = _late_bound(stock, ids, new) if sparse else _reference(name, stock, ids)[1]
 
     def reply(model: Any) -> Call:
         return lambda: model.generate(
