@@ -67,7 +67,7 @@ def test_a_wrong_gradient_of_any_input_shows(name):
 
     errors = work.check(skewed)
     assert failing(errors) == [error.name for error in errors[1:]]
-    assert len(work.timed(work.call)()) == len(errors) - 1
+    assert len(work.timed(work.call)()) == work.calls * (len(errors) - 1)
 
 
 @pytest.mark.parametrize("version", [None, "5.9.0"])

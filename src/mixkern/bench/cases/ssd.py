@@ -65,7 +65,7 @@ def scan(
     else:
         peer = Peer("transformers", lambda: _transformers_scan(inputs))
     return Work(
-        call=lambda: mixkern.ssd(**inputs, backend=setup.backend),
+        call=lambda **options: mixkern.ssd(**inputs, **options, backend=setup.backend),
         check=_check_scan(inputs, [(row, 0, T) for row in range(b)]),
         bytes=traffic(inputs, inputs["x"], backward),
         peers=[peer],
