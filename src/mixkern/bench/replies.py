@@ -43,11 +43,12 @@ class Oracle:
         run = functools.partial(_last_logits, new=new)
         start = row[: LONGEST + 1]
         expected = run(self.exact, start)
-        bound = max(2 * typical_error(run(self.stock, start), expected), _LEAST)
+        bound = logits_bound(run(self.stock, start), expected)
         return expected if len(start) == len(row) else run(self.fallback, row), bound
 
 
-_LEAST = error_bound(torch.float32, gradient=True)
+def logits_bound(stock_logits: Tensor, expected: Tensor) -> float:
+    return max(2 * typical_error(stock_logits, expected), error_bound(torch.float32, gradient=True))
 
 
 def _last_logits(model: Any, row: Tensor, new: int) -> Tensor:

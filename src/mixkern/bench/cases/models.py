@@ -1,16 +1,15 @@
 """Patched models of two layers: a training step, its memory at long lengths, and generation."""
 
-import copy
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixkern._core.accuracy import error_bound
 from mixkern.bench.architectures import SETTINGS, VOCABULARY, stock_and_patched
 from mixkern.bench.case import Call, Case, Error, Peer, Setup, Work
 from mixkern.bench.checking import typical_error
+from mixkern.bench.replies import logits_bound, widened
 
 # Enough to pass the indexers' budgets. Elsewhere the stock scan's memory is the limit.
 _CHECKED_TOKENS = dict.fromkeys(["deepseek_v4", "deepseek_v32", "glm_moe_dsa"], 2304)
@@ -21,23 +20,12 @@ def _tokens(setup: Setup, batch: int, length: int) -> Tensor:
     return torch.randint(2, VOCABULARY, (batch, length), device=setup.device)
 
 
-def _in_float32(stock: Any) -> Any:
-    exact = copy.deepcopy(stock).float()
-    exact.set_attn_implementation("eager")
-    exact.set_experts_implementation("eager")
-    return exact
-
-
-def _bound(stock_logits: Tensor, expected: Tensor) -> float:
-    return max(2 * typical_error(stock_logits, expected), error_bound(torch.float32, gradient=True))
-
-
 @torch.no_grad()
 def _reference(name: str, stock: Any, ids: Tensor) -> tuple[Tensor, float]:
     """The stock float32 logits of the first tokens, and twice stock's own error against them."""
     ids = ids[:1, : _CHECKED_TOKENS.get(name, 256)]
-    expected = _in_float32(stock)(ids, use_cache=False).logits[0]
-    return expected, _bound(stock(ids, use_cache=False).logits[0], expected)
+    expected = widened(stock)(ids, use_cache=False).logits[0]
+    return expected, logits_bound(stock(ids, use_cache=False).logits[0], expected)
 
 
 @torch.no_grad()
@@ -51,7 +39,7 @@ def _late_bound(stock: Any, ids: Tensor, count: int) -> float:
             cache = out.past_key_values
         return out.logits[0, -count:]
 
-    return _bound(last_logits(stock), last_logits(_in_float32(stock)))
+    return logits_bound(last_logits(stock), last_logits(widened(stock)))
 
 
 def train(setup: Setup, T: int, *, name: str, scaling: bool = False) -> Work:
